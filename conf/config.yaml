@@ -1,0 +1,79 @@
+# The defaults suit a laptop. docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - model: resnet18 # the mode, then the dataset, then the baseline may choose another
+  - partition: lda
+  - search: dense
+  - executor: inline
+  - logger: none
+  - mode: global
+  - dataset: digits
+  - baseline: fednas
+  - optional recipe: ${dataset}/${mode} # the paper's settings, where it has some
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+rounds: 5
+local_epochs: 1
+clients_per_round: null # all
+batch_size: 32
+lr: 0.05
+alpha_lr: 0.01 # with few steps, the paper's 3e-4 leaves α at its random start
+schedule: constant # or cosine (over local epochs), or cosine_rounds
+min_lr: 0.001
+momentum: 0.9
+weight_decay: 3.0e-4
+clip: 5.0
+class_weights: false
+adapt_epochs: 1
+eval_every: 1
+select: accuracy # or balanced_accuracy, or last
+genotype: null
+
+model:
+  channels: 8
+  cells: 3
+
+search:
+  candidates:
+    [none, max_pool_3x3, avg_pool_3x3, skip_connect, sep_conv_3x3, sep_conv_5x5, dil_conv_3x3, dil_conv_5x5]
+  alpha_weight_decay: 1.0e-3
+  train_weight: 1.0 # MiLeNAS's λ; 0 is first-order DARTS
+
+retrain:
+  rounds: 20
+  local_epochs: 1
+  lr: 0.05
+  channels: ${model.channels}
+  cells: ${model.cells}
+  drop_path: 0.0
+  ramp_drop_path: false
+  auxiliary: false
+
+device: auto
+threads: 1
+out: null # runs/<dataset>-<mode>-<baseline>-<checksum of the settings>
+overwrite: false
+dry_run: false
+
+hydra:
+  run:
+    dir: .
+  output_subdir: null
+  job:
+    chdir: false
+  help:
+    app_name: fednas
+    template: |
+      FedNAS: federated neural architecture search.
+
+        fednas key=value ...           run, resume or extend an experiment
+        fednas -m key=a,b ... out=DIR  run a sweep
+        fednas ... --cfg job --resolve show the settings, and run nothing
+
+      Groups, chosen as group=option:
+      $APP_CONFIG_GROUPS
+      Settings, changed as key=value:
+      $CONFIG

@@ -1,0 +1,12 @@
+name: cifar10
+_target_: fednas.data.cifar10.Cifar10
+root: null # download
+limit: null
+image_size: 32
+augment:
+  mean: [0.4914, 0.4822, 0.4465]
+  std: [0.2470, 0.2435, 0.2616]
+  shift: 4
+  resized_crop: false
+  flip: true
+  cutout: 16

@@ -1,0 +1,3 @@
+name: inline
+_target_: fednas.federation.executors.inline.Inline
+workers: null

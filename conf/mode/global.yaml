@@ -1,0 +1,4 @@
+defaults:
+  - override /model@_global_.model: densenet201
+
+name: global

@@ -1,0 +1,2 @@
+name: cnn
+_target_: fednas.models.baselines.cnn

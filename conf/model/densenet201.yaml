@@ -1,0 +1,2 @@
+name: densenet201
+_target_: fednas.models.baselines.densenet201

@@ -1,0 +1,2 @@
+name: derived
+_target_: fednas.models.derived.DerivedNetwork

@@ -1,0 +1,2 @@
+name: resnet18
+_target_: fednas.models.baselines.resnet18

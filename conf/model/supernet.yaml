@@ -1,0 +1,2 @@
+name: supernet
+_target_: fednas.models.architecture.SearchNetwork

@@ -1,0 +1,3 @@
+name: paper
+_target_: fednas.data.partition.Paper
+clients: 16

@@ -1,0 +1,2 @@
+name: dense
+_target_: fednas.models.architecture.Dense

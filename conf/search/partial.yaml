@@ -1,0 +1,2 @@
+name: partial
+_target_: fednas.models.architecture.Partial

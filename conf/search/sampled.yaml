@@ -1,0 +1,2 @@
+name: sampled
+_target_: fednas.models.architecture.Sampled

@@ -1,0 +1,3 @@
+"""Federated neural architecture search."""
+
+__version__ = "0.1.0"

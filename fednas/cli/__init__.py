@@ -1,0 +1,54 @@
+"""The `fednas` command."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from fednas.errors import OUT_OF_MEMORY, FedNASError, is_out_of_memory
+from fednas.outputs.console import MessageHandler, errors
+from fednas.stopping import Stopped, stop_on_signals
+
+# Each is a module here with `main(arguments)`, imported on use so that start-up stays short.
+SUBCOMMANDS: tuple[str, ...] = ()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and give its exit code."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "train"
+    _show_messages()
+    try:
+        with stop_on_signals():
+            return import_module(f"fednas.cli.{command}").main(arguments)
+    except Stopped as stop:
+        errors.print("Stopped. Run the same command again to continue from the last round.")
+        return stop.exit_code
+    except Exception as error:
+        message = advice_for(error)
+        if message is None or os.environ.get("FEDNAS_TRACEBACK"):
+            raise
+        errors.print(f"Error: {message}")
+        return 1
+
+
+def advice_for(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, FedNASError):
+        return str(error)
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
+    if isinstance(error, OSError) and error.strerror:
+        where = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror}{where}. Check the path, its permissions and the free space."
+    return None
+
+
+def _show_messages() -> None:
+    logger = logging.getLogger("fednas")
+    logger.handlers, logger.propagate = [MessageHandler()], False
+    logger.setLevel(logging.INFO)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # an ASCII terminal must not crash on α or a name
+            stream.reconfigure(errors="backslashreplace")

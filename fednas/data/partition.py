@@ -1,0 +1,152 @@
+"""Ways to deal a dataset's training images to clients. Their fields are the `partition.*` keys."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from fednas.data.images import ImageSet
+from fednas.errors import FedNASError
+from fednas.options import Component, Count, Positive
+
+Rng = np.random.Generator | np.random.RandomState
+MAX_DRAWS = 1000
+
+
+class Partition(Component):
+    @abstractmethod
+    def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
+        """For each client's id, the positions of its images in `images.train`."""
+
+
+class Simulated(Partition):
+    """A partition into numbered clients, by labels alone."""
+
+    clients: Count
+    min_images: Count = 10
+
+    @abstractmethod
+    def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]: ...
+
+    def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
+        total = len(images.train)
+        if self.clients * self.min_images > total:
+            fewer = f"partition.clients={total // self.min_images} or fewer, or "
+            raise FedNASError(
+                f"{total:,} images cannot give {self.clients:,} clients {self.min_images} each. "
+                f"Use {fewer if total >= self.min_images else ''}a lower partition.min_images, "
+                f"or at least {self.clients * self.min_images:,} images."
+            )
+        return {str(i): share for i, share in enumerate(self.deal(images.train.labels, rng))}
+
+
+class Iid(Simulated):
+    def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
+        return np.array_split(rng.permutation(len(labels)), self.clients)
+
+
+class Lda(Simulated):
+    """Each class is shared out by a Dirichlet draw: the smaller `alpha`, the more uneven."""
+
+    alpha: Positive = 0.5
+
+    def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
+        members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        # Fewer tries on large problems keep a refusal quick.
+        draws = int(np.clip(5e7 // (len(labels) + len(members) * self.clients), 10, MAX_DRAWS))
+        for _ in range(draws):
+            owners = self._draw(members, rng)
+            if owners is None:
+                continue
+            sizes = np.bincount(owners, minlength=self.clients)
+            if sizes.min() >= self.min_images:
+                return np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1])
+        raise FedNASError(
+            f"In {draws} draws with partition.alpha={self.alpha}, some client always got fewer "
+            f"than {self.min_images} of the {len(labels):,} images. Raise partition.alpha, lower "
+            f"partition.min_images, or use partition.clients={self._workable(members, rng)}."
+        )
+
+    def _draw(self, members: list[np.ndarray], rng: Rng) -> np.ndarray | None:
+        """Each image's client, or None if a class's whole share fell on full clients."""
+        owners = np.empty(sum(map(len, members)), dtype=np.int64)
+        held = np.zeros(self.clients, dtype=np.int64)
+        for positions in members:
+            shuffled = rng.permutation(positions)
+            shares = rng.dirichlet(np.full(self.clients, self.alpha))
+            shares[held >= len(owners) / self.clients] = 0
+            if not shares.sum() > 0:
+                return None
+            cuts = (np.cumsum(shares / shares.sum()) * len(shuffled)).astype(int)[:-1]
+            counts = np.diff(cuts, prepend=0, append=len(shuffled))
+            owners[shuffled] = np.repeat(np.arange(self.clients), counts)
+            held += counts
+        return owners
+
+    def _workable(self, members: list[np.ndarray], rng: Rng) -> int:
+        """A client count at which single draws succeed."""
+        clients = self.clients
+        while (clients := max(1, clients * 3 // 4)) > 1:
+            owners = self.model_copy(update={"clients": clients})._draw(members, rng)
+            if owners is None:
+                continue
+            if np.bincount(owners, minlength=clients).min() >= self.min_images:
+                break
+        return clients
+
+
+class Paper(Lda):
+    """The draw of the FedNAS paper's global experiment, whatever the run's seed."""
+
+    def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
+        is_cifar10 = np.bincount(labels).tolist() == [5000] * 10
+        if not is_cifar10 or (self.clients, self.alpha, self.min_images) != (16, 0.5, 10):
+            raise FedNASError(
+                "partition=paper is one fixed draw: all 50,000 CIFAR-10 training images, "
+                f"16 clients, alpha 0.5. This run has {len(labels):,} images and {self.clients} "
+                "clients. Use partition=lda for any other size."
+            )
+        legacy = np.random.RandomState(0)
+        legacy.randint(17)  # the authors' run had drawn one number by this point
+        return super().deal(labels, legacy)
+
+
+class LabelSkew(Simulated):
+    """Each client gets `classes` classes in equal amounts. Images left over are not used."""
+
+    classes: Count = 5
+
+    def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
+        present, available = np.unique(labels, return_counts=True)
+        self._check(len(present))
+        holders = np.zeros(len(present), dtype=np.int64)
+        chosen = []
+        for _ in range(self.clients):
+            # The least used classes first, so that all are in use; ties fall at random.
+            picks = np.argsort(holders + rng.random(len(present)))[: self.classes]
+            holders[picks] += 1
+            chosen.append(picks)
+        piles = [iter(rng.permutation(np.flatnonzero(labels == label))) for label in present]
+        shares = []
+        for picks in chosen:
+            amount = (available // holders)[picks].min()
+            if amount * self.classes < self.min_images:
+                raise FedNASError(
+                    f"partition=label_skew would give a client {amount * self.classes} images, "
+                    f"fewer than partition.min_images={self.min_images}, because the rarest class "
+                    f"has {available.min()}. Lower partition.clients or partition.min_images."
+                )
+            shares.append(np.concatenate([np.fromiter(piles[p], np.int64, amount) for p in picks]))
+        return shares
+
+    def _check(self, present: int) -> None:
+        if self.classes > present:
+            raise FedNASError(
+                f"partition.classes={self.classes}, but the data has {present} classes. "
+                f"Use partition.classes={present} or fewer."
+            )
+        if self.classes * self.clients < present:
+            raise FedNASError(
+                f"{self.clients} clients with {self.classes} classes each cannot cover {present} "
+                f"classes. Use partition.clients={-(-present // self.classes)} or more, or "
+                f"partition.classes={-(-present // self.clients)} or more."
+            )

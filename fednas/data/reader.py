@@ -1,0 +1,74 @@
+"""What every dataset's reader has in common."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from fednas.data.augment import Augmentation
+from fednas.data.images import ImageSet
+from fednas.errors import FedNASError
+from fednas.options import Component, Count
+from fednas.seeding import stream
+
+Side = Annotated[int, Field(ge=8, le=2048)]
+
+
+class Forecast(NamedTuple):
+    """What a dataset that is not here yet will be like."""
+
+    images: int
+    clients: int
+    classes: int
+    download_bytes: int
+    disk_bytes: int
+    advice: str = ""
+
+
+class Reader(Component):
+    """A dataset's settings, and the way to its images. Its fields are the `dataset.*` keys."""
+
+    root: str | None = None
+    limit: Count | None = None
+    image_size: Side | tuple[Side, Side]
+    augment: Augmentation = Augmentation()
+
+    @abstractmethod
+    def read(self) -> ImageSet: ...
+
+    def forecast(self) -> Forecast | None:
+        """Given if `read` is about to start a long download. It downloads nothing itself."""
+        return None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
+    def existing_root(self) -> Path:
+        if self.root is None:
+            raise FedNASError(f"dataset={self.name} needs dataset.root=PATH, where your data is.")
+        root = Path(self.root).expanduser()
+        if not root.exists():
+            raise FedNASError(f"dataset.root: {root} does not exist. Check the path.")
+        return root
+
+    def within_limit(self, labels: np.ndarray) -> np.ndarray:
+        """Positions of a stratified subset of `limit` images. It is the same for every seed."""
+        if self.limit is None or self.limit >= len(labels):
+            return np.arange(len(labels))
+        classes = np.unique(labels)
+        if self.limit < len(classes):
+            raise FedNASError(
+                f"dataset.limit={self.limit} cannot hold all {len(classes)} classes. "
+                f"Use at least {len(classes)}."
+            )
+        # Spread each class evenly over 0 to 1: any prefix then has the classes in proportion.
+        rng, place = stream(0, "limit"), np.empty(len(labels))
+        for label in classes:
+            members = rng.permutation(np.flatnonzero(labels == label))
+            place[members] = np.arange(len(members)) / len(members)
+        return np.sort(np.argsort(place, kind="stable")[: self.limit])

@@ -1,0 +1,134 @@
+"""One run, from checked settings to a complete folder."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fednas import findings, provenance
+from fednas.combinations import refuse_nonsense
+from fednas.data.splits import Federation, make_federation
+from fednas.federation.devices import choose_device
+from fednas.federation.executors.base import Workload
+from fednas.federation.loop import conclude, federate
+from fednas.federation.state import Row, State
+from fednas.federation.tasks import Execute, Task
+from fednas.outputs.checkpoint import Checkpoints
+from fednas.outputs.console import RoundBar
+from fednas.outputs.folder import RunFolder
+from fednas.outputs.identity import folder_name
+from fednas.outputs.logger import Tracker
+from fednas.outputs.results import flat_row, write_metrics, write_partition
+from fednas.outputs.stored import StoredRun
+from fednas.plan import Plan, Stage
+from fednas.settings import Settings
+from fednas.stopping import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+
+def run_experiment(settings: Settings) -> StoredRun:
+    """Start, continue or extend the run in `out`. A finished run is returned as it is."""
+    refuse_nonsense(settings)
+    device = choose_device(settings.device)
+    folder = RunFolder(out_folder(settings))
+    # Once before the data is read, so that a refusal is quick.
+    folder.refuse_another_run(provenance.of_settings(settings), settings.overwrite)
+    with stop_on_signals() as check_stop, thread_count(settings.threads):
+        plan = Plan(settings, load_federation(settings))
+        with folder.locked():
+            folder.claim(provenance.of_plan(plan, device), settings.overwrite)
+            if folder.finished:
+                log.info("%s is finished already. overwrite=true starts it over.", folder.path)
+            else:
+                _carry_out(plan, folder, device, check_stop)
+    return StoredRun(folder.path)
+
+
+def out_folder(settings: Settings) -> Path:
+    return Path(settings.out or Path("runs", folder_name(settings.as_config()))).expanduser()
+
+
+def load_federation(settings: Settings) -> Federation:
+    images = settings.dataset.read()
+    return make_federation(images, settings.partition, settings.seed, settings.mode.personalized)
+
+
+@contextmanager
+def thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _carry_out(
+    plan: Plan, folder: RunFolder, device: torch.device, check_stop: Callable[[], None]
+) -> None:
+    settings = plan.settings
+    write_partition(folder.path, plan.federation)
+    workload = Workload(device, settings.threads, plan.clients_per_round)
+    with settings.logger.track(folder.path, settings.as_config()) as tracker:
+        ended: list[tuple[Stage, State]] = []
+        stage: Stage | None = plan.first_stage()
+        with settings.executor.start(workload) as execute:
+            driver = _Driver(folder, execute, tracker, check_stop)
+            while stage is not None:
+                ended.append((stage, driver.train(stage)))
+                stage = plan.next_stage(*ended[-1])
+        findings.write(plan, ended, folder)
+        tracker.log_result(StoredRun(folder.path))
+
+
+@dataclass
+class _Driver:
+    """Folds a stage's rounds, and passes each state to the disk, the screen and the logger."""
+
+    folder: RunFolder
+    execute: Execute
+    tracker: Tracker
+    check_stop: Callable[[], None]
+    histories: dict[str, tuple[Row, ...]] = field(default_factory=dict)
+
+    def train(self, stage: Stage) -> State:
+        phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
+        state = self._starting_state(stage, checkpoints)
+        bar = RoundBar(phase.name, state.round, phase.rounds, phase.server.clients_per_round)
+
+        def execute(tasks: Iterable[Task]) -> Iterator[Any]:
+            for answer in bar.counting(self.execute(tasks)):
+                self.check_stop()
+                yield answer
+
+        with bar.shown():
+            for state in federate(state, phase, execute, checkpoints):  # noqa: B020
+                checkpoints.save(state)
+                if state.round < phase.rounds and not state.diverged:
+                    self._report(phase.name, state, bar)
+            state = conclude(state, phase, execute, checkpoints)
+            checkpoints.save_final(state)
+            self._report(phase.name, state, bar)
+        return state
+
+    def _starting_state(self, stage: Stage, checkpoints: Checkpoints) -> State:
+        phase, state = stage.phase, checkpoints.load()
+        if state is None:
+            return phase.initial_state()
+        log.info("Continuing the %s after round %d of %d.", phase.name, state.round, phase.rounds)
+        return state
+
+    def _report(self, phase: str, state: State, bar: RoundBar) -> None:
+        row = state.history[-1]
+        if row["left_out"]:
+            clients = ", ".join(map(repr, row["left_out"]))
+            log.warning("Round %d left out non-finite updates from: %s.", state.round, clients)
+        self.histories[phase] = state.history
+        write_metrics(self.folder.path, self.histories)
+        self.tracker.log_round(phase, flat_row(row))
+        bar.round_ended(row)

@@ -1,0 +1,1 @@
+"""Rounds: tasks out, updates back, one new state."""

@@ -1,0 +1,85 @@
+"""Scores of one round's models. Scoring changes nothing that training reads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+
+from fednas.data.images import Shard
+from fednas.data.splits import Client
+from fednas.federation.metrics import accuracies, class_report, majority_accuracy
+from fednas.federation.phase import Phase, largest_first
+from fednas.federation.state import Shelf, Snapshot
+from fednas.federation.tasks import Execute, Predictions
+
+TEST_IMAGES_PER_TASK = 1024
+
+Scored = Sequence[tuple[Client, Predictions]]
+
+
+def evaluate(snapshot: Snapshot, phase: Phase, execute: Execute, shelf: Shelf) -> dict[str, Any]:
+    clients = scoring_clients(phase)
+    tasks = (phase.score_task(client, snapshot, shelf) for client in clients)
+    scored = sorted(zip(clients, execute(tasks), strict=True), key=lambda pair: pair[0].index)
+    if not phase.tested:
+        return _named("val", accuracies(*_pooled(scored, "val")))
+    scores = _over_clients(scored) if phase.personalized else _over_images(scored)
+    return scores | class_report(*_pooled(scored, "test"))
+
+
+def scoring_clients(phase: Phase) -> list[Client]:
+    """The clients, and the dataset's own test set in pieces that workers can share."""
+    clients, test, nothing = phase.federation.clients, phase.federation.test, Shard.empty()
+    if not phase.tested:
+        return largest_first(replace(client, test=nothing) for client in clients)
+    starts = range(0, len(test), TEST_IMAGES_PER_TASK)
+    pieces = (test[start : start + TEST_IMAGES_PER_TASK] for start in starts)
+    testers = [Client(0, "test set", nothing, nothing, piece) for piece in pieces]
+    return testers + largest_first(clients)
+
+
+def _over_images(scored: Scored) -> dict[str, Any]:
+    logits, labels = _pooled(scored, "test")
+    scores = _named("val", accuracies(*_pooled(scored, "val")))
+    scores |= _named("test", accuracies(logits, labels))
+    trained_on = np.concatenate([client.train.labels for client, _ in scored])
+    return scores | {"majority_accuracy": majority_accuracy(trained_on, labels)}
+
+
+def _over_clients(scored: Scored) -> dict[str, Any]:
+    clients = [_client_scores(client, predictions) for client, predictions in scored]
+    names = [name for name in clients[0] if name.endswith("_accuracy")]
+    scores: dict[str, Any] = {name: fmean(client[name] for client in clients) for name in names}
+    tests = [client["test_accuracy"] for client in clients]
+    scores |= {
+        "test_weighted_accuracy": fmean(tests, [len(client.test) for client, _ in scored]),
+        "test_deviation": pstdev(tests),
+        "test_worst_tenth": fmean(sorted(tests)[: math.ceil(len(tests) / 10)]),
+    }
+    if "unadapted_test_accuracy" in scores:
+        scores["adaptation_gain"] = scores["test_accuracy"] - scores["unadapted_test_accuracy"]
+    return scores | {"clients": clients}
+
+
+def _client_scores(client: Client, predictions: Predictions) -> dict[str, Any]:
+    scores = _named("val", accuracies(predictions.val, client.val.labels))
+    scores |= _named("test", accuracies(predictions.test, client.test.labels))
+    if predictions.unadapted_test is not None:
+        unadapted, _ = accuracies(predictions.unadapted_test, client.test.labels)
+        scores["unadapted_test_accuracy"] = unadapted
+    scores["majority_accuracy"] = majority_accuracy(client.train.labels, client.test.labels)
+    return scores | predictions.description
+
+
+def _pooled(scored: Scored, split: str) -> tuple[np.ndarray, np.ndarray]:
+    pairs = [(getattr(logits, split), getattr(client, split).labels) for client, logits in scored]
+    logits, labels = zip(*(pair for pair in pairs if len(pair[1])), strict=True)
+    return np.concatenate(logits), np.concatenate(labels)
+
+
+def _named(split: str, plain_and_balanced: tuple[float, float]) -> dict[str, Any]:
+    plain, balanced = plain_and_balanced
+    return {f"{split}_accuracy": plain, f"{split}_balanced_accuracy": balanced}

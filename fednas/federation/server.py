@@ -1,0 +1,43 @@
+"""The server's two decisions: who takes part in a round, and what their updates add up to."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fednas.data.splits import Client
+from fednas.federation.tasks import Update
+from fednas.seeding import stream
+from fednas.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Server:
+    """FedAvg (McMahan et al., 2017)."""
+
+    seed: int
+    clients_per_round: int
+
+    def sample(self, clients: Sequence[Client], round: int) -> list[Client]:
+        rng = stream(self.seed, "sampling", round)
+        return [clients[i] for i in rng.choice(len(clients), self.clients_per_round, replace=False)]
+
+    def aggregate(self, previous: Tensors, updates: Iterable[Update], round: int) -> Tensors:
+        """Average each tensor over the clients that sent it, weighted by their training images.
+
+        Updates are added one at a time, in float64. A tensor that nobody sent stays as it was.
+        """
+        total = torch.zeros_like(previous.flat, dtype=torch.float64)
+        images = torch.zeros_like(total)
+        images_everywhere = 0
+        for update in updates:
+            sent = update.shared
+            if sent.layout == previous.layout:
+                total.add_(sent.flat, alpha=update.images)
+                images_everywhere += update.images
+            else:
+                positions = previous.layout.positions(sent.layout.names)
+                total[positions] += sent.flat.double() * update.images
+                images[positions] += update.images
+        images += images_everywhere
+        return previous.with_values(torch.where(images > 0, total / images, previous.flat))

@@ -1,0 +1,47 @@
+"""All that a phase of a run knows between two rounds, and so all that a checkpoint holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from fednas.tensors import Tensors
+
+Row = dict[str, Any]  # one round's line of metrics.csv
+
+
+class Shelf(Protocol):
+    """Keeps personal tensors out of memory. What it stores never changes."""
+
+    def put(self, client: int, round: int, tensors: Tensors) -> str: ...
+
+    def get(self, reference: str) -> Tensors: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The models after a round. Round 0 is the start."""
+
+    round: int
+    shared: Tensors
+    personal: Mapping[int, str] = field(default_factory=dict)  # client → reference on the shelf
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The scored round that validation prefers."""
+
+    snapshot: Snapshot
+    scores: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class State:
+    latest: Snapshot
+    selected: Selection | None = None
+    history: tuple[Row, ...] = ()
+    seconds: float = 0.0
+    diverged: bool = False
+
+    @property
+    def round(self) -> int:
+        return self.latest.round

@@ -1,0 +1,73 @@
+"""Where a task is carried out. The answer depends on the task alone, not on earlier ones."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fednas.data.batches import Feed
+from fednas.data.images import Shard
+from fednas.errors import ClientError, FedNASError
+from fednas.federation.tasks import Predictions, Score, Task, Update
+from fednas.learners.supervised import Learner, Visit
+from fednas.learners.trainer import ClientTrainer
+
+
+class Worker:
+    """Keeps one Trainer, one learner and one memory map from task to task."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._trainer = ClientTrainer(device)
+        self._learner: dict[str, Learner] = {}
+        self._pixels: dict[Path, np.ndarray] = {}
+
+    def perform(self, task: Task) -> Update | Predictions:
+        try:
+            return self._score(task) if isinstance(task, Score) else self._train(task)
+        except FedNASError:
+            raise
+        except Exception as error:
+            raise ClientError.caused_by(error, task.client.id, task.round) from error
+
+    def learner_for(self, task: Task) -> Learner:
+        if task.blueprint.key not in self._learner:
+            self._learner.clear()
+            self._learner[task.blueprint.key] = task.blueprint.build(self.device)
+        return self._learner[task.blueprint.key]
+
+    def visit(self, task: Task) -> Visit:
+        if task.pixels.path not in self._pixels:
+            self._pixels = {task.pixels.path: task.pixels.open()}
+        feed = Feed(
+            self._pixels[task.pixels.path],
+            task.client.train,
+            task.augmentation,
+            task.blueprint.settings.batch_size,
+            self.device,
+            task.blueprint.seed,
+            task.client.index,
+        )
+        return Visit(task.round, task.shared, task.personal, feed, self._trainer)
+
+    def _train(self, task: Task) -> Update:
+        outcome = self.learner_for(task).train_round(self.visit(task))
+        return Update(task.client.index, len(task.client.train), *outcome)
+
+    def _score(self, task: Score) -> Predictions:
+        learner, visit, client = self.learner_for(task), self.visit(task), task.client
+
+        def logits(shard: Shard) -> np.ndarray:
+            return learner.logits(replace(visit.feed, shard=shard)).numpy()
+
+        if not task.personalize:
+            learner.receive(visit)
+            return Predictions(logits(client.val), logits(client.test))
+        unadapted = None
+        if learner.has_global_model:
+            learner.receive(visit)
+            unadapted = logits(client.test)
+        learner.personalize(visit)
+        description = learner.describe_client()
+        return Predictions(logits(client.val), logits(client.test), unadapted, description)

@@ -1,0 +1,70 @@
+"""What a run found, written once its last stage has ended."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from fednas.federation.state import State
+from fednas.models import genotype_text
+from fednas.models.genotype import Genotype
+from fednas.models.size import count_macs, count_parameters
+from fednas.outputs import stored
+from fednas.outputs.files import write_json
+from fednas.outputs.folder import RunFolder
+from fednas.outputs.results import summarize
+from fednas.plan import Plan, Stage, searched_genotype
+
+COLLAPSED_IDENTITIES = 5  # of a normal cell's 8 edges
+STILL_ALPHA = 0.01  # ten times the deviation of α's random start
+
+log = logging.getLogger(__name__)
+
+
+def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -> None:
+    stage, state = ended[-1]
+    shelf = folder.checkpoints(stage.checkpoint_name)
+    results = summarize([(each.phase, its_state) for each, its_state in ended], shelf)
+    genotype = _genotype(stage, state)
+    results |= _model(plan, stage)
+    results["genotype"] = genotype and genotype_text.to_json(genotype)
+    results["warnings"] = list(_search_warnings(plan, ended[0][1]))
+    for warning in results["warnings"]:
+        log.warning("%s", warning)
+    if genotype:
+        write_json(folder.path / stored.GENOTYPE, results["genotype"])
+    write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
+
+
+def _genotype(stage: Stage, state: State) -> Genotype | None:
+    if stage.phase.name == "search":
+        return None if state.diverged else searched_genotype(stage.phase, state)
+    return stage.genotypes[0] if len(set(stage.genotypes)) == 1 else None
+
+
+def _model(plan: Plan, stage: Stage) -> dict[str, Any]:
+    """The network that was scored. Where clients' networks differ, sizes are means."""
+    blueprints = stage.phase.blueprints
+    sizes = {}
+    for key, blueprint in {each.key: each for each in blueprints}.items():
+        network = blueprint.build().network
+        sizes[key] = count_parameters(network), count_macs(network, plan.spec)
+    parameters, macs = zip(*(sizes[each.key] for each in blueprints), strict=True)
+    name = "derived" if stage.genotypes else plan.settings.model.name
+    return {"model": name, "parameters": round(fmean(parameters)), "macs": round(fmean(macs))}
+
+
+def _search_warnings(plan: Plan, search: State) -> Iterator[str]:
+    last = search.history[-1]
+    if search.diverged or "identities" not in last:
+        return
+    if last["identities"] >= COLLAPSED_IDENTITIES:
+        yield (
+            f"The search has collapsed: {last['identities']} of the normal cell's 8 edges are "
+            "identities. Set search.max_identities=2, or search.warmup_rounds."
+        )
+    if plan.settings.alpha_lr > 0 and last["alpha_spread"] < STILL_ALPHA:
+        yield (
+            f"α has hardly moved (its spread is {last['alpha_spread']:.4f}, from 0.001), so the "
+            "genotype is mostly noise. Raise alpha_lr or rounds."
+        )

@@ -1,0 +1,96 @@
+"""FedNAS's client: MiLeNAS steps (He et al., 2020) on a supernet's α and w in turn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fednas.data.batches import Batch, Feed
+from fednas.learners.supervised import Learner
+from fednas.learners.training import Training
+from fednas.models import genotype_text
+from fednas.models.architecture import SearchNetwork
+from fednas.models.genotype import Genotype, derive
+from fednas.models.space import CELL_KINDS
+from fednas.tensors import Tensors
+
+ADAM_BETAS = (0.5, 0.999)
+
+
+@dataclass(frozen=True)
+class SearchRules:
+    alpha_lr: float = 3e-4
+    alpha_weight_decay: float = 1e-3
+    train_weight: float = 1.0  # MiLeNAS's λ
+
+
+class SearchLearner(Learner):
+    network: SearchNetwork
+
+    def __init__(self, network: SearchNetwork, settings: Training, search: SearchRules) -> None:
+        super().__init__(network, settings)
+        self.rules = search
+        self.architecture_parameters = list(network.architecture.parameters())
+
+    @cached_property
+    def weights(self) -> list[nn.Parameter]:
+        return list(self.network.supernet.parameters())
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        self.adam = torch.optim.Adam(
+            self.architecture_parameters,
+            self.rules.alpha_lr,
+            ADAM_BETAS,
+            weight_decay=self.rules.alpha_weight_decay,
+        )
+        return [*super().configure_optimizers(), self.adam]
+
+    def batches(self, feed: Feed) -> Iterator[tuple[Batch, Batch]]:
+        w_half, alpha_half = feed.halves()
+        return zip(w_half.shuffled(), alpha_half.cycled(), strict=False)
+
+    def training_step(self, batches: tuple[Batch, Batch]) -> None:
+        w_batch, alpha_batch = batches
+        self.network.architecture.begin_step(self.settings.progress(self.round))
+        if self.rules.alpha_lr > 0:
+            self.step_alpha(w_batch, alpha_batch)
+        self.descend(self.objective(w_batch))
+
+    def step_alpha(self, w_batch: Batch, alpha_batch: Batch) -> None:
+        self.adam.zero_grad()
+        with self.network.weights_frozen():
+            # One backward pass each, so that only one batch's activations are held at a time.
+            self._add_alpha_gradient(self.objective(alpha_batch))
+            if self.rules.train_weight > 0:
+                self._add_alpha_gradient(self.rules.train_weight * self.objective(w_batch))
+        self.adam.step()
+
+    def _add_alpha_gradient(self, loss: Tensor) -> None:
+        loss.backward(inputs=self.architecture_parameters)
+
+    @torch.no_grad()
+    def genotype(self) -> Genotype:
+        """The genotype of the loaded α."""
+        architecture = self.network.architecture
+        return derive(architecture.strengths().cpu().numpy(), architecture.candidates)
+
+    def describe_client(self) -> dict[str, Any]:
+        return {"genotype": genotype_text.to_json(self.genotype())}
+
+    @torch.no_grad()
+    def describe_shared(self, shared: Tensors) -> dict[str, float]:
+        self.load(shared)
+        architecture = self.network.architecture
+        mean_weights = architecture.alpha.softmax(-1).mean(1).tolist()
+        return {
+            "alpha_entropy": architecture.entropy().item(),
+            "alpha_spread": architecture.alpha.std(-1).mean().item(),
+            "identities": self.genotype().identities(),
+        } | {
+            f"{kind}/{name}": weight
+            for kind, weights in zip(CELL_KINDS, mean_weights, strict=True)
+            for name, weight in zip(architecture.candidates, weights, strict=True)
+        }

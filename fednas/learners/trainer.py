@@ -1,0 +1,77 @@
+"""One quiet Lightning Trainer that serves client after client."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+
+class _InPlace(SingleDeviceStrategy):
+    """Leaves the module where it is. Moving it would cut the port's ties to its tensors."""
+
+    def model_to_device(self) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
+
+
+class _Epochs:
+    """Not a list, which Lightning would take for several loaders."""
+
+    def __init__(self, trainer: Trainer, epoch: Callable[[int], Iterator[Any]]) -> None:
+        self.trainer, self.epoch = trainer, epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.epoch(self.trainer.current_epoch)
+
+
+class ClientTrainer:
+    """A fresh Trainer for each client would cost three times as long, and pile up memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        with _quiet():
+            self._trainer = Trainer(
+                accelerator=device.type,
+                strategy=_InPlace(device),
+                devices=[device.index or 0] if device.type == "cuda" else 1,
+                # Under SLURM, Lightning would otherwise take a client for one rank of the job.
+                plugins=[LightningEnvironment()],
+                max_epochs=1,
+                barebones=True,
+            )
+
+    def fit(
+        self, module: LightningModule, epoch: Callable[[int], Iterator[Any]], epochs: int
+    ) -> None:
+        """Train for `epochs` passes, where `epoch(n)` yields the batches of pass n."""
+        loop = self._trainer.fit_loop
+        loop.epoch_progress.reset()  # a finished Trainer would do nothing
+        loop.max_epochs = epochs
+        module.train()  # `fit` does not undo `eval`
+        with _quiet():
+            self._trainer.fit(module, _Epochs(self._trainer, epoch))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence Lightning's banners and tips, which it would repeat for every client."""
+    names = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero")
+    names += ("lightning.pytorch.accelerators.cuda", "lightning.fabric.accelerators.cuda")
+    loggers = [logging.getLogger(name) for name in names]
+    were_disabled = [logger.disabled for logger in loggers]
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            yield
+    finally:
+        for logger, disabled in zip(loggers, were_disabled, strict=True):
+            logger.disabled = disabled

@@ -1,0 +1,63 @@
+"""Fixed networks for the baselines."""
+
+import math
+
+from torch import nn
+
+from fednas.models.spec import NetworkSpec, make_norm
+
+CNN_LARGEST_MAP = 8
+
+
+def cnn(spec: NetworkSpec) -> nn.Module:
+    """The two-convolution network of the FedAvg paper (McMahan et al., 2017)."""
+    pooled = [math.ceil(side / 4) for side in spec.image_size]
+    # Without a cap, the hidden layer of a 224 px image would hold 100 million weights.
+    height, width = (min(side, CNN_LARGEST_MAP) for side in pooled)
+    return nn.Sequential(
+        nn.Conv2d(spec.in_channels, 32, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.Conv2d(32, 64, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.Identity() if [height, width] == pooled else nn.AdaptiveAvgPool2d((height, width)),
+        nn.Flatten(),
+        nn.Linear(64 * height * width, 512),
+        nn.ReLU(),
+        nn.Linear(512, spec.classes),
+    )
+
+
+def resnet18(spec: NetworkSpec) -> nn.Module:
+    from torchvision import models  # takes over a second to import
+
+    network = models.resnet18(num_classes=spec.classes)
+    network.conv1, network.maxpool = _stem(spec)
+    return _with_norm(network, spec)
+
+
+def densenet201(spec: NetworkSpec) -> nn.Module:
+    from torchvision import models
+
+    network = models.densenet201(num_classes=spec.classes)
+    network.features.conv0, network.features.pool0 = _stem(spec)
+    for module in network.modules():
+        if isinstance(module, nn.AvgPool2d):
+            module.ceil_mode = True  # a side of one pixel must survive a transition
+    return _with_norm(network, spec)
+
+
+def _stem(spec: NetworkSpec) -> tuple[nn.Module, nn.Module]:
+    """ImageNet's stem for large images. Small ones keep their size, as is usual for CIFAR."""
+    kernel, stride = (7, 2) if spec.large_images else (3, 1)
+    conv = nn.Conv2d(spec.in_channels, 64, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv, nn.MaxPool2d(3, 2, padding=1) if spec.large_images else nn.Identity()
+
+
+def _with_norm(network: nn.Module, spec: NetworkSpec) -> nn.Module:
+    for name, module in list(network.named_modules()):
+        if isinstance(module, nn.BatchNorm2d):
+            network.set_submodule(name, make_norm(spec.norm, module.num_features))
+    return network

@@ -1,0 +1,119 @@
+"""A discrete architecture: for each node of each cell kind, two edges with one operation each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fednas.errors import FedNASError
+from fednas.models.space import (
+    CELL_KINDS,
+    EDGES_PER_NODE,
+    IDENTITY,
+    NODES,
+    OPERATIONS,
+    ZERO,
+    rows_into,
+)
+
+TARGETS = tuple(node for node in NODES for _ in range(EDGES_PER_NODE))
+
+
+class Edge(NamedTuple):
+    operation: str
+    source: int
+
+
+Cell = tuple[Edge, ...]
+
+
+@dataclass(frozen=True)
+class Genotype:
+    """Each node's edges are kept sorted by source, so equal networks are equal genotypes."""
+
+    normal: Cell
+    reduce: Cell
+
+    def __post_init__(self) -> None:
+        for kind in CELL_KINDS:
+            object.__setattr__(self, kind, _checked_cell(kind, getattr(self, kind)))
+
+    def edges(self, kind: str) -> Iterator[tuple[str, int, int]]:
+        """(operation, source, node) for every edge of that kind of cell."""
+        for (operation, source), node in zip(getattr(self, kind), TARGETS, strict=True):
+            yield operation, source, node
+
+    def identities(self, kind: str = "normal") -> int:
+        return sum(operation == IDENTITY for operation, _, _ in self.edges(kind))
+
+    def __str__(self) -> str:
+        """The form that DARTS prints, which other code bases read."""
+        parts = (
+            f"{kind}={[tuple(edge) for edge in getattr(self, kind)]}, {kind}_concat={list(NODES)}"
+            for kind in CELL_KINDS
+        )
+        return f"Genotype({', '.join(parts)})"
+
+
+def _checked_cell(kind: str, edges: object) -> Cell:
+    if not isinstance(edges, list | tuple) or len(edges) != len(TARGETS):
+        raise FedNASError(
+            f"The genotype's {kind} cell must list {len(TARGETS)} (operation, input) pairs, "
+            f"{EDGES_PER_NODE} for each node."
+        )
+    by_place: dict[tuple[int, int], Edge] = {}
+    for edge, node in zip(edges, TARGETS, strict=True):
+        where = f"The genotype's {kind} cell, node {node}"
+        if not isinstance(edge, list | tuple) or len(edge) != 2:
+            raise FedNASError(f"{where}: write each edge as a pair, such as ('sep_conv_3x3', 0).")
+        operation, source = edge
+        if operation == ZERO or operation not in OPERATIONS:
+            raise FedNASError(
+                f"{where}: {operation!r:.40} is not an operation. "
+                f"Choose from {', '.join(OPERATIONS[1:])}."
+            )
+        if type(source) is not int or not 0 <= source < node:
+            raise FedNASError(f"{where}: the input must be 0 to {node - 1}, not {source!r:.40}.")
+        if (node, source) in by_place:
+            raise FedNASError(f"{where}: both edges come from input {source}. Change one of them.")
+        by_place[node, source] = Edge(operation, source)
+    return tuple(by_place[place] for place in sorted(by_place))
+
+
+def derive(strengths: np.ndarray, candidates: Sequence[str] = OPERATIONS) -> Genotype:
+    """Keep, for each node, the two edges whose best non-zero candidate is strongest."""
+    strengths = np.where(np.array(candidates) == ZERO, -np.inf, strengths)
+    cells = []
+    for cell in strengths:
+        edges = []
+        for node in NODES:
+            rows = cell[rows_into(node)]
+            sources = np.argsort(-rows.max(axis=1), kind="stable")[:EDGES_PER_NODE]
+            edges += [Edge(candidates[rows[source].argmax()], int(source)) for source in sources]
+        cells.append(tuple(edges))
+    return Genotype(*cells)
+
+
+def _published(normal: str, reduce: str) -> Genotype:
+    short = ("zero", "max", "avg", "id", "sep3", "sep5", "dil3", "dil5")
+    names = dict(zip(short, OPERATIONS, strict=True))
+
+    def cell(text: str) -> Cell:
+        pairs = (edge.split(":") for edge in text.split())
+        return tuple(Edge(names[operation], int(source)) for operation, source in pairs)
+
+    return Genotype(cell(normal), cell(reduce))
+
+
+# The cells of He et al. (FedNAS) and of Liu et al. (DARTS), as operation:input.
+PUBLISHED = {
+    "FedNAS_V1": _published(
+        normal="sep3:1 sep3:0  sep3:2 sep5:0  sep3:1 sep5:3  dil5:3 sep3:4",
+        reduce="max:0 id:1  max:0 max:2  max:0 dil5:1  max:0 dil5:2",
+    ),
+    "DARTS_V2": _published(
+        normal="sep3:0 sep3:1  sep3:0 sep3:1  sep3:1 id:0  id:0 dil3:2",
+        reduce="max:0 max:1  id:2 max:1  max:0 id:2  id:2 max:1",
+    ),
+}

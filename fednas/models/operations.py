@@ -1,0 +1,83 @@
+"""The candidate operations of an edge."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+MakeNorm = Callable[[int], nn.Module]
+
+
+class Zero(nn.Module):
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, :, :: self.stride, :: self.stride] * 0
+
+
+class Pointwise(nn.Module):
+    """ReLU, 1×1 convolution, norm."""
+
+    def __init__(self, in_channels: int, channels: int, norm: MakeNorm) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, channels, 1, bias=False)
+        self.norm = norm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x.relu()))
+
+
+class FactorizedReduce(nn.Module):
+    """Halves the size with two 1×1 convolutions, on the even and on the odd pixels."""
+
+    def __init__(self, in_channels: int, channels: int, norm: MakeNorm) -> None:
+        super().__init__()
+        self.even = nn.Conv2d(in_channels, channels // 2, 1, stride=2, bias=False)
+        self.odd = nn.Conv2d(in_channels, channels - channels // 2, 1, stride=2, bias=False)
+        self.norm = norm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.relu()
+        # Padding keeps both halves the same size when a side is odd.
+        shifted = F.pad(x, (0, 1, 0, 1))[:, :, 1:, 1:]
+        return self.norm(torch.cat([self.even(x), self.odd(shifted)], dim=1))
+
+
+class Separable(nn.Module):
+    """ReLU, depthwise convolution, pointwise convolution, norm."""
+
+    def __init__(
+        self, channels: int, kernel: int, stride: int, dilation: int, norm: MakeNorm
+    ) -> None:
+        super().__init__()
+        padding = dilation * (kernel // 2)
+        self.depthwise = nn.Conv2d(
+            channels, channels, kernel, stride, padding, dilation, groups=channels, bias=False
+        )
+        self.pointwise = nn.Conv2d(channels, channels, 1, bias=False)
+        self.norm = norm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.pointwise(self.depthwise(x.relu())))
+
+
+def make_operation(name: str, channels: int, stride: int, norm: MakeNorm) -> nn.Module:
+    match name:
+        case "none":
+            return Zero(stride)
+        case "max_pool_3x3":
+            return nn.MaxPool2d(3, stride, padding=1)
+        case "avg_pool_3x3":
+            return nn.AvgPool2d(3, stride, padding=1, count_include_pad=False)
+        case "skip_connect":
+            return nn.Identity() if stride == 1 else FactorizedReduce(channels, channels, norm)
+        case "sep_conv_3x3" | "sep_conv_5x5":
+            kernel = int(name[-1])
+            first = Separable(channels, kernel, stride, 1, norm)
+            return nn.Sequential(first, Separable(channels, kernel, 1, 1, norm))
+        case "dil_conv_3x3" | "dil_conv_5x5":
+            return Separable(channels, int(name[-1]), stride, 2, norm)
+    raise ValueError(f"unknown operation {name!r}")

@@ -1,0 +1,159 @@
+"""Named tensors held in one flat vector, so that moving or averaging them is one call."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each tensor lies in the flat vector. Names are sorted, whatever the module order."""
+
+    names: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[torch.dtype, ...] = ()
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        names = tuple(sorted(tensors))
+        shapes = tuple(tuple(tensors[name].shape) for name in names)
+        return cls(names, shapes, tuple(tensors[name].dtype for name in names))
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @cached_property
+    def starts(self) -> dict[str, int]:
+        return dict(zip(self.names, accumulate(self.sizes, initial=0), strict=False))
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+    @cached_property
+    def flat_dtype(self) -> torch.dtype:
+        return torch.float64 if torch.float64 in self.dtypes else torch.float32
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(size * kind.itemsize for size, kind in zip(self.sizes, self.dtypes, strict=True))
+
+    @cached_property
+    def integer_positions(self) -> Tensor:
+        kinds = zip(self.names, self.dtypes, strict=True)
+        return self.positions(tuple(name for name, kind in kinds if not kind.is_floating_point))
+
+    def positions(self, names: tuple[str, ...]) -> Tensor:
+        """The indices of those tensors' elements in the flat vector."""
+        starts = np.array([self.starts[name] for name in names], dtype=np.int64)
+        sizes = np.array([self.sizes[self.order[name]] for name in names], dtype=np.int64)
+        shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+        return torch.from_numpy(shifts + np.arange(len(shifts)))
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = flat.split_with_sizes(self.sizes)
+        return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The cached tables are larger than the layout itself.
+        return Layout, (self.names, self.shapes, self.dtypes)
+
+
+class Tensors(Mapping[str, Tensor]):
+    """A snapshot of named tensors on the CPU. Nothing writes to it once it is made.
+
+    Integer buffers share the floating vector, which holds them exactly up to 2²⁴.
+    """
+
+    def __init__(self, layout: Layout, flat: Tensor | np.ndarray) -> None:
+        self.layout = layout
+        self.flat = torch.as_tensor(flat)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        layout = Layout.of(tensors)
+        pieces = [tensors[name].detach().to("cpu", layout.flat_dtype) for name in layout.names]
+        return cls(layout, torch.cat([piece.flatten() for piece in pieces] or [torch.empty(0)]))
+
+    def select(self, layout: Layout) -> "Tensors":
+        """The part of these tensors that `layout` names."""
+        if layout == self.layout:
+            return self
+        return Tensors(layout, self.flat[self.layout.positions(layout.names)])
+
+    def with_values(self, flat: Tensor) -> "Tensors":
+        """The same names with new values, rounded where a tensor is an integer."""
+        flat = flat.to(self.layout.flat_dtype, copy=True)
+        integers = self.layout.integer_positions
+        flat[integers] = flat[integers].round()
+        return Tensors(self.layout, flat)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Each tensor as an array of its own type. Several times quicker than `dict(self)`."""
+        layout, flat = self.layout, self.flat.numpy()
+        types = {kind: torch.empty(0, dtype=kind).numpy().dtype for kind in set(layout.dtypes)}
+        entries = zip(layout.starts.items(), layout.sizes, layout.shapes, layout.dtypes, strict=True)
+        return {
+            name: flat[start : start + size].reshape(shape).astype(types[kind], copy=False)
+            for (name, start), size, shape, kind in entries
+        }
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.flat.numpy()).all())
+
+    def sha256(self) -> str:
+        layout = self.layout
+        digest = hashlib.sha256(repr((layout.names, layout.shapes)).encode())
+        digest.update(self.flat.numpy().data)
+        return digest.hexdigest()
+
+    def __getitem__(self, name: str) -> Tensor:
+        layout = self.layout
+        index, start = layout.order[name], layout.starts[name]
+        piece = self.flat[start : start + layout.sizes[index]]
+        return piece.view(layout.shapes[index]).to(layout.dtypes[index])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout.names)
+
+    def __len__(self) -> int:
+        return len(self.layout.names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As an array: between processes, torch would move a tensor into shared memory.
+        return Tensors, (self.layout, self.flat.numpy())
+
+
+class Port:
+    """Copies a fixed set of a network's live tensors in and out, in one call each way."""
+
+    def __init__(self, live: Mapping[str, Tensor]) -> None:
+        self.layout = Layout.of(live)
+        self._live = [live[name].detach() for name in self.layout.names]
+        self._staging = torch.empty(
+            sum(self.layout.sizes),
+            dtype=self.layout.flat_dtype,
+            device=self._live[0].device if self._live else None,
+        )
+        self._staged = self.layout.views(self._staging)
+
+    def load(self, tensors: Tensors) -> None:
+        if tensors.layout != self.layout:
+            raise ValueError("these tensors belong to another network")
+        if self._live:
+            self._staging.copy_(tensors.flat)
+            torch._foreach_copy_(self._live, self._staged)
+
+    def dump(self) -> Tensors:
+        if self._live:
+            torch._foreach_copy_(self._staged, self._live)
+        return Tensors(self.layout, self._staging.to("cpu", copy=True))
