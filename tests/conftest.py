@@ -1,0 +1,56 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import support
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDNAS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def loopback_only():
+    """A test that would look up another host fails instead."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **keywords):
+        if host not in (None, "127.0.0.1", "localhost", "::1"):
+            pytest.fail(f"tests may not reach {host}")
+        return look_up(host, *arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("FEDNAS_TEST_DATA")
+    if not folder:
+        pytest.skip("FEDNAS_TEST_DATA does not name a folder with the real data")
+    return Path(folder)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a tiny experiment on digits in this process: `run("baseline=fedavg", out="b")`."""
+
+    def run(*overrides, out="run"):
+        return support.run(tmp_path / out, *overrides)
+
+    return run

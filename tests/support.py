@@ -1,0 +1,45 @@
+"""Tiny runs, in this process or through the real command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from fednas.config import composed
+from fednas.experiment import run_experiment
+from fednas.settings import Settings
+
+REPOSITORY = Path(__file__).parents[1]
+TINY = (
+    "dataset.limit=120",
+    "partition.clients=3",
+    "model.channels=4",
+    "model.cells=1",
+    "rounds=2",
+    "retrain.rounds=2",
+    "batch_size=16",
+    "device=cpu",
+    "executor=inline",
+    "logger=none",
+)
+
+
+def tiny(*overrides):
+    """The tiny run's overrides, with these in the place of any that set the same key."""
+    return list({each.partition("=")[0]: each for each in (*TINY, *overrides)}.values())
+
+
+def settings(*overrides):
+    return Settings.checked(composed(tiny(*overrides)))
+
+
+def run(out, *overrides):
+    return run_experiment(settings(*overrides, f"out={out}"))
+
+
+def command(*arguments):
+    return [sys.executable, str(REPOSITORY / "run.py"), *map(str, arguments)]
+
+
+def fednas(*arguments, **keywords):
+    """The real command in a new process. That costs seconds: prefer `fednas.cli.main`."""
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **keywords)
