@@ -53,10 +53,13 @@ retrain:
   auxiliary: false
 
 device: auto
+precision: float32 # or bfloat16: mixed precision
+compile: false
 threads: 1
 out: null # runs/<dataset>-<mode>-<baseline>-<checksum of the settings>
 overwrite: false
 dry_run: false
+report: true # report.html and its figures, when the run ends
 
 hydra:
   run:
@@ -72,6 +75,10 @@ hydra:
         fednas key=value ...           run, resume or extend an experiment
         fednas -m key=a,b ... out=DIR  run a sweep
         fednas ... --cfg job --resolve show the settings, and run nothing
+        fednas prepare key=value ...   download and decode the data, and train nothing
+        fednas report DIR ...          compare runs: tables, figures and report.html
+        fednas export DIR              write a run's model as safetensors and ONNX
+        fednas predict DIR IMAGE ...   classify images
 
       Groups, chosen as group=option:
       $APP_CONFIG_GROUPS

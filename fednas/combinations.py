@@ -27,7 +27,7 @@ def _problems(settings: Settings) -> Iterator[str]:
 
     if mode == "retrain":
         if not given:
-            yield "mode=retrain needs a genotype, such as genotype=FedNAS_V1 or genotype=RUN_FOLDER."
+            yield "mode=retrain needs a genotype, such as genotype=FedNAS_V1 or genotype=RUN_DIR."
         if searches and model not in ("supernet", "derived"):
             yield f"mode=retrain trains the genotype's network. Remove model={model}."
         return

@@ -22,7 +22,7 @@ from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
 from fednas.learners.supervised import Learner
-from fednas.learners.training import Schedule, Training
+from fednas.learners.training import Precision, Schedule, Training
 from fednas.models.space import OPERATIONS, ZERO
 from fednas.options import (
     BelowOne,
@@ -160,6 +160,8 @@ class Settings(Options):
     clip: Positive | None
     class_weights: bool
     adapt_epochs: CountOrZero
+    precision: Precision
+    compile: bool
     eval_every: Count
     select: Literal["accuracy", "balanced_accuracy", "last"]
     genotype: str | None
@@ -169,6 +171,7 @@ class Settings(Options):
     out: Annotated[str, Field(min_length=1)] | None
     overwrite: bool
     dry_run: bool
+    report: bool
 
     @classmethod
     def checked(cls, config: Any) -> Self:

@@ -101,7 +101,9 @@ class Tensors(Mapping[str, Tensor]):
         """Each tensor as an array of its own type. Several times quicker than `dict(self)`."""
         layout, flat = self.layout, self.flat.numpy()
         types = {kind: torch.empty(0, dtype=kind).numpy().dtype for kind in set(layout.dtypes)}
-        entries = zip(layout.starts.items(), layout.sizes, layout.shapes, layout.dtypes, strict=True)
+        entries = zip(
+            layout.starts.items(), layout.sizes, layout.shapes, layout.dtypes, strict=True
+        )
         return {
             name: flat[start : start + size].reshape(shape).astype(types[kind], copy=False)
             for (name, start), size, shape, kind in entries

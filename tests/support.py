@@ -20,6 +20,7 @@ TINY = (
     "device=cpu",
     "executor=inline",
     "logger=none",
+    "report=false",
 )
 
 

@@ -11,7 +11,7 @@ from fednas.outputs.console import MessageHandler, errors
 from fednas.stopping import Stopped, stop_on_signals
 
 # Each is a module here with `main(arguments)`, imported on use so that start-up stays short.
-SUBCOMMANDS: tuple[str, ...] = ()
+SUBCOMMANDS = ("prepare", "report", "export", "predict")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

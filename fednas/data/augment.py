@@ -52,7 +52,7 @@ def _shift(pixels: Tensor, most: int, rng: np.random.Generator) -> Tensor:
 def _resized_crop(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     count = len(pixels)
     area = rng.uniform(*CROP_AREAS, count)
-    aspect = np.exp(rng.uniform(*np.log(CROP_ASPECTS), count))
+    aspect = np.exp(rng.uniform(np.log(CROP_ASPECTS[0]), np.log(CROP_ASPECTS[1]), count))
     sides = np.minimum(1, np.sqrt([area * aspect, area / aspect]))
     transform = np.zeros((count, 2, 3), dtype=np.float32)
     transform[:, 0, 0], transform[:, 1, 1] = sides

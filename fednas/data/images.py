@@ -50,5 +50,6 @@ class ImageSet:
         """Identifies the data by its content, wherever it lies."""
         digest = hashlib.sha256(json.dumps([self.pixels.sha256, self.classes]).encode())
         for shard in (self.train, self.test):
-            digest.update(np.concatenate([[len(shard)], shard.rows, shard.labels]).astype("<i8"))
+            numbers = np.concatenate([[len(shard)], shard.rows, shard.labels])
+            digest.update(numbers.astype("<i8").tobytes())
         return digest.hexdigest()

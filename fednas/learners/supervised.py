@@ -53,7 +53,7 @@ class Learner(LightningModule):
         self.network, self.settings = network, settings
         self.round, self.adapting = 1, False
         self._losses: list[Tensor] = []
-        self._class_counts = np.ones(1)
+        self._class_counts: np.ndarray = np.ones(1)
 
     # What a method decides.
 
@@ -115,11 +115,11 @@ class Learner(LightningModule):
         return self.port.dump()
 
     def fit(self, visit: Visit, adapting: bool = False) -> float:
-        """Train the loaded model on the client's data with fresh optimizers. Gives the mean loss."""
+        """Train the loaded model on the client's data with new optimizers. Gives the mean loss."""
         self.round, self.adapting, self._losses = visit.round, adapting, []
         self._class_counts = np.bincount(visit.feed.shard.labels)
-        if hasattr(self.network, "anneal"):
-            self.network.anneal(self.settings.progress(visit.round))
+        if anneal := getattr(self.network, "anneal", None):
+            anneal(self.settings.progress(visit.round))
         feed = visit.feed.keyed("adapt" if adapting else "train", visit.round)
         if self.epochs:
             with seeded_torch(feed.rng("torch"), feed.device):

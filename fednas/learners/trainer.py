@@ -62,8 +62,8 @@ class ClientTrainer:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Silence Lightning's banners and tips, which it would repeat for every client."""
-    names = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero")
-    names += ("lightning.pytorch.accelerators.cuda", "lightning.fabric.accelerators.cuda")
+    names = ["lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"]
+    names += ["lightning.pytorch.accelerators.cuda", "lightning.fabric.accelerators.cuda"]
     loggers = [logging.getLogger(name) for name in names]
     were_disabled = [logger.disabled for logger in loggers]
     for logger in loggers:

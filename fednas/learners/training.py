@@ -6,6 +6,7 @@ from typing import Literal
 from fednas.options import BelowOne, Count, CountOrZero, NonNegative, Options, Positive
 
 Schedule = Literal["cosine", "constant", "cosine_rounds"]
+Precision = Literal["float32", "bfloat16"]
 
 
 class Training(Options):
@@ -20,6 +21,8 @@ class Training(Options):
     clip: Positive | None = 5.0
     adapt_epochs: CountOrZero = 1
     class_weights: bool = False
+    precision: Precision = "float32"
+    compile: bool = False
 
     def progress(self, round: int) -> float:
         """0 in the first round and 1 in the last."""

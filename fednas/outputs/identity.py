@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # These say where and how a run is carried out, not what it computes.
-FREE = ("out", "overwrite", "dry_run", "device", "threads", "executor", "logger")
+FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
 # These name files, which may move. What the files hold is compared instead.
 BY_CONTENT = ("dataset.root", "genotype")
 EXTENDABLE = ("rounds", "retrain.rounds")
@@ -15,7 +15,7 @@ EXTENDABLE = ("rounds", "retrain.rounds")
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, Mapping)
         flat |= flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
@@ -53,7 +53,7 @@ class Identity:
             was, now = old.get(key), new.get(key)
             if was == now or key in BY_CONTENT or (key not in old and key in self.defaulted):
                 continue
-            if not (key in EXTENDABLE and now > was):
+            if not (key in EXTENDABLE and new[key] > old[key]):
                 differences.append(f"{key} was {json.dumps(was)}, and is now {json.dumps(now)}")
         changed = (name for name, now in self.content.items() if before.content.get(name) != now)
         return differences or [f"the {name} changed" for name in changed]
