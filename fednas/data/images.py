@@ -2,8 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +35,12 @@ class Shard:
     def __getitem__(self, which: np.ndarray | slice) -> "Shard":
         return Shard(self.rows[which], self.labels[which])
 
+    def __add__(self, other: "Shard") -> "Shard":
+        return Shard(np.append(self.rows, other.rows), np.append(self.labels, other.labels))
+
+    def commonest_labels(self, units: list[np.ndarray]) -> np.ndarray:
+        return np.array([np.bincount(self.labels[unit]).argmax() for unit in units], dtype=np.int64)
+
     @classmethod
     def empty(cls) -> "Shard":
         return cls(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64))
@@ -39,17 +48,47 @@ class Shard:
 
 @dataclass(frozen=True)
 class ImageSet:
-    """What a reader gives. `train` is partitioned among clients; `test` is the dataset's own."""
+    """What a reader gives. `train` is partitioned among clients; `test` is the dataset's own.
+
+    `owners` and `groups` hold a name for each row of the pixel file. An owner is a client of the
+    data's own, or "" for a held-out image that has none. A group never spans two splits.
+    """
 
     pixels: Pixels
     classes: tuple[str, ...]
     train: Shard
     test: Shard
+    val: Shard = field(default_factory=Shard.empty)
+    owners: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    declared: bool = False  # the user chose `test`, so personalized clients are tested on it too
 
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it lies."""
         digest = hashlib.sha256(json.dumps([self.pixels.sha256, self.classes]).encode())
-        for shard in (self.train, self.test):
+        for shard in (self.train, self.test, *([self.val] if len(self.val) else [])):
             numbers = np.concatenate([[len(shard)], shard.rows, shard.labels])
             digest.update(numbers.astype("<i8").tobytes())
+        for kind, names in (("owners", self.owners), ("groups", self.groups)):
+            if names is not None:
+                digest.update(json.dumps([kind, names.tolist()]).encode())
         return digest.hexdigest()
+
+    def units(self, shard: Shard) -> list[np.ndarray]:
+        """Positions in the shard that must stay together: each group, or else each image."""
+        names = shard.rows if self.groups is None else self.groups[shard.rows]
+        return list(positions_by_name(names).values())
+
+
+def positions_by_name(names: np.ndarray) -> dict[Any, np.ndarray]:
+    """Where each name occurs, in the order in which the names first appear."""
+    positions = defaultdict(list)
+    for position, name in enumerate(names.tolist()):
+        positions[name].append(position)
+    return {name: np.array(found) for name, found in positions.items()}
+
+
+def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
+    """A sort key that puts site2 before site10."""
+    parts = re.split(r"0*([0-9]+)", name)
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(parts)], name

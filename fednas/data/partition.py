@@ -10,12 +10,17 @@ from fednas.options import Component, Count, Positive
 
 Rng = np.random.Generator | np.random.RandomState
 MAX_DRAWS = 1000
+MIN_GROUPS = 3  # one each for training, validation and test
 
 
 class Partition(Component):
     @abstractmethod
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
         """For each client's id, the positions of its images in `images.train`."""
+
+    def follows_owners(self, images: ImageSet) -> bool:
+        """Whether the clients are the data's own."""
+        return False
 
 
 class Simulated(Partition):
@@ -28,6 +33,10 @@ class Simulated(Partition):
     def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]: ...
 
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
+        deal = self._deal_images if images.groups is None else self._deal_groups
+        return {str(i): share for i, share in enumerate(deal(images, rng))}
+
+    def _deal_images(self, images: ImageSet, rng: Rng) -> list[np.ndarray]:
         total = len(images.train)
         if self.clients * self.min_images > total:
             fewer = f"partition.clients={total // self.min_images} or fewer, or "
@@ -36,7 +45,26 @@ class Simulated(Partition):
                 f"Use {fewer if total >= self.min_images else ''}a lower partition.min_images, "
                 f"or at least {self.clients * self.min_images:,} images."
             )
-        return {str(i): share for i, share in enumerate(self.deal(images.train.labels, rng))}
+        return self.deal(images.train.labels, rng)
+
+    def _deal_groups(self, images: ImageSet, rng: Rng) -> list[np.ndarray]:
+        """Each group is dealt as if it were one image, of its commonest class."""
+        groups = images.units(images.train)
+        smallest = np.cumsum(sorted(map(len, groups)))
+        least = max(MIN_GROUPS, int(np.searchsorted(smallest, self.min_images)) + 1)
+        whole = f"Groups stay whole, and each client needs {least} of the {len(groups):,}."
+        if self.clients * least > len(groups):
+            fewer = f"partition.clients={len(groups) // least} or fewer, or "
+            raise FedNASError(
+                f"{whole} Use {fewer if len(groups) >= least else ''}more groups"
+                f"{', or a lower partition.min_images' if least > MIN_GROUPS else ''}."
+            )
+        by_group = self.model_copy(update={"min_images": least})
+        try:
+            shares = by_group.deal(images.train.commonest_labels(groups), rng)
+        except FedNASError as error:
+            raise FedNASError(f"{whole} Counting each as one image: {error}") from None
+        return [np.concatenate([groups[index] for index in share]) for share in shares]
 
 
 class Iid(Simulated):

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fednas.data.augment import Augmentation
-from fednas.data.images import ImageSet
+from fednas.data.images import ImageSet, positions_by_name
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
 from fednas.seeding import stream
@@ -56,12 +56,12 @@ class Reader(Component):
             raise FedNASError(f"dataset.root: {root} does not exist. Check the path.")
         return root
 
-    def within_limit(self, labels: np.ndarray) -> np.ndarray:
-        """Positions of a stratified subset of `limit` images. It is the same for every seed."""
+    def within_limit(self, labels: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:
+        """Positions of `limit` images, stratified by owner and class, and alike for every seed."""
         if self.limit is None or self.limit >= len(labels):
             return np.arange(len(labels))
         classes = np.unique(labels)
-        if self.limit < len(classes):
+        if owners is None and self.limit < len(classes):
             raise FedNASError(
                 f"dataset.limit={self.limit} cannot hold all {len(classes)} classes. "
                 f"Use at least {len(classes)}."
@@ -71,4 +71,7 @@ class Reader(Component):
         for label in classes:
             members = rng.permutation(np.flatnonzero(labels == label))
             place[members] = np.arange(len(members)) / len(members)
+        for members in () if owners is None else positions_by_name(owners).values():
+            in_order = members[np.argsort(place[members], kind="stable")]
+            place[in_order] = np.arange(len(members)) / len(members)
         return np.sort(np.argsort(place, kind="stable")[: self.limit])

@@ -1,11 +1,16 @@
 """Clients, each with its own training, validation and test images."""
 
 import hashlib
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from fednas.data.images import ImageSet, Shard
+from fednas.data.declared import hand_out_declared
+from fednas.data.faults import listed
+from fednas.data.images import ImageSet, Shard, positions_by_name
 from fednas.data.partition import Partition
 from fednas.errors import FedNASError
 from fednas.seeding import stream
@@ -47,22 +52,108 @@ class Federation:
 def make_federation(
     images: ImageSet, partition: Partition, seed: int, personalized: bool
 ) -> Federation:
-    central_test = Shard.empty() if personalized else images.test
     shares = partition.assign(images, stream(seed, "partition"))
-    clients = tuple(
-        _split(index, name, images.train[positions], seed, holds_test=not len(central_test))
-        for index, (name, positions) in enumerate(shares.items())
+    held = {name: images.train[positions] for name, positions in shares.items()}
+    hand_out = partial(
+        hand_out_declared, images, held, partition.follows_owners(images), personalized, seed
     )
-    return Federation(images, clients, central_test)
+    central_test = Shard.empty() if personalized else images.test
+    vals = hand_out("val", images.val)
+    tests = hand_out("test", images.test if personalized and images.declared else Shard.empty())
+    clients = [
+        Client(index, name, shard, vals[name], tests[name])
+        for index, (name, shard) in enumerate(held.items())
+    ]
+    holds_test = not len(central_test)
+    _refuse_small(images, clients, holds_test, partition.follows_owners(images))
+    if images.groups is None:
+        clients = [_split_images(client, seed, holds_test) for client in clients]
+    else:
+        clients = _split_groups(images, clients, seed, holds_test)
+    return Federation(images, tuple(clients), central_test)
 
 
-def _split(index: int, name: str, held: Shard, seed: int, holds_test: bool) -> Client:
-    val = max(1, round(VAL_SHARE * len(held)))
-    test = max(1, round(TEST_SHARE * len(held))) if holds_test else 0
-    if val + test >= len(held):
-        raise FedNASError(
-            f"Client {name!r} has {len(held)} images, too few to split: it needs "
-            f"{val + test + 1}. Raise partition.min_images."
-        )
-    held = held[stream(seed, "split", index).permutation(len(held))]
-    return Client(index, name, held[val + test :], held[:val], held[val : val + test])
+def _missing(client: Client, holds_test: bool) -> dict[str, int]:
+    """How many of its training images the client must hold out, for each split that it lacks."""
+    shares = {"val": VAL_SHARE} | ({"test": TEST_SHARE} if holds_test else {})
+    return {
+        split: max(1, round(share * len(client.train)))
+        for split, share in shares.items()
+        if not len(getattr(client, split))
+    }
+
+
+def _refuse_small(images: ImageSet, clients: list[Client], holds_test: bool, own: bool) -> None:
+    unit, faults = "images" if images.groups is None else "groups", []
+    for client in clients:
+        has = len(client.train if images.groups is None else images.units(client.train))
+        if has < (needs := len(_missing(client, holds_test)) + 1):
+            faults.append(
+                f"Client {client.id!r} has {has} {unit if has != 1 else unit[:-1]}, "
+                f"too few to split: it needs {needs}."
+            )
+    if faults:
+        fix = f"Add {unit}, raise any dataset.limit, or merge or remove such clients."
+        raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
+
+
+def _split_images(client: Client, seed: int, holds_test: bool) -> Client:
+    rest = client.train[stream(seed, "split", client.index).permutation(len(client.train))]
+    held_out: dict[str, Any] = {}
+    for split, count in _missing(client, holds_test).items():
+        held_out[split], rest = rest[:count], rest[count:]
+    return replace(client, train=rest, **held_out)
+
+
+def _split_groups(
+    images: ImageSet, clients: list[Client], seed: int, holds_test: bool
+) -> list[Client]:
+    """A group that several clients share has one split. Those with the least choice go first."""
+    assert images.groups is not None
+    groups = [positions_by_name(images.groups[client.train.rows]) for client in clients]
+    split_of: dict[str, str] = {}
+    for client in sorted(clients, key=lambda client: len(groups[client.index])):
+        names, rng = list(groups[client.index]), stream(seed, "split", client.index)
+        sizes = {names[i]: len(groups[client.index][names[i]]) for i in rng.permutation(len(names))}
+        split_of |= _place_groups(sizes, _missing(client, holds_test), split_of)
+
+    done = []
+    for client in clients:
+        splits = np.array([split_of[name] for name in images.groups[client.train.rows]])
+        parts = {split: client.train[splits == split] for split in ("train", "val", "test")}
+        if not all(len(parts[split]) for split in ("train", *_missing(client, holds_test))):
+            raise FedNASError(
+                f"Client {client.id!r} cannot be split, as it shares its groups with other "
+                "clients. If each numbers its own groups, put the client's name in their ids."
+            )
+        val, test = client.val + parts["val"], client.test + parts["test"]
+        done.append(replace(client, train=parts["train"], val=val, test=test))
+    return done
+
+
+def _place_groups(
+    sizes: dict[str, int], wanted: dict[str, int], placed: dict[str, str]
+) -> dict[str, str]:
+    """A split for each group not yet placed, so that the held-out ones come near their sizes."""
+    free = {name: size for name, size in sizes.items() if name not in placed}
+    held: Counter[str] = Counter()
+    for name in sizes.keys() & placed.keys():
+        held[placed[name]] += sizes[name]
+    chosen = {}
+
+    def place(name: str, split: str) -> None:
+        chosen[name] = split
+        held[split] += free.pop(name)
+
+    def fits(name: str, split: str) -> bool:
+        return held[split] + free[name] / 2 < wanted[split]
+
+    for split in wanted:
+        if free and not held[split]:
+            fitting = (name for name in free if fits(name, split))
+            place(next(fitting, min(free, key=free.__getitem__)), split)
+    for split in wanted:
+        for name in list(free):
+            if fits(name, split) and (held["train"] or len(free) > 1):
+                place(name, split)
+    return chosen | dict.fromkeys(free, "train")
