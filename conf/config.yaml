@@ -4,7 +4,7 @@ defaults:
   - model: resnet18 # the mode, then the dataset, then the baseline may choose another
   - partition: lda
   - search: dense
-  - executor: inline
+  - executor: auto
   - logger: none
   - mode: global
   - dataset: digits

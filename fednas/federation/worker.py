@@ -1,5 +1,6 @@
 """Where a task is carried out. The answer depends on the task alone, not on earlier ones."""
 
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +31,10 @@ class Worker:
             raise
         except Exception as error:
             raise ClientError.caused_by(error, task.client.id, task.round) from error
+
+    def forget(self) -> None:
+        """Give up the memory that the learner holds."""
+        self._learner.clear()
 
     def learner_for(self, task: Task) -> Learner:
         if task.blueprint.key not in self._learner:
@@ -71,3 +76,10 @@ class Worker:
         learner.personalize(visit)
         description = learner.describe_client()
         return Predictions(logits(client.val), logits(client.test), unadapted, description)
+
+
+def portable(error: FedNASError) -> FedNASError:
+    """Pickling drops an error's traceback and cause, so they go along as a note."""
+    copy = (ClientError if isinstance(error, ClientError) else FedNASError)(str(error))
+    copy.add_note("In the worker:\n" + "".join(traceback.format_exception(error)))
+    return copy

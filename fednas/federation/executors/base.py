@@ -1,13 +1,21 @@
-"""What an executor is given, and what it must provide."""
+"""What an executor is given, what it must provide, and what all parallel ones share."""
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
 
 import torch
 
-from fednas.federation.tasks import Execute
+from fednas.errors import ClientError
+from fednas.federation.executors import resources
+from fednas.federation.tasks import Execute, Task
 from fednas.options import Component, Count
+
+OUTSTANDING_PER_WORKER = 2
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,20 @@ class Workload:
     device: torch.device
     threads: int  # for each client
     tasks_per_round: int
+
+    def devices(self) -> list[torch.device]:
+        """`cuda` without a number means every GPU."""
+        if self.device.type == "cuda" and self.device.index is None:
+            return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        return [self.device]
+
+    def room(self) -> int:
+        """How many workers can be busy at once: one for each core or GPU of this job's share."""
+        if self.device.type == "cpu":
+            places = resources.cores() // self.threads
+        else:
+            places = len(self.devices())
+        return max(1, min(places // resources.parallel_jobs(), self.tasks_per_round))
 
 
 class Executor(Component):
@@ -25,3 +47,42 @@ class Executor(Component):
     @abstractmethod
     def start(self, workload: Workload) -> AbstractContextManager[Execute]:
         """Workers live until the context ends, however it ends."""
+
+
+class Promise(Protocol):
+    def result(self, timeout: float) -> Any: ...
+
+    def cancel(self) -> Any: ...
+
+
+def in_order(
+    submit: Callable[[Task], Promise], tasks: Iterable[Task], workers: int
+) -> Iterator[Any]:
+    """Answers in the tasks' order. Few are asked for ahead, so memory does not grow with them."""
+    tasks = iter(tasks)
+    pending: deque[Promise] = deque()
+    try:
+        while True:
+            free = OUTSTANDING_PER_WORKER * workers - len(pending)
+            pending.extend(map(submit, islice(tasks, free)))
+            if not pending:
+                return
+            yield _awaited(pending[0])
+            pending.popleft()
+    finally:
+        for promise in pending:
+            promise.cancel()
+
+
+def _awaited(promise: Promise) -> Any:
+    while True:
+        with suppress(TimeoutError):  # on Windows, Ctrl-C cannot end a wait
+            return promise.result(timeout=1)
+
+
+def workers_died(task: Task) -> ClientError:
+    return ClientError(
+        f"Client {task.client.id!r} failed in round {task.round}: its workers kept dying. "
+        "The usual cause is too little memory: lower executor.workers or batch_size. "
+        "executor=inline shows any other cause."
+    )
