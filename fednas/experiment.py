@@ -22,6 +22,7 @@ from fednas.outputs.console import RoundBar
 from fednas.outputs.folder import RunFolder
 from fednas.outputs.identity import folder_name
 from fednas.outputs.logger import Tracker
+from fednas.outputs.report import ensure_report
 from fednas.outputs.results import flat_row, write_metrics, write_partition
 from fednas.outputs.stored import StoredRun
 from fednas.plan import Plan, Stage
@@ -46,6 +47,8 @@ def run_experiment(settings: Settings) -> StoredRun:
                 log.info("%s is finished already. overwrite=true starts it over.", folder.path)
             else:
                 _carry_out(plan, folder, device, check_stop)
+            if settings.report:
+                ensure_report(StoredRun(folder.path))
     return StoredRun(folder.path)
 
 

@@ -1,0 +1,82 @@
+"""`fednas report DIR…`: compare stored runs."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from fednas.errors import FedNASError
+from fednas.outputs.console import console
+from fednas.outputs.report import PAGE, write_report
+from fednas.outputs.report.cautions import cautions
+from fednas.outputs.report.comparison import Comparison, compare
+from fednas.outputs.report.finding import Found, find_runs
+from fednas.outputs.report.table import one_line
+from fednas.outputs.report.tables import comparison_table
+
+DEFAULT_OUT = Path("report")  # for several folders
+WIDTH_IN_A_FILE = 1000
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="fednas report", description="Compare runs: tables, figures and report.html."
+    )
+    parser.add_argument(
+        "folders", nargs="+", type=_path, metavar="DIR", help="a run's folder, or one above it"
+    )
+    parser.add_argument(
+        "--out", type=_path, help=f"where to write (default: DIR, or ./{DEFAULT_OUT} for several)"
+    )
+    given = parser.parse_intermixed_args(arguments)
+    found = _found(given.folders)
+    if not found.runs:
+        raise FedNASError(
+            f"No run has ended in {', '.join(map(str, given.folders))}. "
+            "Give the out= folder of a run or a sweep."
+        )
+    _report(found, given.out or (given.folders[0] if len(given.folders) == 1 else DEFAULT_OUT))
+    return 0
+
+
+def after_sweep(folder: Path, publish: bool) -> None:
+    """Print and write the sweep's report, and publish it too if the user is logged in to W&B."""
+    found = _found([folder])
+    if not found.runs:
+        log.warning("No run has ended in %s, so there is no report.", folder)
+        return
+    _report(found, folder)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _found(folders: Sequence[Path]) -> Found:
+    found = find_runs(folders)
+    for sentence in found.left_out:
+        log.warning("%s", one_line(sentence))
+    return found
+
+
+def _report(found: Found, out: Path) -> list[Comparison]:
+    comparisons = compare(found.runs)
+    for comparison in comparisons:
+        _print(comparison)
+    write_report(found.runs, out, found.left_out)
+    console.print(f"\nReport: {out / PAGE}")
+    return comparisons
+
+
+def _print(comparison: Comparison) -> None:
+    table = comparison_table(comparison)
+    console.print(Text(f"\n{one_line(table.title)}", "bold"))
+    for header, *rows in table.blocks(console.width if console.is_terminal else WIDTH_IN_A_FILE):
+        console.print(Text(header, "underline"), *rows, "", sep="\n")
+    console.print(Text(table.legend, "dim"), soft_wrap=False)
+    for caution in cautions(comparison):
+        console.print(Text.assemble(("Warning: ", "yellow"), one_line(caution)))
