@@ -13,6 +13,11 @@ from fednas.models.supernet import Mixing, Supernet
 INITIAL_SCALE = 1e-3
 
 
+def is_architecture(name: str) -> bool:
+    """Whether that tensor of a `SearchNetwork` is α or β, and not part of w."""
+    return name.startswith("architecture.")
+
+
 class Dense(nn.Module):
     """DARTS: every edge is the softmax-weighted sum of all its candidates."""
 

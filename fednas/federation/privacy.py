@@ -1,0 +1,85 @@
+"""Client-level differential privacy: DP-FedAvg (McMahan et al., 2018), over w and α together."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from fednas.data.splits import Client
+from fednas.federation.server import Server
+from fednas.federation.tasks import Update
+from fednas.models.architecture import is_architecture
+from fednas.options import Options, Positive
+from fednas.seeding import stream
+from fednas.tensors import Layout, Tensors
+
+
+class Privacy(Options):
+    """The `privacy.*` keys."""
+
+    name: Literal["none", "dp"] = "none"
+    noise: Annotated[Positive, Field(ge=1e-3, le=1e5)] | None = None
+    epsilon: Annotated[Positive, Field(ge=0.01, le=1e4)] | None = None
+    delta: Annotated[Positive, Field(ge=1e-12, le=0.5)] = 1e-5
+    clip: Positive = 1.0
+    alpha_share: Annotated[Positive, Field(lt=1)] = 0.3
+    local_alpha: bool = False
+
+    @property
+    def private(self) -> bool:
+        return self.name == "dp"
+
+    @model_validator(mode="after")
+    def _one_way_to_set_the_noise(self) -> Self:
+        given = (self.noise is not None) + (self.epsilon is not None)
+        if self.private and given != 1:
+            raise ValueError(
+                "give either a noise multiplier, such as privacy.noise=1, "
+                "or a target, such as privacy.epsilon=8"
+            )
+        if given and not self.private:
+            raise ValueError("privacy.noise and privacy.epsilon need privacy=dp")
+        return self
+
+
+@dataclass(frozen=True)
+class PrivateServer(Server):
+    """`clients_per_round` is the expected number, qK, and the fixed denominator."""
+
+    noise: float  # z
+    clip: float  # S
+    alpha_share: float  # S_α / S
+    stage: str  # composition needs each stage's draws to be independent of the others'
+
+    def sample(self, clients: Sequence[Client], round: int) -> list[Client]:
+        draws = stream(self.seed, "poisson sampling", self.stage, round).random(len(clients))
+        rate = self.clients_per_round / len(clients)
+        return [client for client, draw in zip(clients, draws, strict=True) if draw < rate]
+
+    def aggregate(self, previous: Tensors, updates: Iterable[Update], round: int) -> Tensors:
+        """Every client weighs the same. A round that nobody joined gets its noise too."""
+        start, parts = previous.flat.double(), self._parts(previous.layout)
+        total = torch.zeros_like(start)
+        for update in updates:
+            change = update.shared.flat - start
+            for positions, bound in parts:
+                part = change[positions]
+                total[positions] += part * (bound / max(bound, part.norm().item()))
+        rng = stream(self.seed, "noise", self.stage, round)
+        total += torch.from_numpy(rng.normal(0, self.noise * self.clip, len(total)))
+        return previous.with_values(start + total / self.clients_per_round)
+
+    def _parts(self, layout: Layout) -> list[tuple[Tensor | slice, float]]:
+        """Where w and α lie, each with its bound. Under one norm, α's tiny update would vanish."""
+        alpha = tuple(filter(is_architecture, layout.names))
+        if not alpha:
+            return [(slice(None), self.clip)]
+        weights = tuple(name for name in layout.names if name not in alpha)
+        return [
+            (layout.positions(alpha), self.clip * self.alpha_share),
+            (layout.positions(weights), self.clip * math.sqrt(1 - self.alpha_share**2)),
+        ]
