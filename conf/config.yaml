@@ -4,6 +4,7 @@ defaults:
   - model: resnet18 # the mode, then the dataset, then the baseline may choose another
   - partition: lda
   - search: dense
+  - privacy: none
   - executor: auto
   - logger: none
   - mode: global
@@ -41,6 +42,11 @@ search:
     [none, max_pool_3x3, avg_pool_3x3, skip_connect, sep_conv_3x3, sep_conv_5x5, dil_conv_3x3, dil_conv_5x5]
   alpha_weight_decay: 1.0e-3
   train_weight: 1.0 # MiLeNAS's λ; 0 is first-order DARTS
+  warmup_rounds: 0 # rounds that train w alone
+  max_identities: null # in each cell of the genotype
+  max_parameters: null # a budget for the derived network; give this or max_macs
+  max_macs: null
+  cost_weight: 1.0 # how hard a budget steers α
 
 retrain:
   rounds: 20
@@ -51,6 +57,7 @@ retrain:
   drop_path: 0.0
   ramp_drop_path: false
   auxiliary: false
+  share_weights: true # in mode=transfer; false trains each client alone
 
 device: auto
 precision: float32 # or bfloat16: mixed precision

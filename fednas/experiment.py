@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fednas import findings, provenance
+from fednas import findings, ledger, provenance
 from fednas.combinations import refuse_nonsense
 from fednas.data.splits import Federation, make_federation
 from fednas.federation.devices import choose_device
@@ -39,6 +39,7 @@ def run_experiment(settings: Settings) -> StoredRun:
     folder = RunFolder(out_folder(settings))
     # Once before the data is read, so that a refusal is quick.
     folder.refuse_another_run(provenance.of_settings(settings), settings.overwrite)
+    ledger.refuse_overspending(settings, folder)
     with stop_on_signals() as check_stop, thread_count(settings.threads):
         plan = Plan(settings, load_federation(settings))
         with folder.locked():
@@ -76,6 +77,7 @@ def _carry_out(
 ) -> None:
     settings = plan.settings
     write_partition(folder.path, plan.federation)
+    ledger.announce(plan)
     workload = Workload(device, settings.threads, plan.clients_per_round)
     with settings.logger.track(folder.path, settings.as_config()) as tracker:
         ended: list[tuple[Stage, State]] = []

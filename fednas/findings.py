@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from fednas import ledger
 from fednas.federation.state import State
 from fednas.models import genotype_text
 from fednas.models.genotype import Genotype
@@ -26,7 +27,8 @@ def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -
     shelf = folder.checkpoints(stage.checkpoint_name)
     results = summarize([(each.phase, its_state) for each, its_state in ended], shelf)
     genotype = _genotype(stage, state)
-    results |= _model(plan, stage)
+    _describe_networks(plan, stage, results)
+    results |= ledger.spent(plan, folder)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
     results["warnings"] = list(_search_warnings(plan, ended[0][1]))
     for warning in results["warnings"]:
@@ -42,16 +44,26 @@ def _genotype(stage: Stage, state: State) -> Genotype | None:
     return stage.genotypes[0] if len(set(stage.genotypes)) == 1 else None
 
 
-def _model(plan: Plan, stage: Stage) -> dict[str, Any]:
-    """The network that was scored. Where clients' networks differ, sizes are means."""
-    blueprints = stage.phase.blueprints
+def _describe_networks(plan: Plan, stage: Stage, results: dict[str, Any]) -> None:
+    """The network that was scored. Where clients' networks differ, its sizes are their means."""
+    sizes = network_sizes(plan, stage)
+    results["model"] = "derived" if stage.genotypes else plan.settings.model.name
+    results |= {name: round(fmean(each[name] for each in sizes)) for name in sizes[0]}
+    if plan.settings.mode.name == "transfer" and stage.genotypes:
+        for client, size, genotype in zip(results["clients"], sizes, stage.genotypes, strict=True):
+            client |= size | {"genotype": genotype_text.to_json(genotype)}
+
+
+def network_sizes(plan: Plan, stage: Stage) -> list[dict[str, int]]:
+    """By client."""
     sizes = {}
-    for key, blueprint in {each.key: each for each in blueprints}.items():
+    for key, blueprint in {each.key: each for each in stage.phase.blueprints}.items():
         network = blueprint.build().network
-        sizes[key] = count_parameters(network), count_macs(network, plan.spec)
-    parameters, macs = zip(*(sizes[each.key] for each in blueprints), strict=True)
-    name = "derived" if stage.genotypes else plan.settings.model.name
-    return {"model": name, "parameters": round(fmean(parameters)), "macs": round(fmean(macs))}
+        sizes[key] = {
+            "parameters": count_parameters(network),
+            "macs": count_macs(network, plan.spec),
+        }
+    return [sizes[each.key] for each in stage.phase.blueprints]
 
 
 def _search_warnings(plan: Plan, search: State) -> Iterator[str]:

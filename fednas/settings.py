@@ -21,6 +21,7 @@ from fednas.data.partition import Partition
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
+from fednas.federation.privacy import Privacy
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Precision, Schedule, Training
 from fednas.models.space import OPERATIONS, ZERO
@@ -113,6 +114,11 @@ class Search(Component):
     candidates: tuple[str, ...] = OPERATIONS
     alpha_weight_decay: NonNegative = 1e-3
     train_weight: NonNegative = 1.0
+    warmup_rounds: CountOrZero = 0
+    max_identities: CountOrZero | None = None
+    max_parameters: Count | None = None
+    max_macs: Count | None = None
+    cost_weight: NonNegative = 1.0
 
     @field_validator("candidates")
     @classmethod
@@ -131,6 +137,7 @@ class Retrain(Options):
     drop_path: BelowOne = 0.0
     ramp_drop_path: bool = False
     auxiliary: bool = False
+    share_weights: bool = True
 
 
 class Settings(Options):
@@ -143,6 +150,7 @@ class Settings(Options):
     model: Model
     search: Search
     retrain: Retrain
+    privacy: Privacy
     executor: Annotated[SerializeAsAny[Executor], _by_target(Executor)]
     logger: Annotated[SerializeAsAny[Logger], _by_target(Logger)]
 

@@ -1,10 +1,11 @@
 """FedNAS's client: MiLeNAS steps (He et al., 2020) on a supernet's α and w in turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +14,8 @@ from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models import genotype_text
 from fednas.models.architecture import SearchNetwork
-from fednas.models.genotype import Genotype, derive
+from fednas.models.genotype import Genotype
+from fednas.models.limits import Limits
 from fednas.models.space import CELL_KINDS
 from fednas.tensors import Tensors
 
@@ -25,6 +27,9 @@ class SearchRules:
     alpha_lr: float = 3e-4
     alpha_weight_decay: float = 1e-3
     train_weight: float = 1.0  # MiLeNAS's λ
+    warmup_rounds: int = 0
+    limits: Limits = field(default_factory=Limits)
+    cost_weight: float = 1.0
 
 
 class SearchLearner(Learner):
@@ -55,7 +60,7 @@ class SearchLearner(Learner):
     def training_step(self, batches: tuple[Batch, Batch]) -> None:
         w_batch, alpha_batch = batches
         self.network.architecture.begin_step(self.settings.progress(self.round))
-        if self.rules.alpha_lr > 0:
+        if self.rules.alpha_lr > 0 and self.round > self.rules.warmup_rounds:
             self.step_alpha(w_batch, alpha_batch)
         self.descend(self.objective(w_batch))
 
@@ -66,16 +71,34 @@ class SearchLearner(Learner):
             self._add_alpha_gradient(self.objective(alpha_batch))
             if self.rules.train_weight > 0:
                 self._add_alpha_gradient(self.rules.train_weight * self.objective(w_batch))
+        self._steer_within_budget()
         self.adam.step()
+
+    def _steer_within_budget(self) -> None:
+        """Penalise expected cost for as long as α's favourite genotype is over budget.
+
+        A penalty that never let go would end at the cheapest network, far below the budget.
+        """
+        limits, architecture = self.rules.limits, self.network.architecture
+        budget, candidates = limits.budget, architecture.candidates
+        if budget and not budget.allows(limits.capped(self._strengths(), candidates)):
+            expected = budget.cost.expected(architecture.alpha, candidates)
+            self._add_alpha_gradient(self.rules.cost_weight * expected / budget.most)
 
     def _add_alpha_gradient(self, loss: Tensor) -> None:
         loss.backward(inputs=self.architecture_parameters)
 
     @torch.no_grad()
+    def _strengths(self) -> np.ndarray:
+        return self.network.architecture.strengths().cpu().numpy()
+
     def genotype(self) -> Genotype:
         """The genotype of the loaded α."""
-        architecture = self.network.architecture
-        return derive(architecture.strengths().cpu().numpy(), architecture.candidates)
+        return self.rules.limits.derive(self._strengths(), self.network.architecture.candidates)
+
+    def global_genotype(self, shared: Tensors) -> Genotype | None:
+        self.load(shared)
+        return self.genotype()
 
     def describe_client(self) -> dict[str, Any]:
         return {"genotype": genotype_text.to_json(self.genotype())}
