@@ -3,8 +3,9 @@
 import traceback
 
 OUT_OF_MEMORY = (
-    "There is not enough memory. Lower batch_size, executor.workers, model.channels, model.cells "
-    "or dataset.image_size, or use search=partial or search=sampled."
+    "There is not enough memory. Lower batch_size, executor.workers, dataset.image_size, "
+    "model.channels or model.cells (in retraining, retrain.channels or retrain.cells), "
+    "or use search=partial or search=sampled."
 )
 
 
@@ -20,14 +21,15 @@ class ClientError(FedNASError):
         where = f"Client {client!r} failed in round {round}"
         if is_out_of_memory(error):
             return cls(f"{where}. {OUT_OF_MEMORY}")
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         return cls(
-            f"{where}: {type(error).__name__}: {error} (at {frame.filename}, line {frame.lineno}). "
+            f"{where}: {type(error).__name__}: {error}{place}. "
             "Set FEDNAS_TRACEBACK=1 for the full trace."
         )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's shortage has an exception of its own; the CPU's and MPS's are RuntimeErrors.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(text in str(error).lower() for text in phrases)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,16 @@ from fednas.data.splits import Federation, make_federation
 from fednas.federation.devices import choose_device
 from fednas.federation.executors.base import Workload
 from fednas.federation.loop import conclude, federate
-from fednas.federation.state import Row, State
+from fednas.federation.state import State
 from fednas.federation.tasks import Execute, Task
 from fednas.outputs.checkpoint import Checkpoints
 from fednas.outputs.console import RoundBar
 from fednas.outputs.folder import RunFolder
+from fednas.outputs.head_start import take_head_start
 from fednas.outputs.identity import folder_name
 from fednas.outputs.logger import Tracker
 from fednas.outputs.report import ensure_report
-from fednas.outputs.results import flat_row, write_metrics, write_partition
+from fednas.outputs.results import MetricsFile, flat_row, write_partition
 from fednas.outputs.stored import StoredRun
 from fednas.plan import Plan, Stage
 from fednas.settings import Settings
@@ -43,10 +44,13 @@ def run_experiment(settings: Settings) -> StoredRun:
     with stop_on_signals() as check_stop, thread_count(settings.threads):
         plan = Plan(settings, load_federation(settings))
         with folder.locked():
-            folder.claim(provenance.of_plan(plan, device), settings.overwrite)
+            identity = provenance.of_plan(plan, device)
+            folder.claim(identity, settings.overwrite)
             if folder.finished:
                 log.info("%s is finished already. overwrite=true starts it over.", folder.path)
             else:
+                if settings.out is None and not settings.overwrite:
+                    take_head_start(folder, identity)
                 _carry_out(plan, folder, device, check_stop)
             if settings.report:
                 ensure_report(StoredRun(folder.path))
@@ -83,7 +87,7 @@ def _carry_out(
         ended: list[tuple[Stage, State]] = []
         stage: Stage | None = plan.first_stage()
         with settings.executor.start(workload) as execute:
-            driver = _Driver(folder, execute, tracker, check_stop)
+            driver = _Driver(folder, execute, tracker, check_stop, MetricsFile(folder.path))
             while stage is not None:
                 ended.append((stage, driver.train(stage)))
                 stage = plan.next_stage(*ended[-1])
@@ -99,10 +103,13 @@ class _Driver:
     execute: Execute
     tracker: Tracker
     check_stop: Callable[[], None]
-    histories: dict[str, tuple[Row, ...]] = field(default_factory=dict)
+    metrics: MetricsFile
 
     def train(self, stage: Stage) -> State:
         phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
+        if ended := checkpoints.load_ended(phase.rounds):
+            self.metrics.update(phase.name, ended.history)
+            return ended
         state = self._starting_state(stage, checkpoints)
         bar = RoundBar(phase.name, state.round, phase.rounds, phase.server.clients_per_round)
 
@@ -133,7 +140,6 @@ class _Driver:
         if row["left_out"]:
             clients = ", ".join(map(repr, row["left_out"]))
             log.warning("Round %d left out non-finite updates from: %s.", state.round, clients)
-        self.histories[phase] = state.history
-        write_metrics(self.folder.path, self.histories)
+        self.metrics.update(phase, state.history)
         self.tracker.log_round(phase, flat_row(row))
         bar.round_ended(row)

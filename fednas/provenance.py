@@ -32,7 +32,22 @@ def of_plan(plan: Plan, device: torch.device) -> Identity:
             "torch": str(torch.__version__),
             "learner source": _digest(_source(settings.baseline.learner_class))[:12],
         },
+        totals=_totals(plan),
     )
+
+
+def _totals(plan: Plan) -> dict[str, list[str]]:
+    """Whatever reads `Training.rounds` or `Training.progress` must be listed here."""
+    settings = plan.settings
+    cosine = ["schedule=cosine_rounds"] if settings.schedule == "cosine_rounds" else []
+    totals = {}
+    if plan.searches or not plan.retrains:
+        sampled = settings.search.name == "sampled"
+        totals["rounds"] = cosine + (["search=sampled's temperature"] if sampled else [])
+    if plan.retrains:
+        ramped = settings.retrain.ramp_drop_path and settings.retrain.drop_path > 0
+        totals["retrain.rounds"] = cosine + (["retrain.ramp_drop_path"] if ramped else [])
+    return totals
 
 
 def _source(learner: type[Learner]) -> str:

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with stop_on_signals():
             return import_module(f"fednas.cli.{command}").main(arguments)
     except Stopped as stop:
-        errors.print("Stopped. Run the same command again to continue from the last round.")
+        errors.print(f"Stopped. {_how_to_continue(command, arguments)}")
         return stop.exit_code
     except Exception as error:
         message = advice_for(error)
@@ -43,6 +43,16 @@ def advice_for(error: Exception) -> str | None:
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{where}. Check the path, its permissions and the free space."
     return None
+
+
+def _how_to_continue(command: str, arguments: Sequence[str]) -> str:
+    if command != "train":
+        return "Run the same command again to finish."
+    for argument in arguments:
+        key, _, value = argument.lstrip("+").partition("=")
+        if key == "overwrite" and value.lower() != "false":
+            return f"To continue from the last round, run the same command without {argument}."
+    return "Run the same command again to continue from the last round."
 
 
 def _show_messages() -> None:

@@ -4,6 +4,8 @@ import ast
 import codecs
 import json
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +47,10 @@ def parse(text: str) -> Genotype:
     if len(text) > MAX_BYTES:
         raise FedNASError(TOO_LARGE)
     try:
-        fields = json.loads(text) if text.lstrip().startswith("{") else _printed_fields(text)
+        is_json = text.lstrip().startswith("{")
+        return from_json(json.loads(text) if is_json else _printed_fields(text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise FedNASError(f"Cannot read the genotype {text[:60]!r}. Give {FORMS}.") from error
-    return from_json(fields)
 
 
 def load(given: str) -> Genotype:
@@ -60,7 +62,11 @@ def load(given: str) -> Genotype:
     if os.path.isdir(path):
         path = os.path.join(path, "genotype.json")
     if os.path.isfile(path):
-        return parse(read_text(Path(path)))
+        text = read_text(Path(path))
+        try:
+            return parse(text)
+        except FedNASError as error:
+            raise FedNASError(f"{path}: {error}") from error
     if "Genotype" in given or given.lstrip().startswith("{"):
         return parse(given)
     raise FedNASError(f"There is no genotype file {path[:200]!r}. Give {FORMS}.")
@@ -75,8 +81,11 @@ def read_text(path: Path) -> str:
 
 
 def _printed_fields(text: str) -> dict[str | None, Any]:
-    text = text[text.index("Genotype") :]
-    match ast.parse(text.strip(), mode="eval").body:
+    """What comes before the call is passed over: a name, an import, a log line's time."""
+    call = re.search(r"\bGenotype\s*\(.*", text.strip(), re.DOTALL)
+    with warnings.catch_warnings(action="ignore"):  # Python's remarks on odd literals
+        tree = ast.parse(call[0] if call else "", mode="eval")
+    match tree.body:
         case ast.Call(func=ast.Name(id="Genotype"), args=values, keywords=keywords):
             nodes: dict[str | None, ast.expr] = dict(zip(PRINTED_FIELDS, values, strict=False))
             nodes.update((keyword.arg, keyword.value) for keyword in keywords)

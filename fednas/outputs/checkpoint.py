@@ -1,12 +1,13 @@
-"""A phase's checkpoints: small JSON manifests that name immutable safetensors files.
+"""A phase's checkpoints: small JSON manifests that name immutable files.
 
 A manifest is written last, so it never names a file that is not there. Files are named by their
-checksum, so a round writes only the models that changed.
+checksum, so a round writes only the models that changed, and the newest rows of its history.
 """
 
 import hashlib
 import json
 import logging
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ import safetensors.numpy
 import torch
 
 from fednas.errors import FedNASError
-from fednas.federation.state import Selection, Snapshot, State
+from fednas.federation.state import Row, Selection, Snapshot, State
 from fednas.outputs.files import PARTIAL, require_format, write_bytes
 from fednas.tensors import Tensors
 
 FORMAT = 1
 KEPT_ROUNDS = 2
+ROWS_PER_PAGE = 50
 FINAL = "final.json"
+TENSORS, PAGE = ".safetensors", ".rows"
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,8 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._shared_files: dict[int, str] = {}  # by round
-        self._named_by: dict[Path, set[str]] = {}  # the tensor files that each manifest needs
+        self._pages: list[str] = []  # the files that hold the history's older rows
+        self._named_by: dict[Path, set[str]] = {}  # the files that each manifest needs
 
     def put(self, client: int, round: int, tensors: Tensors) -> str:
         return self._write_tensors(f"client-{client}-round-{round}", tensors)
@@ -59,12 +63,30 @@ class Checkpoints:
 
     def load(self) -> State | None:
         """The newest whole checkpoint, or None if training must start over."""
-        for path in self._manifests():
+        manifests = self._manifests()
+        for path in manifests:
             try:
                 return self._read_state(path)
             except Damaged as error:
-                log.warning("%s is damaged; going back to the round before.", error.path)
+                log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
+        if manifests:
+            # The next save would delete them, though a backup may yet make them whole.
+            names = (f"{self.folder.name}-damaged-{number}" for number in count(1))
+            aside = next(path for path in map(self.folder.with_name, names) if not path.exists())
+            self.folder.rename(aside)
+            log.warning("No round is whole, so this phase starts over. The rest is in %s.", aside)
         return None
+
+    def load_ended(self, rounds: int) -> State | None:
+        """The concluded state, if the phase has run all those rounds and its files are whole."""
+        if not (self.folder / FINAL).exists():
+            return None
+        try:
+            state = self.load_final()
+        except Damaged as error:
+            log.warning("Passing over the end of a phase: %s is damaged.", error.path)
+            return None
+        return state if state.round == rounds else None
 
     def load_final(self) -> State:
         return self._read_state(self.folder / FINAL)
@@ -77,15 +99,17 @@ class Checkpoints:
         return sorted(self.folder.glob("round-" + "[0-9]" * 6 + ".json"), reverse=True)
 
     def _write_tensors(self, stem: str, tensors: Tensors) -> str:
-        content = safetensors.numpy.save(tensors.arrays())
-        name = f"{stem}-{_checksum(content)}.safetensors"
+        return self._write_file(stem, TENSORS, safetensors.numpy.save(tensors.arrays()))
+
+    def _write_file(self, stem: str, suffix: str, content: bytes) -> str:
+        name = f"{stem}-{_checksum(content)}{suffix}"
         write_bytes(self.folder / name, content)
         return name
 
     def _verified(self, name: str) -> bytes:
         path = self.folder / Path(name).name
         content = path.read_bytes() if path.is_file() else b""
-        if not name.endswith(f"-{_checksum(content)}.safetensors"):
+        if not path.stem.endswith(f"-{_checksum(content)}"):
             raise Damaged(path)
         return content
 
@@ -95,7 +119,7 @@ class Checkpoints:
             "latest": self._snapshot_entry(state.latest),
             "selected": selected and self._snapshot_entry(selected.snapshot),
             "scores": selected and selected.scores,
-            "history": state.history,
+            **self._history_entry(state.history),
             "seconds": state.seconds,
             "diverged": state.diverged,
         }
@@ -110,6 +134,14 @@ class Checkpoints:
             self._shared_files[round] = self._write_tensors(f"shared-{round}", snapshot.shared)
         personal = {str(client): name for client, name in sorted(snapshot.personal.items())}
         return {"round": round, "shared": self._shared_files[round], "personal": personal}
+
+    def _history_entry(self, history: tuple[Row, ...]) -> dict[str, Any]:
+        """The last row stays in the manifest, as `conclude` may yet add its scores."""
+        paged = max(0, len(history) - 1) // ROWS_PER_PAGE * ROWS_PER_PAGE
+        for start in range(len(self._pages) * ROWS_PER_PAGE, paged, ROWS_PER_PAGE):
+            content = json.dumps(history[start : start + ROWS_PER_PAGE]).encode()
+            self._pages.append(self._write_file(f"history-{start + 1}", PAGE, content))
+        return {"pages": self._pages[: paged // ROWS_PER_PAGE], "history": history[paged:]}
 
     def _read_body(self, path: Path) -> dict[str, Any]:
         try:
@@ -126,7 +158,9 @@ class Checkpoints:
         for name in _files_of(body):
             self._verified(name)
         selected = body["selected"] and Selection(self._snapshot(body["selected"]), body["scores"])
-        history = tuple(body["history"])
+        self._pages = list(body["pages"])
+        older = (row for page in self._pages for row in json.loads(self._verified(page)))
+        history = (*older, *body["history"])
         latest = self._snapshot(body["latest"])
         return State(latest, selected, history, body["seconds"], body["diverged"])
 
@@ -141,8 +175,9 @@ class Checkpoints:
         self._named_by = {path: self._needed_by(path) for path in manifests}
         needed = set().union(*self._named_by.values())
         self._shared_files = {r: name for r, name in self._shared_files.items() if name in needed}
+        self._pages = [name for name in self._pages if name in needed]
         for path in self.folder.iterdir():
-            if path.suffix in (".safetensors", PARTIAL) and path.name not in needed:
+            if path.suffix in (TENSORS, PAGE, PARTIAL) and path.name not in needed:
                 path.unlink()
 
     def _needed_by(self, manifest: Path) -> set[str]:
@@ -154,7 +189,8 @@ class Checkpoints:
 
 def _files_of(body: dict[str, Any]) -> set[str]:
     entries = filter(None, (body["latest"], body["selected"]))
-    return {name for entry in entries for name in (entry["shared"], *entry["personal"].values())}
+    models = (name for entry in entries for name in (entry["shared"], *entry["personal"].values()))
+    return {*models, *body["pages"]}
 
 
 def _round_of(manifest: Path) -> int:

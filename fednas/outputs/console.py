@@ -35,7 +35,7 @@ def duration(seconds: float) -> str:
 
 def size(count: float) -> str:
     for unit in ("bytes", "KB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:  # which rounds to 1000
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

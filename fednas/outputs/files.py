@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,13 @@ def write_bytes(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if os.path.isfile(partial):
+        with suppress(OSError):
             partial.unlink()
-        raise FedNASError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-            "Free some space or mend the permissions, then run the same command again."
-        ) from error
+        raise _cannot_write(path, error) from error
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode("utf-8", errors="backslashreplace"))
+    write_bytes(path, _encoded(text))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -41,9 +39,16 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
-    write_text(path, text.getvalue())
+    write_text(path, _csv_text(rows))
+
+
+def append_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """Not atomic: for a file that is written whole again after a crash."""
+    try:
+        with path.open("ab") as file:
+            file.write(_encoded(_csv_text(rows)))
+    except OSError as error:
+        raise _cannot_write(path, error) from error
 
 
 def read_csv(path: Path) -> list[list[str]]:
@@ -58,6 +63,27 @@ def require_format(found: object, known: int, path: Path) -> None:
             f"{path} has format {found!r:.20}, and this FedNAS reads format {known}. "
             "Upgrade FedNAS."
         )
+
+
+def _cannot_write(path: Path, error: OSError) -> FedNASError:
+    return FedNASError(
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
+        "Free some space, mend the permissions or close the file, then run the command again."
+    )
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", errors="backslashreplace")
+
+
+def _csv_text(rows: Iterable[Sequence[Any]]) -> str:
+    lines = []
+    for row in rows:
+        # The writer quotes a carriage return only if its line ending has one.
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\r\n").writerow(map(_as_text, row))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def _as_text(cell: Any) -> Any:

@@ -16,7 +16,7 @@ from fednas.errors import FedNASError
 from fednas.outputs import stored
 from fednas.outputs.checkpoint import Checkpoints
 from fednas.outputs.files import require_format, write_bytes, write_json, write_text
-from fednas.outputs.identity import EXTENDABLE, Identity
+from fednas.outputs.identity import Identity
 from fednas.outputs.stored import StoredRun
 
 RECORD = "run.json"
@@ -25,7 +25,8 @@ CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.GENOTYPE, "report.html")
 OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG)
-OUR_FOLDERS = (CHECKPOINTS, EARLIER, "figures", "tables")
+REPORT_FOLDERS = ("figures", "tables")
+OUR_FOLDERS = (CHECKPOINTS, EARLIER, *REPORT_FOLDERS)
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,13 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return (self.path / RECORD).is_file()
+        """A damaged record counts. Another program's file of that name does not."""
+        try:
+            return "format" in json.loads((self.path / RECORD).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, TypeError):
+            return False
+        except ValueError:
+            return True
 
     @property
     def finished(self) -> bool:
@@ -68,7 +75,7 @@ class RunFolder:
     def refuse_another_run(self, identity: Identity, overwrite: bool) -> None:
         """Raise unless this run may use the folder. Writes nothing."""
         if not self.holds_a_run:
-            ours = {*OUR_FILES, *OUR_FOLDERS} - {stored.PARTITION}  # a dry run leaves that one
+            ours = {RECORD, *OUR_FILES, *OUR_FOLDERS} - {stored.PARTITION}  # a dry run leaves that
             if taken := sorted(name for name in ours if (self.path / name).exists()):
                 raise FedNASError(
                     f"{self.path} is no FedNAS run, and its {taken[0]} would be replaced. "
@@ -87,15 +94,7 @@ class RunFolder:
         if self.holds_a_run and overwrite:
             self._clear()
         elif self.holds_a_run and (self.path / stored.CONFIG).exists():
-            before = self.identity()
-            for change in identity.environment_changes_from(before):
-                log.warning("This run began with %s, so its bits may differ.", change)
-            if all(identity.setting(key) == before.setting(key) for key in EXTENDABLE):
-                if not self.finished:
-                    self._write_config(identity.config)
-                return
-            self._set_result_aside()
-            self._write_config(identity.config)
+            self._continue_as(identity)
             return
         record = {"content": identity.content, "environment": identity.environment}
         write_json(self.path / RECORD, {"format": stored.FORMAT} | record)
@@ -103,7 +102,7 @@ class RunFolder:
 
     def identity(self) -> Identity:
         path = self.path / RECORD
-        if not (self.path / stored.CONFIG).exists() and not (self.path / CHECKPOINTS).exists():
+        if not any((self.path / name).exists() for name in (stored.CONFIG, CHECKPOINTS, *FINDINGS)):
             return Identity({})  # stopped between its first two writes
         try:
             record = json.loads(path.read_bytes())
@@ -111,6 +110,25 @@ class RunFolder:
             return Identity(StoredRun(self.path).config, record["content"], record["environment"])
         except (ValueError, KeyError, TypeError) as error:
             raise FedNASError(f"{path} is damaged. Restore it, or use overwrite=true.") from error
+
+    def _continue_as(self, identity: Identity) -> None:
+        before = self.identity()
+        for change in identity.environment_changes_from(before):
+            log.warning("This run began with %s, so its bits may differ.", change)
+        for key in identity.raised_from(before):
+            if key in identity.totals:
+                self._set_result_aside()
+            else:
+                used = " and ".join(identity.totals)
+                log.warning("Raising %s changes nothing: this run goes by %s.", key, used)
+        for schedule in identity.stretched_from(before):
+            log.warning(
+                "%s depends on the number of rounds. Rounds that have run followed the shorter "
+                "schedule, so the result will differ from that of a new run of this length.",
+                schedule,
+            )
+        if not self.finished:
+            self._write_config(identity.config)
 
     def _write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
@@ -121,11 +139,16 @@ class RunFolder:
             return
         folders = (self.path / EARLIER / str(number) for number in count(1))
         aside = next(folder for folder in folders if not (folder / stored.RESULTS).exists())
+        reports = [self.path / name for name in REPORT_FOLDERS if (self.path / name).is_dir()]
+        for folder in reports:
+            shutil.copytree(folder, aside / folder.name, dirs_exist_ok=True)
         for name in reversed(OUR_FILES):  # results.json last: it marks the copy as whole
             if (self.path / name).exists():
                 write_bytes(aside / name, (self.path / name).read_bytes())
         for name in FINDINGS:
             (self.path / name).unlink(missing_ok=True)
+        for folder in reports:
+            shutil.rmtree(folder)
         log.info("The earlier result is kept in %s.", aside)
 
     def _clear(self) -> None:

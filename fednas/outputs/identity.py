@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,9 +29,12 @@ def computed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def folder_name(config: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(computed_settings(config), sort_keys=True).encode())
-    names = (config[group]["name"] for group in ("dataset", "mode", "baseline"))
-    return "-".join([*names, digest.hexdigest()[:8]])
+    """Ends in the numbers of rounds, so that runs of different lengths lie side by side."""
+    settings = computed_settings(config)
+    totals = "+".join(str(settings.pop(key)) for key in EXTENDABLE)
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    names = (re.sub(r"\W", "_", config[group]["name"]) for group in ("dataset", "mode", "baseline"))
+    return "-".join([*names, digest.hexdigest()[:8], totals])
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Identity:
     content: Mapping[str, str] = field(default_factory=dict)  # checksums of data and genotypes
     environment: Mapping[str, str] = field(default_factory=dict)
     defaulted: frozenset[str] = frozenset()  # keys at the value that they had before they existed
+    # The numbers of rounds that this run uses, each with the schedules that are stretched over it.
+    totals: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def setting(self, key: str) -> Any:
         return flattened(self.config).get(key)
@@ -53,10 +59,19 @@ class Identity:
             was, now = old.get(key), new.get(key)
             if was == now or key in BY_CONTENT or (key not in old and key in self.defaulted):
                 continue
-            if not (key in EXTENDABLE and new[key] > old[key]):
-                differences.append(f"{key} was {json.dumps(was)}, and is now {json.dumps(now)}")
+            if key not in EXTENDABLE or not isinstance(was, int):
+                differences.append(f"{key} was {_shown(was)}, and is now {_shown(now)}")
+            elif new[key] < was:
+                differences.append(f"{key} was {was}, and is now {now}; it can only be raised")
         changed = (name for name, now in self.content.items() if before.content.get(name) != now)
         return differences or [f"the {name} changed" for name in changed]
+
+    def raised_from(self, before: "Identity") -> list[str]:
+        return [key for key in EXTENDABLE if self.setting(key) != before.setting(key)]
+
+    def stretched_from(self, before: "Identity") -> Sequence[str]:
+        """The schedules that an extension bends. After a longer search, retraining starts anew."""
+        return next((self.totals[k] for k in self.raised_from(before) if k in self.totals), ())
 
     def environment_changes_from(self, before: "Identity") -> list[str]:
         return [
@@ -64,3 +79,7 @@ class Identity:
             for name, was in before.environment.items()
             if self.environment.get(name, was) != was
         ]
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -15,7 +15,7 @@ from fednas.data.splits import Federation
 from fednas.federation.phase import Phase
 from fednas.federation.state import Row, Shelf, Snapshot, State
 from fednas.outputs import stored
-from fednas.outputs.files import write_csv
+from fednas.outputs.files import append_csv, write_csv
 
 
 def write_partition(folder: Path, federation: Federation) -> None:
@@ -24,12 +24,33 @@ def write_partition(folder: Path, federation: Federation) -> None:
     write_csv(folder / stored.PARTITION, [["client", *classes], *rows])
 
 
-def write_metrics(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
-    """Times are left out, so that equal runs give equal files."""
-    rows = [{"phase": phase} | flat_row(row) for phase, rows in histories.items() for row in rows]
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    names.sort(key=lambda name: "/" in name)  # the many columns of α go last
-    write_csv(folder / stored.METRICS, [names, *([row.get(n) for n in names] for row in rows)])
+class MetricsFile:
+    """Grows by a line a round. Times are left out, so that equal runs give equal files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / stored.METRICS
+        self._histories: dict[str, Sequence[Row]] = {}
+        self._names: list[str] = []
+
+    def update(self, phase: str, history: Sequence[Row]) -> None:
+        """Bring the file up to date with the history of the phase that is running."""
+        written = len(self._histories.get(phase, ()))
+        self._histories[phase] = history
+        new = _flat_rows({phase: history[written:]})
+        if self.path.exists() and all(row.keys() <= set(self._names) for row in new):
+            append_csv(self.path, self._cells(new))
+            return
+        rows = _flat_rows(self._histories)
+        names = dict.fromkeys(name for row in rows for name in row)
+        self._names = sorted(names, key=lambda name: "/" in name)  # the many columns of α go last
+        write_csv(self.path, [self._names, *self._cells(rows)])
+
+    def _cells(self, rows: Sequence[Row]) -> list[list[Any]]:
+        return [[row.get(name) for name in self._names] for row in rows]
+
+
+def _flat_rows(histories: Mapping[str, Sequence[Row]]) -> list[Row]:
+    return [{"phase": phase} | flat_row(row) for phase, rows in histories.items() for row in rows]
 
 
 def flat_row(row: Row) -> Row:

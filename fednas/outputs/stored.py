@@ -1,6 +1,9 @@
 """Reading a run's folder. It needs neither the data nor torch."""
 
+import csv
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,18 +54,31 @@ class StoredRun:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """A row per phase and round, without its empty cells."""
-        header, *rows = read_csv(self.folder / METRICS)
-        return [
-            {
-                name: cell if name in ("phase", "left_out") else json.loads(cell)
-                for name, cell in zip(header, row, strict=True)
-                if cell
-            }
-            for row in rows
-        ]
+        with self._table(METRICS) as (header, rows):
+            return [
+                {
+                    name: cell if name in ("phase", "left_out") else json.loads(cell)
+                    for name, cell in zip(header, row, strict=True)
+                    if cell
+                }
+                for row in rows
+            ]
 
     @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray]:
         """Client ids, class names, and images by client and class."""
-        header, *rows = read_csv(self.folder / PARTITION)
-        return [row[0] for row in rows], header[1:], np.array([row[1:] for row in rows], dtype=int)
+        with self._table(PARTITION) as (header, rows):
+            counts = np.array([row[1:] for row in rows], dtype=int)
+            return [row[0] for row in rows], header[1:], counts
+
+    @contextmanager
+    def _table(self, name: str) -> Iterator[tuple[list[str], list[list[str]]]]:
+        path = self.folder / name
+        try:
+            header, *rows = filter(None, read_csv(path))
+            yield header, rows
+        except (FileNotFoundError, ValueError, csv.Error) as error:
+            raise FedNASError(
+                f"{path} is missing or damaged. Delete {RESULTS} and run the same command, "
+                "which writes both again from the checkpoint."
+            ) from error

@@ -1,0 +1,66 @@
+"""Ways to watch, break and compare runs."""
+
+import logging
+from contextlib import contextmanager
+
+import pytest
+
+from fednas.federation.tasks import Train
+from fednas.federation.worker import Worker
+
+# Three candidates and one cell make a search step several times cheaper.
+SMALL_SEARCH = ("search.candidates=[none,skip_connect,dil_conv_3x3]", "dataset.limit=60")
+FEDAVG = ("baseline=fedavg", "dataset.limit=60")
+
+
+class Crash(BaseException):
+    """Ends a run as a power cut would, wherever it is raised."""
+
+
+@contextmanager
+def warnings_given():
+    """The command line turns propagation off, so pytest's `caplog` would miss them."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("fednas").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("fednas").removeHandler(handler)
+
+
+@contextmanager
+def tasks_performed(crash_at=None):
+    """Lists the tasks of inline runs. The training task of that number, from 0, crashes."""
+    tasks, perform = [], Worker.perform
+
+    def watched(worker, task):
+        if isinstance(task, Train) and len(rounds_trained(tasks)) == crash_at:
+            raise Crash
+        tasks.append(task)
+        return perform(worker, task)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "perform", watched)
+        yield tasks
+
+
+def rounds_trained(tasks):
+    return [task.round for task in tasks if isinstance(task, Train)]
+
+
+def outcome(run):
+    """All that equal runs have in common: everything but the time taken."""
+
+    def timeless(value):
+        if not isinstance(value, dict):
+            return value
+        return {key: timeless(each) for key, each in value.items() if key != "seconds"}
+
+    return timeless(run.results), (run.folder / "metrics.csv").read_text(encoding="utf-8")
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
