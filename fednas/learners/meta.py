@@ -11,6 +11,7 @@ from torch.func import functional_call
 from fednas.data.batches import Batch, Feed
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
+from fednas.models.levels import portable
 from fednas.options import Count, Positive
 
 Point = Sequence[Tensor]  # a value for each of the network's weights
@@ -125,7 +126,9 @@ class Maml(MetaLearner):
     def meta_gradient(self, episode: tuple[Batch, ...]) -> tuple[Tensor, Point]:
         query, support = episode
         point: Point = self.weights
-        for _ in range(self.inner_steps):
-            point = moved(point, self.slope_at(point, support, create_graph=True), -self.inner_lr)
+        with portable():  # the fused kernels have no second derivatives
+            for _ in range(self.inner_steps):
+                slope = self.slope_at(point, support, create_graph=True)
+                point = moved(point, slope, -self.inner_lr)
         loss = self.loss_at(point, query, is_query=True)
         return loss, gradient(loss, self.weights)

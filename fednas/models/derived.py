@@ -1,44 +1,40 @@
 """The network that a genotype describes."""
 
+from collections.abc import Iterable
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from fednas.models.genotype import Genotype
+from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
-from fednas.models.skeleton import CellShape, Stem, cell_shapes, make_inputs
-from fednas.models.space import NODES, edge_name
+from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
+from fednas.models.space import edge_name
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.seeding import seeded_torch, stream
 
 
-def drop_path(x: Tensor, probability: float) -> Tensor:
-    """Drop each image's whole path with that probability, keeping the expectation."""
-    keep = 1 - probability
-    return x * x.new_empty(len(x), 1, 1, 1).bernoulli_(keep).div_(keep)
-
-
-class DerivedCell(nn.Module):
+class DerivedCell(Cell):
     def __init__(self, shape: CellShape, genotype: Genotype, norm: MakeNorm) -> None:
-        super().__init__()
-        self.older, self.newer = make_inputs(shape, norm)
-        self.wiring = list(genotype.edges(shape.kind))
-        # Named by edge and operation, so different genotypes agree on what they share.
-        self.edges = nn.ModuleDict()
-        for name, source, node in self.wiring:
+        super().__init__(shape, norm)
+        self._terms = []
+        for name, source, node in genotype.edges(shape.kind):
             operation = make_operation(name, shape.channels, shape.stride(source), norm)
             self.edges[edge_name(source, node)] = nn.ModuleDict({name: operation})
+            self._terms.append(Term(name, source, node, operation))
 
-    def forward(self, older: Tensor, newer: Tensor, drop: float) -> Tensor:
-        nodes = {0: self.older(older), 1: self.newer(newer)}
-        for name, source, node in self.wiring:
-            operation = self.edges[edge_name(source, node)].get_submodule(name)
-            term = operation(nodes[source])
-            if drop > 0 and not isinstance(operation, nn.Identity):
-                term = drop_path(term, drop)
-            nodes[node] = nodes[node] + term if node in nodes else term
-        return torch.cat([nodes[node] for node in NODES], dim=1)
+    def paths(self, drop: float, images: Tensor) -> tuple[list[Term], Tensor | None]:
+        """The terms and their weights. Drop path zeroes a term for an image, keeping its mean."""
+        if drop == 0:
+            return self._terms, None
+        kept = torch.empty(len(self._terms), len(images), device=images.device).bernoulli_(1 - drop)
+        terms = [
+            term if isinstance(term.operation, nn.Identity) else term._replace(row=row)
+            for row, term in enumerate(self._terms)
+        ]
+        return terms, kept.to(images.dtype) / (1 - drop)
 
 
 def auxiliary_head(in_channels: int, classes: int, norm: MakeNorm) -> nn.Module:
@@ -91,10 +87,15 @@ class DerivedNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         older, newer = self.stem(images)
-        auxiliary_logits = None
-        for index, cell in enumerate(self.cells):
-            older, newer = newer, cell(older, newer, self.drop_path if self.training else 0.0)
-            if self.training and self.auxiliary is not None and index == self.auxiliary_cell:
-                auxiliary_logits = self.auxiliary(newer)
-        logits = self.head(newer.mean((2, 3)))
-        return logits if auxiliary_logits is None else (logits, auxiliary_logits)
+        level = level_for(newer)
+        older, newer = level.enter(older), level.enter(newer)
+        auxiliary = self.auxiliary if self.training else None
+        midway = []
+        for index, cell in enumerate(cast(Iterable[DerivedCell], self.cells)):
+            terms, weights = cell.paths(self.drop_path if self.training else 0.0, images)
+            older, newer = newer, level.cell(cell, older, newer, terms, weights)
+            if auxiliary is not None and index == self.auxiliary_cell:
+                midway.append(newer)
+        features, *midway = level.leave(newer, *midway)
+        logits = self.head(features.mean((2, 3)))
+        return logits if auxiliary is None else (logits, auxiliary(*midway))

@@ -18,6 +18,17 @@ class Zero(nn.Module):
         return x[:, :, :: self.stride, :: self.stride] * 0
 
 
+class Bypass(nn.Module):
+    """What happens to the channels that a partial edge keeps away from its candidates."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, 2, ceil_mode=True) if self.stride == 2 else x
+
+
 class Pointwise(nn.Module):
     """ReLU, 1×1 convolution, norm."""
 

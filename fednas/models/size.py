@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
+from fednas.models.levels import forced
 from fednas.models.spec import NetworkSpec
+from fednas.models.termwise import Termwise
 
 
 def count_parameters(network: nn.Module) -> int:
@@ -28,7 +30,7 @@ def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
     layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
     hooks = [layer.register_forward_hook(count) for layer in layers]
     was_training = network.training
-    with torch.no_grad():
+    with torch.no_grad(), forced(Termwise):  # the level that calls each layer's own module
         network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size))
     network.train(was_training)
     for hook in hooks:

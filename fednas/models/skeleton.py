@@ -1,6 +1,7 @@
-"""What the supernet and the derived network have in common: stem, cell sizes and inputs."""
+"""What the supernet and the derived network have in common: the stem and the cells' frame."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -44,13 +45,30 @@ def cell_shapes(spec: NetworkSpec, channels: int, cells: int) -> list[CellShape]
     return shapes
 
 
-def make_inputs(shape: CellShape, norm: MakeNorm) -> tuple[nn.Module, nn.Module]:
-    """The layers that bring the two earlier cells' outputs to this cell's width and size."""
-    older = FactorizedReduce if shape.follows_reduction else Pointwise
-    return (
-        older(shape.older_channels, shape.channels, norm),
-        Pointwise(shape.newer_channels, shape.channels, norm),
-    )
+class Term(NamedTuple):
+    """One summand of a node: weights[row] · norm(operation(source))."""
+
+    name: str
+    source: int
+    node: int
+    operation: nn.Module
+    row: int | None = None
+    norm: nn.Module | None = None  # the supernet's pools have one
+
+
+class Cell(nn.Module):
+    """Holds a cell's weights. A level computes it: see `fednas.models.levels`."""
+
+    def __init__(self, shape: CellShape, norm: MakeNorm, groups: int = 1) -> None:
+        super().__init__()
+        self.shape = shape
+        self.groups = groups  # one in this many channels meets the operations
+        # These bring the two earlier cells' outputs to this cell's width and size.
+        older = FactorizedReduce if shape.follows_reduction else Pointwise
+        self.older = older(shape.older_channels, shape.channels, norm)
+        self.newer = Pointwise(shape.newer_channels, shape.channels, norm)
+        # Named by edge and operation, so different genotypes agree on what they share.
+        self.edges = nn.ModuleDict()
 
 
 class Stem(nn.Module):

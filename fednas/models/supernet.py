@@ -1,16 +1,17 @@
 """The network that holds every candidate on every edge. It knows nothing of α."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fednas.models.operations import MakeNorm, make_operation
-from fednas.models.skeleton import CellShape, Stem, cell_shapes, make_inputs
-from fednas.models.space import EDGES, NODES, OPERATIONS, edge_name
+from fednas.models.levels import level_for
+from fednas.models.operations import Bypass, MakeNorm, make_operation
+from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
+from fednas.models.space import EDGES, OPERATIONS, edge_name
 from fednas.models.spec import NetworkSpec, make_norm
 
 
@@ -21,57 +22,38 @@ class Mixing(NamedTuple):
     edges: Tensor | None = None  # a further weight on each whole edge
     picks: Sequence[int] | None = None  # if given, the only candidate to compute on each edge
 
-
-class MixedEdge(nn.ModuleDict):
-    """The weighted sum of the candidates, on one in `groups` of the channels."""
-
-    def __init__(
-        self, candidates: Sequence[str], channels: int, stride: int, groups: int, norm: MakeNorm
-    ) -> None:
-        super().__init__()
-        self.stride, self.groups, self.width = stride, groups, channels // groups
-        for name in candidates:
-            operation = make_operation(name, self.width, stride, norm)
-            self[name] = nn.Sequential(operation, norm(self.width)) if "pool" in name else operation
-
-    def forward(self, x: Tensor, weights: Tensor, pick: int | None) -> Tensor:
-        mixed = torch.stack(
-            [
-                weights[index] * operation(x[:, : self.width])
-                for index, operation in enumerate(self.values())
-                if pick in (None, index)
-            ]
-        ).sum(0)
-        if self.groups == 1:
-            return mixed
-        bypass = x[:, self.width :]
-        if self.stride == 2:
-            bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
-        joined = torch.cat([mixed, bypass], dim=1)
-        return joined.unflatten(1, (self.groups, self.width)).transpose(1, 2).flatten(1, 2)
+    def weights(self) -> Tensor:
+        """A row for each edge's candidates in turn, and then a row for each whole edge."""
+        if self.edges is None:
+            return F.pad(self.candidates.flatten(), (0, len(EDGES)), value=1.0)[:, None]
+        return torch.cat([(self.candidates * self.edges[:, None]).flatten(), self.edges])[:, None]
 
 
-class SearchCell(nn.Module):
+class SearchCell(Cell):
     def __init__(
         self, shape: CellShape, candidates: Sequence[str], groups: int, norm: MakeNorm
     ) -> None:
-        super().__init__()
-        self.kind = shape.kind
-        self.older, self.newer = make_inputs(shape, norm)
-        self.edges = nn.ModuleDict()
-        for source, node in EDGES:
-            edge = MixedEdge(candidates, shape.channels, shape.stride(source), groups, norm)
-            self.edges[edge_name(source, node)] = edge
+        super().__init__(shape, norm, groups)
+        width = shape.channels // groups
+        self._choices: list[list[Term]] = []
+        self._bypasses: list[list[Term]] = []
+        for edge, (source, node) in enumerate(EDGES):
+            stride, modules, terms = shape.stride(source), nn.ModuleDict(), []
+            for row, name in enumerate(candidates, start=edge * len(candidates)):
+                operation = make_operation(name, width, stride, norm)
+                after = norm(width) if "pool" in name else None
+                modules[name] = operation if after is None else nn.Sequential(operation, after)
+                terms.append(Term(name, source, node, operation, row, after))
+            self.edges[edge_name(source, node)] = modules
+            self._choices.append(terms)
+            bypass = Term("bypass", source, node, Bypass(stride), len(EDGES) * len(terms) + edge)
+            self._bypasses.append([bypass] if groups > 1 else [])
 
-    def forward(self, older: Tensor, newer: Tensor, mixing: Mixing) -> Tensor:
-        nodes = {0: self.older(older), 1: self.newer(newer)}
-        for row, (source, node) in enumerate(EDGES):
-            pick = None if mixing.picks is None else mixing.picks[row]
-            term = self.edges[edge_name(source, node)](nodes[source], mixing.candidates[row], pick)
-            if mixing.edges is not None:
-                term = term * mixing.edges[row]
-            nodes[node] = nodes.get(node, 0) + term
-        return torch.cat([nodes[node] for node in NODES], dim=1)
+    def terms(self, picks: Sequence[int] | None) -> list[Term]:
+        terms = []
+        for edge, choices in enumerate(self._choices):
+            terms += (choices if picks is None else [choices[picks[edge]]]) + self._bypasses[edge]
+        return terms
 
 
 class Supernet(nn.Module):
@@ -95,6 +77,12 @@ class Supernet(nn.Module):
 
     def forward(self, images: Tensor, mixing: Mapping[str, Mixing]) -> Tensor:
         older, newer = self.stem(images)
-        for cell in self.cells:
-            older, newer = newer, cell(older, newer, mixing[str(cell.kind)])
-        return self.head(newer.mean((2, 3)))
+        level = level_for(newer)
+        older, newer = level.enter(older), level.enter(newer)
+        weights = {kind: each.weights() for kind, each in mixing.items()}
+        for cell in cast(Iterable[SearchCell], self.cells):
+            kind = cell.shape.kind
+            terms = cell.terms(mixing[kind].picks)
+            older, newer = newer, level.cell(cell, older, newer, terms, weights[kind])
+        (features,) = level.leave(newer)
+        return self.head(features.mean((2, 3)))
