@@ -1,5 +1,7 @@
 """Which device to train on."""
 
+import re
+
 import torch
 
 from fednas.errors import FedNASError
@@ -10,7 +12,7 @@ def choose_device(wanted: str) -> torch.device:
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "mps" if _mps_works() else "cpu"
     kind, _, number = wanted.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (number or "0").isdecimal():
+    if not re.fullmatch(r"(cpu|cuda|mps)(:0|:[1-9][0-9]*)?", wanted):
         raise FedNASError(f"device={wanted} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
     if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
         raise FedNASError(
