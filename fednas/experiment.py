@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fednas import findings, ledger, provenance
+from fednas import findings, ledger, preview, provenance
 from fednas.combinations import refuse_nonsense
 from fednas.data.splits import Federation, make_federation
 from fednas.federation.devices import choose_device
@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 def run_experiment(settings: Settings) -> StoredRun:
-    """Start, continue or extend the run in `out`. A finished run is returned as it is."""
+    """Start, continue or extend the run in `out`. A finished run is returned as it is.
+
+    A dry run prints its estimates, and leaves a folder without results.
+    """
     refuse_nonsense(settings)
     device = choose_device(settings.device)
     folder = RunFolder(out_folder(settings))
@@ -42,7 +45,15 @@ def run_experiment(settings: Settings) -> StoredRun:
     folder.refuse_another_run(provenance.of_settings(settings), settings.overwrite)
     ledger.refuse_overspending(settings, folder)
     with stop_on_signals() as check_stop, thread_count(settings.threads):
+        if forecast := settings.dataset.forecast():
+            preview.show_forecast(settings, forecast, device)
+            if settings.dry_run:
+                log.info("A dry run downloads nothing. `fednas prepare` does, with these settings.")
+                return StoredRun(folder.path)
         plan = Plan(settings, load_federation(settings))
+        if settings.dry_run:
+            _dry_run(plan, folder, device)
+            return StoredRun(folder.path)
         with folder.locked():
             identity = provenance.of_plan(plan, device)
             folder.claim(identity, settings.overwrite)
@@ -74,6 +85,13 @@ def thread_count(threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _dry_run(plan: Plan, folder: RunFolder, device: torch.device) -> None:
+    if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
+        write_partition(folder.path, plan.federation)
+    preview.show_dry_run(plan, device)
+    log.info("Folder   %s", folder.path)
 
 
 def _carry_out(

@@ -86,7 +86,7 @@ class Plan:
             clients = state.selected.scores["clients"]
             return self.retraining([genotype_text.from_json(client) for client in clients])
         genotype = searched_genotype(stage.phase, state)
-        return genotype and self.retraining([genotype])
+        return self.retraining([genotype]) if genotype else None
 
     def retraining(self, genotypes: Sequence[Genotype]) -> Stage:
         """Trains one genotype on all clients, or one on each."""

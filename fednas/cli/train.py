@@ -30,6 +30,8 @@ def job(composed: DictConfig) -> None:
     from fednas.settings import Settings
 
     run = run_experiment(Settings.checked(config.resolved(composed)))
+    if composed.dry_run:
+        return
     print_summary(run)
     if run.results["status"] == "diverged":
         raise FedNASError("Training diverged: the clients' updates are not finite. Lower lr.")
