@@ -1,0 +1,45 @@
+"""The FedProx example, exactly as docs/extending.md gives it."""
+
+import re
+import runpy
+import shlex
+
+import numpy as np
+import pytest
+
+from fednas.outputs.stored import StoredRun
+from tests import support
+from tests.learners.least_squares import FEATURES, Problem, on_a_line, plain_sgd
+
+PAGE = (support.REPOSITORY / "docs/extending.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, content in re.findall(r"this as `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    return tmp_path
+
+
+def test_the_pages_command_runs(folder):
+    _, *arguments = shlex.split(re.search(r"```sh\n(.*?)\n```", PAGE)[1])
+    ended = support.fednas(*arguments, *support.TINY, cwd=folder)
+    assert ended.returncode == 0, ended.stderr
+    stored = StoredRun(folder / "runs/fedprox")
+    assert stored.results["status"] == "finished"
+    assert stored.config["baseline"] == {
+        "name": "fedprox",
+        "_target_": "fedprox.FedProx",
+        "mu": 0.1,
+    }
+
+
+def test_the_pages_learner_is_fedprox(folder):
+    fedprox = runpy.run_path(folder / "fedprox.py")["FedProx"]
+    problem, start = Problem(0), np.linspace(-1, 1, FEATURES)
+    learner = on_a_line(fedprox, start * 0, plain_sgd(local_epochs=3, lr=0.05), mu=0.7)
+    w = start
+    for _ in range(3):
+        w = w - 0.05 * (problem.slope(w) + 0.7 * (w - start))
+    np.testing.assert_allclose(learner.train_round(problem.visit(start)).shared["w"], w, rtol=1e-12)
