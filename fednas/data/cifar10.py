@@ -2,13 +2,13 @@
 
 import pickle
 from collections.abc import Callable, Iterable
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from fednas.data.cache import cache_folder, cached_pixels, file_stamps
+from fednas.data.cache import cache_folder, cached_pixels, file_stamps, locked
 from fednas.data.decode import read_image, resized
 from fednas.data.images import ImageSet, Shard
 from fednas.data.reader import Reader
@@ -123,11 +123,10 @@ def download() -> Path:
     from torchvision.datasets import CIFAR10
 
     folder = cache_folder() / "cifar10"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "download.lock"):
+    with locked(folder / "download.lock"):
         try:
             CIFAR10(folder, download=True)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, HTTPException) as error:
             raise FedNASError(
                 f"Could not download CIFAR-10 from {CIFAR10.url} ({error}). Check the connection, "
                 "or unpack a copy and give its folder as dataset.root=PATH."

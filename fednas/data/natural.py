@@ -1,5 +1,7 @@
 """Partitions into the data's own clients: its sites or users."""
 
+import logging
+
 import numpy as np
 
 from fednas.data.images import ImageSet, natural_order, positions_by_name
@@ -8,6 +10,8 @@ from fednas.errors import FedNASError
 from fednas.options import Count, Positive
 
 SIMULATED_CLIENTS = 4
+
+log = logging.getLogger(__name__)
 
 
 class Natural(Partition):
@@ -28,6 +32,8 @@ class Natural(Partition):
                 f"partition.clients={self.clients}, but the data has {len(shares)} clients of its "
                 "own. Remove partition.clients, or add partition=lda to deal the images afresh."
             )
+        if len(shares) == 1:
+            log.warning("%r is the only client. partition=lda would simulate several.", *shares)
         return {name: shares[name] for name in sorted(shares, key=natural_order)}
 
 

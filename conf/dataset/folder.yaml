@@ -1,0 +1,12 @@
+defaults:
+  - override /model@_global_.model: resnet18
+  - override /partition@_global_.partition: auto
+
+name: folder
+_target_: fednas.data.folder.Folder
+root: null # class/image or site/class/image, alone or inside train/, val/ and test/
+limit: null
+image_size: 128
+skip_bad: false # leave out images that are missing or damaged
+bits: null # in use in 16-bit files; null is 12 or 16, by each image's brightest pixel
+augment: { mean: [0.5], std: [0.5], shift: 4, resized_crop: false, flip: false, cutout: 0 }

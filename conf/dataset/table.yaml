@@ -1,0 +1,14 @@
+defaults:
+  - override /model@_global_.model: resnet18
+  - override /partition@_global_.partition: auto
+
+name: table
+_target_: fednas.data.table.Table
+root: null # the CSV file; its paths start from its own folder
+columns: { path: path, label: label, client: client, group: group, split: split }
+encoding: null # UTF-8, UTF-16 or Windows-1252, as the file shows
+limit: null
+image_size: 128
+skip_bad: false # leave out images that are missing or damaged
+bits: null # in use in 16-bit files; null is 12 or 16, by each image's brightest pixel
+augment: { mean: [0.5], std: [0.5], shift: 4, resized_crop: false, flip: false, cutout: 0 }

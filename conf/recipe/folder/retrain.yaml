@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /recipe/folder/global@_global_
