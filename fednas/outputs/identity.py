@@ -10,7 +10,7 @@ from typing import Any
 # These say where and how a run is carried out, not what it computes.
 FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
 # These name files, which may move. What the files hold is compared instead.
-BY_CONTENT = ("dataset.root", "genotype")
+BY_CONTENT = ("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype")
 EXTENDABLE = ("rounds", "retrain.rounds")
 
 

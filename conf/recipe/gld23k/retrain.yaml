@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /recipe/gld23k/global@_global_

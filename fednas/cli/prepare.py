@@ -1,0 +1,41 @@
+"""`fednas prepare key=value …`: download and decode a run's data, and train nothing."""
+
+from collections.abc import Sequence
+
+from fednas.config import composed
+from fednas.outputs.console import console, size
+
+USAGE = """\
+usage: fednas prepare key=value ...
+
+Download and decode the data of the run that has these settings, and train nothing. That run then
+needs no network. The cache is the folder that FEDNAS_CACHE names, or else the user's own.
+
+example: fednas prepare dataset=gld23k mode=personalized"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        console.print(USAGE)
+        return 0
+    config = composed(arguments)
+
+    # Imported here, so that a mistyped key need not wait for torch.
+    from fednas.settings import Settings
+
+    dataset = Settings.checked(config).dataset
+    if forecast := dataset.forecast():
+        console.print(
+            f"This will download about {size(forecast.download_bytes)}, "
+            f"and take about {size(forecast.disk_bytes)} of disk."
+        )
+        if forecast.advice:
+            console.print(forecast.advice)
+    images = dataset.read()
+    count = len(images.train) + len(images.val) + len(images.test)
+    clients = "" if images.owners is None else f", {len(set(images.owners) - {''}):,} clients"
+    console.print(
+        f"{dataset.name} is ready: {count:,} images, {len(images.classes):,} classes{clients}."
+    )
+    console.print(f"Cache: {images.pixels.path} ({size(images.pixels.path.stat().st_size)})")
+    return 0
