@@ -1,0 +1,130 @@
+"""Made-up images and datasets, and a server for them on the loopback address."""
+
+import csv
+import hashlib
+import io
+import threading
+import zipfile
+import zlib
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+from PIL import Image
+
+from fednas.data import download, gld23k_files
+
+
+def noise(name, side=8):
+    """Pixels of height × width × 3 that differ for every name."""
+    rng = np.random.default_rng(zlib.crc32(str(name).encode()))
+    return rng.integers(256, size=(side, side, 3), dtype=np.uint8)
+
+
+def encoded(name, kind="PNG", side=8):
+    file = io.BytesIO()
+    Image.fromarray(noise(name, side)).save(file, kind)
+    return file.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_images(root, *names):
+    for name in names:
+        write(root / name, encoded(name))
+    return root
+
+
+def csv_bytes(rows):
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()
+
+
+class SmallGld23k:
+    """gld23k's files for three users, of whom `min_user_images=6` keeps two."""
+
+    def __init__(self):
+        users = ["7"] * 8 + ["12"] * 6 + ["3"] * 5
+        ids = [hashlib.sha256(bytes([n])).hexdigest()[:16] for n in range(len(users) + 3)]
+        ids[:2] = "0012345678901234", "12345678901234e5"  # these look like numbers
+        self.train = [(user, ids[n], n % 3 * 101) for n, user in enumerate(users)]
+        self.test = [(each, 101) for each in ids[len(users) :]]
+        self.tables = {
+            "train": csv_bytes([("user_id", "image_id", "class"), *self.train]),
+            "test": csv_bytes([("image_id", "class"), *self.test]),
+        }
+        self.photos = {each: encoded(each, "JPEG", side=96) for each in ids}
+        self.chosen = ids[:14]
+
+    def archive(self):
+        file = io.BytesIO()
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for each, photo in self.photos.items():
+                with archive.open(f"images/{each}.jpg", "w", force_zip64=True) as member:
+                    member.write(photo)
+                archive.writestr(f"images/other{each}.jpg", photo[::-1])
+        return file.getvalue()
+
+    @contextmanager
+    def hosted(self, monkeypatch):
+        """A server in the place of both real hosts, with checksums to match."""
+        files = {"/images.zip": self.archive()}
+        for split, table in self.tables.items():
+            name = gld23k_files.SPLIT_FILES[split].name
+            entry = gld23k_files.SplitFile(name, hashlib.md5(table).hexdigest())
+            monkeypatch.setitem(gld23k_files.SPLIT_FILES, split, entry)
+            files[f"/{name}"] = table
+        monkeypatch.setattr(download, "PAUSES", (0,) * len(download.PAUSES))
+        with serving(files, monkeypatch) as server:
+            server.addresses = {"splits_url": server.url, "images_url": f"{server.url}/images.zip"}
+            yield server
+
+
+@contextmanager
+def serving(files, monkeypatch):
+    """Its `mishap(path, start)` may answer "drop", "garble", "whole" or an HTTP status."""
+    monkeypatch.setenv("no_proxy", "*")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server.files, server.sent, server.mishap = files, [], lambda path, start: None
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        content, asked = self.server.files.get(self.path), self.headers["Range"]
+        start, last = map(int, asked.removeprefix("bytes=").split("-")) if asked else (None, None)
+        mishap = 404 if content is None else self.server.mishap(self.path, start)
+        if isinstance(mishap, int):
+            self.server.sent.append((self.path, 0))
+            self.send_error(mishap)
+            return
+        ranged = asked and mishap != "whole"
+        body = content[start : last + 1] if ranged else content
+        self.send_response(206 if ranged else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            half = body[: len(body) // 2]
+            body = {"drop": half, "garble": half.ljust(len(body), b"?")}.get(mishap, body)
+            self.server.sent.append((self.path, len(body)))
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,129 @@
+import hashlib
+import io
+import os
+import pickle
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision.datasets import CIFAR10
+
+from fednas.data.cifar10 import BATCHES, CLASSES, Cifar10
+from fednas.errors import FedNASError
+from tests.data.samples import serving, write
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3, 32, 32), dtype=np.uint8)
+LABELS = list(range(10))
+
+
+def read(root, **options):
+    return Cifar10(root=root and str(root), **{"image_size": 32} | options).read()
+
+
+def python_batches(keys=("data", "labels")):
+    return {
+        f"cifar-10-batches-py/{name}": pickle.dumps(
+            dict(zip(keys, (pixels.reshape(10, -1), LABELS), strict=True)), protocol=2
+        )
+        for name, pixels in zip(BATCHES, PIXELS, strict=True)
+    }
+
+
+def binary_batches():
+    return {
+        f"{name}.bin": b"".join(bytes([label]) + pixels[label].tobytes() for label in LABELS)
+        for name, pixels in zip(BATCHES, PIXELS, strict=True)
+    }
+
+
+def saved(root, files):
+    for name, content in files.items():
+        write(root / name, content)
+    return root
+
+
+def assert_is_the_sample(images):
+    assert (images.pixels.open() == PIXELS.reshape(60, 3, 32, 32)).all()
+    assert (images.train.labels.tolist(), images.test.labels.tolist()) == (LABELS * 5, LABELS)
+    assert images.test.rows.tolist() == list(range(50, 60))
+
+
+@pytest.mark.parametrize(
+    "files", [python_batches(), python_batches((b"data", b"labels")), binary_batches()]
+)
+def test_official_batches(tmp_path, files):
+    assert_is_the_sample(read(saved(tmp_path / "data", files)))
+
+
+def test_a_limit_spares_the_test_set(tmp_path):
+    images = read(saved(tmp_path / "data", binary_batches()), limit=20, image_size=16)
+    assert (np.bincount(images.train.labels).tolist(), len(images.test)) == ([2] * 10, 10)
+    assert images.pixels.open().shape == (60, 3, 16, 16)
+
+
+def test_image_folders(tmp_path):
+    for split, pixels in zip(("train", "test"), PIXELS, strict=False):
+        for name, image in zip(CLASSES, pixels, strict=True):
+            write(tmp_path / split / name / "._0.png", "hidden")
+            Image.fromarray(image.transpose(1, 2, 0)).save(tmp_path / split / name / "0.PNG")
+    images = read(tmp_path)
+    assert (images.pixels.open() == PIXELS[:2].reshape(20, 3, 32, 32)).all()
+    assert images.train.labels.tolist() == images.test.labels.tolist() == LABELS
+    (tmp_path / "test/frog/0.PNG").unlink()
+    with pytest.raises(FedNASError, match="frog holds no images"):
+        read(tmp_path)
+
+
+def test_faulty_copies_are_explained(tmp_path):
+    with pytest.raises(FedNASError, match="holds no CIFAR-10"):
+        read(tmp_path)
+    root = saved(tmp_path, binary_batches())
+    for content in (bytes(100), bytes([10]) * 3073):
+        write(root / "data_batch_3.bin", content)
+        with pytest.raises(FedNASError, match=r"data_batch_3\.bin.*Unpack"):
+            read(root)
+
+
+def test_a_batch_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write(tmp_path / "data_batch_1", pickle.dumps(MakesAFolder()))
+    with pytest.raises(FedNASError, match="it asks to run"):
+        read(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """A server in the place of the real host, with checksums to match."""
+    files = python_batches()
+    files["cifar-10-batches-py/batches.meta"] = pickle.dumps({"label_names": CLASSES})
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    sums = [(name.partition("/")[2], hashlib.md5(files[name]).hexdigest()) for name in files]
+    with serving({"/cifar.tar.gz": packed.getvalue()}, monkeypatch) as server:
+        monkeypatch.setattr(CIFAR10, "url", f"{server.url}/cifar.tar.gz")
+        monkeypatch.setattr(CIFAR10, "tgz_md5", hashlib.md5(packed.getvalue()).hexdigest())
+        monkeypatch.setattr(CIFAR10, "train_list", sums[:5])
+        monkeypatch.setattr(CIFAR10, "test_list", sums[5:6])
+        monkeypatch.setitem(CIFAR10.meta, "md5", sums[6][1])
+        yield server
+
+
+@pytest.mark.parametrize("mishap", [503, "drop", "garble"])
+def test_a_download_may_fail_and_then_happens_once(host, mishap):
+    host.mishap = lambda path, start: mishap
+    with pytest.raises(FedNASError, match=r"Could not download CIFAR-10.*dataset\.root=PATH"):
+        read(None)
+    host.mishap = lambda path, start: None
+    assert_is_the_sample(read(None))
+    host.sent.clear()
+    assert_is_the_sample(read(None))
+    assert not host.sent
