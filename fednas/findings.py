@@ -11,6 +11,7 @@ from fednas.models import genotype_text
 from fednas.models.genotype import Genotype
 from fednas.models.size import count_macs, count_parameters
 from fednas.outputs import stored
+from fednas.outputs.card import Card
 from fednas.outputs.files import write_json
 from fednas.outputs.folder import RunFolder
 from fednas.outputs.results import summarize
@@ -29,6 +30,7 @@ def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -
     genotype = _genotype(stage, state)
     _describe_networks(plan, stage, results)
     results |= ledger.spent(plan, folder)
+    results["global_model"] = _global_model(stage, state, results)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
     results["warnings"] = list(_search_warnings(plan, ended[0][1]))
     for warning in results["warnings"]:
@@ -64,6 +66,19 @@ def network_sizes(plan: Plan, stage: Stage) -> list[dict[str, int]]:
             "macs": count_macs(network, plan.spec),
         }
     return [sizes[each.key] for each in stage.phase.blueprints]
+
+
+def _global_model(stage: Stage, state: State, results: dict[str, Any]) -> dict[str, Any] | None:
+    """How to load the server's model without the data, if the server has a whole one."""
+    phase = stage.phase
+    if results["test_accuracy"] is None or len(set(stage.genotypes)) > 1:
+        return None
+    if not phase.learner.network.state_dict().keys() <= set(state.latest.shared):
+        return None
+    card = Card.of(phase.blueprints[0].network, phase.federation.images.classes, phase.augmentation)
+    accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
+    facts = {"round": results["selected_round"], "test_accuracy": accuracy}
+    return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}
 
 
 def _search_warnings(plan: Plan, search: State) -> Iterator[str]:

@@ -1,0 +1,11 @@
+# Your own tensors, from Python: fednas.run(clients=...) chooses this, and sets root and image_size.
+defaults:
+  - override /partition@_global_.partition: natural
+  - override /model@_global_.model: cnn
+
+name: tensors
+_target_: fednas.data.tensors.OwnTensors
+root: null
+limit: null
+image_size: 32
+augment: { mean: [0.5], std: [0.5], shift: 1, resized_crop: false, flip: false, cutout: 0 }

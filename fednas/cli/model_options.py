@@ -1,0 +1,31 @@
+"""How `fednas export` and `fednas predict` are told which model to take."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fednas.outputs.classifier import Classifier
+
+
+def model_parser(command: str, description: str) -> ArgumentParser:
+    parser = ArgumentParser(f"fednas {command}", description=description)
+    parser.add_argument("folder", metavar="DIR", help="a finished run's folder, or an exported one")
+    parser.add_argument("--client", metavar="ID", help="that client's own model, as it was scored")
+    parser.add_argument(
+        "--data", metavar="PATH", help="with --client: where the run's dataset.root has moved to"
+    )
+    parser.add_argument(
+        "--trust", action="store_true", help="let DIR import code that is not part of FedNAS"
+    )
+    return parser
+
+
+def chosen_model(options: Namespace) -> "Classifier":
+    from fednas.loading import load_model  # here, so that --help need not wait for torch
+
+    return load_model(options.folder, options.client, data=options.data, trust=options.trust)
+
+
+def printable(name: str) -> str:
+    """A name that can neither break a line nor steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
