@@ -1,6 +1,5 @@
 """Where a task is carried out. The answer depends on the task alone, not on earlier ones."""
 
-import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,10 +75,3 @@ class Worker:
         learner.personalize(visit)
         description = learner.describe_client()
         return Predictions(logits(client.val), logits(client.test), unadapted, description)
-
-
-def portable(error: FedNASError) -> FedNASError:
-    """Pickling drops an error's traceback and cause, so they go along as a note."""
-    copy = (ClientError if isinstance(error, ClientError) else FedNASError)(str(error))
-    copy.add_note("In the worker:\n" + "".join(traceback.format_exception(error)))
-    return copy

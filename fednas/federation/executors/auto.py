@@ -12,7 +12,8 @@ from fednas.errors import FedNASError
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.inline import Inline
-from fednas.federation.executors.processes import Pool, Processes, packed
+from fednas.federation.executors.packing import packed
+from fednas.federation.executors.processes import Pool, Processes
 from fednas.federation.tasks import Execute, Task, Train
 from fednas.federation.worker import Worker
 

@@ -3,6 +3,7 @@
 Nothing heavy is imported at the top, so that the process watches its driver from the start.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from fednas.errors import FedNASError
+from fednas.federation.executors.packing import portable, unpacked
 
 READY = b"fednas worker ready\n"
 LENGTH_BYTES = 8
@@ -40,10 +42,13 @@ def serve(device: str, threads: int) -> None:
     messages: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(from_driver, messages), daemon=True).start()
 
+    gc.disable()  # the libraries make a million objects that are never garbage
     import torch
 
-    from fednas.federation.worker import Worker, portable
+    from fednas.federation.worker import Worker
 
+    gc.freeze()
+    gc.enable()
     torch.set_num_threads(threads)
     worker = Worker(torch.device(device))
     task: Any = None
@@ -64,13 +69,7 @@ def serve(device: str, threads: int) -> None:
 
 def _next_task(message: bytes, last: Any) -> Any:
     """The driver leaves out the fields that it has sent already, such as the global tensors."""
-    try:
-        kind, changes = pickle.loads(message)
-    except (ImportError, AttributeError) as error:
-        raise FedNASError(
-            f"A worker cannot import the learner or the model ({error}). "
-            "Put its module on PYTHONPATH, or use executor=inline."
-        ) from error
+    kind, changes = unpacked(message)
     return kind(**changes) if type(last) is not kind else replace(last, **changes)
 
 

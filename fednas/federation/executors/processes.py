@@ -13,17 +13,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from itertools import cycle, islice
 from queue import SimpleQueue
 from typing import Any
 
-import cloudpickle
 import torch
 
 from fednas.errors import FedNASError
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
+from fednas.federation.executors.packing import packed
 from fednas.federation.tasks import Execute, Task
 
 ATTEMPTS = 3  # at a task whose worker dies
@@ -59,8 +58,8 @@ class Pool:
         return all(start.done() for start in self._starts)
 
     def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        submit = partial(self._threads.submit, self._perform)
-        return in_order(submit, tasks, len(self._workers))
+        size = len(self._workers)
+        return in_order(lambda task: self._threads.submit(self._perform, task), tasks, size)
 
     def close(self) -> None:
         with self._restarting:
@@ -146,14 +145,3 @@ class _Process:
             with suppress(OSError):
                 pipe.close()
         self._process.wait()
-
-
-def packed(content: Any) -> bytes:
-    """A class from a script or a notebook travels whole, since no worker could import it."""
-    try:
-        return cloudpickle.dumps(content, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, TypeError) as error:
-        raise FedNASError(
-            f"The learner or the model cannot be sent to a worker ({error}). "
-            "Move it into a module of its own, or use executor=inline."
-        ) from error

@@ -1,6 +1,7 @@
 """A learner from outside the package, which fails as its settings ask."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -12,29 +13,33 @@ TARGET = f"baseline._target_={__name__}.Misbehaving"
 
 
 class Misbehaving(Learner):
-    """Leaves a file for each process that trains, and does `deed` once, on client 1 in round 2."""
+    """Leaves a file for each process that trains. Does one deed at each try of round 2."""
 
-    def __init__(self, network, settings, folder: Path, deed: str = ""):
+    def __init__(self, network, settings, folder: Path, deeds: tuple[str, ...] = ()):
         super().__init__(network, settings)
-        self.folder, self.deed = folder, deed
+        self.folder, self.deeds = folder, deeds
 
     def train_round(self, visit):
         print("a learner may print")
-        (self.folder / f"{os.getpid()}.pid").touch()
-        done = self.folder / "done"
-        if (visit.feed.client, visit.round) == (1, 2) and not done.exists():
-            done.touch()
-            if self.deed == "die":
+        with (self.folder / f"{os.getpid()}.pid").open("a") as rounds:
+            rounds.write(str(visit.round))
+        left = [deed for deed in self.deeds if not (self.folder / deed).exists()]
+        if (visit.feed.client, visit.round) == (1, 2) and left:
+            (self.folder / left[0]).touch()
+            if left[0] == "die":
                 psutil.Process().kill()
-            if self.deed == "raise":
+            elif left[0] == "raise":
                 raise ValueError("no such luck")
-            if self.deed == "hang":
+            elif left[0] == "hang":
                 time.sleep(600)
+            else:
+                signal.raise_signal(signal.Signals[left[0]])
         return super().train_round(visit)
 
 
-def overrides(folder, deed=""):
-    return "baseline=fedavg", TARGET, f"+baseline.folder='{folder}'", f"+baseline.deed='{deed}'"
+def overrides(folder, *deeds):
+    own = f"+baseline.folder='{folder}'", f"+baseline.deeds=[{','.join(deeds)}]"
+    return "baseline=fedavg", TARGET, *own
 
 
 def trainers(folder):

@@ -129,7 +129,7 @@ def test_a_busy_worker_ends_with_a_script_that_has_no_main_guard(tmp_path, stop)
         start_new_session=True,
     )
     try:
-        wait_until(lambda: (tmp_path / "done").exists() or driver.poll() is not None)
+        wait_until(lambda: (tmp_path / "hang").exists() or driver.poll() is not None)
         os.killpg(driver.pid, getattr(signal, stop))  # as a terminal sends Ctrl-C
         output, _ = driver.communicate(timeout=60)
     finally:

@@ -1,0 +1,5 @@
+name: dask
+_target_: fednas.federation.executors.dask.Dask
+workers: null # a local cluster's size; with an address, how many workers to wait for
+address: null # a scheduler, such as tcp://127.0.0.1:8786; null starts a local cluster
+device: null # the workers' device, where it is not this process's: cuda from a login node

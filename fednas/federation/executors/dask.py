@@ -1,0 +1,184 @@
+"""Clients on Dask distributed: a cluster on this machine, or a scheduler's.
+
+Tasks travel as bytes, so the scheduler needs neither torch nor FedNAS.
+"""
+
+import logging
+import multiprocessing
+import pickle
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from itertools import count
+from typing import Any
+
+import torch
+from pydantic import model_validator
+
+from fednas.errors import FedNASError
+from fednas.federation.devices import choose_device
+from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
+from fednas.federation.executors.packing import packed, portable, unpacked
+from fednas.federation.tasks import Execute, Task
+from fednas.federation.worker import Worker
+
+CONNECT_SECONDS = 30
+LOCAL_SETTINGS = {
+    "distributed.admin.large-graph-warning-threshold": "1TB",
+    "distributed.admin.tick.limit": "1h",
+    "distributed.worker.profile.enabled": False,
+}
+
+log = logging.getLogger(__name__)
+_one_at_a_time = threading.Lock()  # tasks seed torch's generator, and a process has only one
+
+
+class Dask(Executor):
+    address: str | None = None
+    device: str | None = None
+
+    @model_validator(mode="after")
+    def _installed(self) -> "Dask":
+        if find_spec("distributed") is None:
+            raise ValueError('Dask is an optional install. Run: pip install "dask[distributed]"')
+        return self
+
+    @contextmanager
+    def start(self, workload: Workload) -> Iterator[Execute]:
+        import dask
+
+        devices = [self.device or str(workload.device)]
+        with ExitStack() as stack:
+            stack.enter_context(dask.config.set(LOCAL_SETTINGS))
+            address = self.address
+            if address is None:
+                size = self.workers or workload.room()
+                address = stack.enter_context(_local_cluster(size))
+                devices = devices if self.device else list(map(str, workload.devices()))
+            client = stack.enter_context(_connected(address))
+            if len(client.nthreads()) < (wanted := self.workers or 1):
+                log.info("Waiting for %d Dask worker(s) to join %s.", wanted, address)
+                client.wait_for_workers(wanted)
+            yield _Session(client, devices, workload.threads).execute
+
+
+@dataclass(frozen=True)
+class _Session:
+    client: Any
+    devices: list[str]
+    threads: int
+
+    def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        from distributed import KilledWorker
+
+        sent: tuple[Any, Any] = None, None  # the latest global tensors, and their future
+        unanswered: list[Task] = []
+        priorities = count(step=-1)
+
+        def submit(task: Task) -> Any:
+            nonlocal sent
+            if task.shared is not sent[0]:
+                # Each worker fetches a future once. Scattered data would die with its worker.
+                sent = task.shared, self.client.submit(bytes, packed(task.shared), pure=False)
+            unanswered.append(task)
+            rest = packed((type(task), vars(task) | {"shared": None}))
+            arguments = rest, sent[1], self.devices, self.threads
+            return self.client.submit(_perform, *arguments, pure=False, priority=next(priorities))
+
+        try:
+            for answer in in_order(submit, tasks, max(1, len(self.client.nthreads()))):
+                if isinstance(answer := pickle.loads(answer), FedNASError):
+                    raise answer
+                unanswered.pop(0)
+                yield answer
+        except KilledWorker:
+            raise workers_died(unanswered[0]) from None
+        except ImportError as error:
+            raise FedNASError(
+                f"A Dask worker cannot import what it needs ({error}). Install FedNAS there."
+            ) from error
+        except (CancelledError, OSError) as error:
+            if isinstance(error, OSError) and self.client.status == "running":
+                raise
+            raise FedNASError(
+                "The Dask scheduler is gone. Start it again, and run the same command to continue."
+            ) from error
+
+
+def _perform(rest: bytes, shared: bytes, devices: list[str], threads: int) -> bytes:
+    """Runs on a Dask worker. Those of a local cluster are named by numbers."""
+    from distributed import get_worker
+
+    name = get_worker().name
+    with _one_at_a_time:
+        torch.set_num_threads(threads)
+        answer: Any
+        try:
+            kind, fields = unpacked(rest)
+            task = kind(**fields | {"shared": unpacked(shared)})
+            if not task.pixels.path.is_file():
+                raise FedNASError(
+                    f"A Dask worker cannot see {task.pixels.path}. "
+                    "Set FEDNAS_CACHE to a folder that all machines share."
+                )
+            device = devices[name % len(devices) if isinstance(name, int) else 0]
+            answer = _worker_on(device).perform(task)
+        except FedNASError as error:
+            answer = portable(error)
+    return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+
+
+@cache
+def _worker_on(device: str) -> Worker:
+    return Worker(choose_device(device))
+
+
+def _connected(address: str) -> Any:
+    from distributed import Client
+
+    try:
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise FedNASError(
+            f"Cannot reach a Dask scheduler at {address}: {error}. Check executor.address."
+        ) from error
+
+
+@contextmanager
+def _local_cluster(size: int) -> Iterator[str]:
+    from distributed import LocalCluster
+
+    with (
+        _plain_spawning(),
+        LocalCluster(
+            n_workers=size,
+            threads_per_worker=1,
+            processes=True,
+            host="127.0.0.1",
+            # Dask opens this port even without a dashboard.
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,  # it would count the memory-mapped images, and pause the worker
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        yield cluster.scheduler_address
+
+
+@contextmanager
+def _plain_spawning() -> Iterator[None]:
+    """Keep new processes from running the user's script again, or asking for joblib's method."""
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    spec, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
+        multiprocessing.set_start_method(method, force=True)
