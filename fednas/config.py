@@ -76,7 +76,9 @@ def explained(error: Exception) -> FedNASError:
     message = str(error).strip()
     first_line = message.splitlines()[0] if message else type(error).__name__
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, choice = error.missing_cfg_file.partition("/")
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and choice.startswith(("joblib", "submitit")):
+            return FedNASError(f"That launcher is an optional install. {_install_hint()}")
         return FedNASError(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
     if isinstance(error, OverrideParseException):
         return FedNASError(
@@ -92,6 +94,11 @@ def explained(error: Exception) -> FedNASError:
     if message.startswith("Ambiguous value"):
         return FedNASError(f"{first_line}. To run once for each value, add -m.")
     return FedNASError(f"{first_line.rstrip('.')}. --cfg job lists the settings.")
+
+
+def _install_hint() -> str:
+    what = '"fednas[launchers]"' if HOME == PACKAGE else "-r requirements/launchers.txt"
+    return f"Run: pip install {what}"
 
 
 def _known_keys() -> list[str]:

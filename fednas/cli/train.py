@@ -1,4 +1,4 @@
-"""`fednas key=value …`: run what Hydra composes from the arguments."""
+"""`fednas key=value …`: run what Hydra composes from the arguments, once or as a sweep."""
 
 import os
 import sys
@@ -6,24 +6,46 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import hydra
+import psutil
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from fednas import config
+from fednas.cli.sweep import launch
+from fednas.cli.sweep.job import Sweep
 from fednas.errors import FedNASError
+
+SWEEP_SIGNS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 
 
 def main(arguments: Sequence[str]) -> int:
     config.register()
-    application = hydra.main(str(config.CONF), "config", version_base="1.3")(job)
-    try:
-        with _as_command_line([config.quoted(argument) for argument in arguments]):
-            application()
-    except config.CONFIG_ERRORS as error:
-        raise config.explained(error) from error
-    return 0
+    sweep: Sweep | None = None
+    masters: list[DictConfig] = []
+
+    def start_sweep(master: DictConfig) -> None:
+        nonlocal sweep
+        sweep = launch.planned(master)
+        masters.append(master)
+
+    def task(composed: DictConfig) -> None:
+        return sweep.run_job(composed) if sweep else single_run(composed)
+
+    launch.on_start.set(start_sweep)
+    sweeping = any(argument.startswith(SWEEP_SIGNS) for argument in arguments)
+    children = set(psutil.Process().children())
+    with _importable(), _as_command_line([config.quoted(each, sweeping) for each in arguments]):
+        try:
+            hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
+        except BaseException as error:
+            if sweep:
+                launch.abandon(sweep, children)
+            cause = error.__cause__ if isinstance(error, launch.Refused) else error
+            raise _explained(cause or error)  # noqa: B904
+    return launch.concluded(sweep, masters[0]) if sweep else 0
 
 
-def job(composed: DictConfig) -> None:
+def single_run(composed: DictConfig) -> None:
     # Imported here, so that --help and a mistyped key need not wait for torch.
     from fednas.experiment import run_experiment
     from fednas.outputs.console import print_summary
@@ -37,15 +59,35 @@ def job(composed: DictConfig) -> None:
         raise FedNASError("Training diverged: the clients' updates are not finite. Lower lr.")
 
 
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, config.CONFIG_ERRORS):
+        return config.explained(error)
+    if type(error).__module__.startswith(("joblib", "submitit")):
+        return FedNASError(
+            f"The launcher lost a job: {error}\nRun the same command again to continue the sweep."
+        )
+    return error
+
+
+@contextmanager
+def _importable() -> Iterator[None]:
+    """A `_target_` may lie in the working folder, and submitit's jobs must find a clone's code."""
+    paths = [os.environ.get("PYTHONPATH"), config.HOME != config.PACKAGE and str(config.HOME)]
+    working_folder = os.getcwd()
+    sys.path.append(working_folder)
+    try:
+        with env_override({"PYTHONPATH": os.pathsep.join(path for path in paths if path)}):
+            yield
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(working_folder)]
+
+
 @contextmanager
 def _as_command_line(arguments: list[str]) -> Iterator[None]:
     """Hydra reads sys.argv, and prints errors itself unless told to let them through."""
-    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *arguments], "1"
+    argv, sys.argv = sys.argv, [sys.argv[0], *arguments]
     try:
-        yield
+        with env_override({"HYDRA_FULL_ERROR": "1"}):
+            yield
     finally:
         sys.argv = argv
-        del os.environ["HYDRA_FULL_ERROR"]
-        if full_error is not None:
-            os.environ["HYDRA_FULL_ERROR"] = full_error

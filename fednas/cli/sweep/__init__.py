@@ -1,0 +1,1 @@
+"""`fednas -m key=a,b …`: Hydra launches the jobs, and we give them folders and sum them up."""
