@@ -30,7 +30,7 @@ def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -
     genotype = _genotype(stage, state)
     _describe_networks(plan, stage, results)
     results |= ledger.spent(plan, folder)
-    results["global_model"] = _global_model(stage, state, results)
+    results["global_model"] = _global_model(plan, stage, state, results)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
     results["warnings"] = list(_search_warnings(plan, ended[0][1]))
     for warning in results["warnings"]:
@@ -68,14 +68,17 @@ def network_sizes(plan: Plan, stage: Stage) -> list[dict[str, int]]:
     return [sizes[each.key] for each in stage.phase.blueprints]
 
 
-def _global_model(stage: Stage, state: State, results: dict[str, Any]) -> dict[str, Any] | None:
+def _global_model(
+    plan: Plan, stage: Stage, state: State, results: dict[str, Any]
+) -> dict[str, Any] | None:
     """How to load the server's model without the data, if the server has a whole one."""
     phase = stage.phase
     if results["test_accuracy"] is None or len(set(stage.genotypes)) > 1:
         return None
     if not phase.learner.network.state_dict().keys() <= set(state.latest.shared):
         return None
-    card = Card.of(phase.blueprints[0].network, phase.federation.images.classes, phase.augmentation)
+    classes = plan.federation.images.classes
+    card = Card.of(phase.blueprints[0].network, classes, plan.settings.dataset)
     accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
     facts = {"round": results["selected_round"], "test_accuracy": accuracy}
     return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}

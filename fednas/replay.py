@@ -53,7 +53,7 @@ def client_model(
             "only on the same kind of CPU, with the same versions of FedNAS and PyTorch.",
             *(client.id, f"{accuracy:.2%}", f"{reported:.2%}"),
         )
-    card = Card.of(task.blueprint.network, plan.federation.images.classes, task.augmentation)
+    card = Card.of(task.blueprint.network, plan.federation.images.classes, settings.dataset)
     facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
     weights = worker.learner_for(task).network.state_dict()
     return Classifier(card.model_copy(update=facts), weights, trust)

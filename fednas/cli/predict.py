@@ -63,19 +63,16 @@ def _classified(model: "Classifier", paths: list[Path]) -> Iterator[tuple[Path, 
 
 
 def _files(given: str) -> list[Path]:
-    from PIL import Image
+    from fednas.data.decode import SUFFIXES
 
     path = Path(os.path.expanduser(given))
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
-        readable = {
-            end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN
-        }
         found = [
             each
             for each in path.rglob("*")
-            if each.suffix.lower() in readable
+            if each.suffix.lower() in SUFFIXES
             and not any(part.startswith(".") for part in each.relative_to(path).parts)
         ]
     else:  # Windows' shells leave patterns to the program

@@ -10,8 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, model_validator
 from torch import nn
 
-from fednas.data.augment import Augmentation
-from fednas.data.reader import Side
+from fednas.data.reader import Reader, Side
 from fednas.errors import FedNASError
 from fednas.models import baselines, genotype_text
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
@@ -47,6 +46,7 @@ class Preprocessing(Options):
     width: Side
     mean: tuple[float, ...]
     std: tuple[Positive, ...]
+    bits: Annotated[int, Field(ge=8, le=16)] | None = None  # in use in 16-bit files
 
     @model_validator(mode="after")
     def _one_number_a_channel(self) -> Self:
@@ -80,9 +80,7 @@ class Card(Options):
     test_accuracy: float | None = None  # as the run reported it
 
     @classmethod
-    def of(
-        cls, make: Callable[[], nn.Module], classes: tuple[str, ...], augmentation: Augmentation
-    ) -> Self:
+    def of(cls, make: Callable[[], nn.Module], classes: tuple[str, ...], dataset: Reader) -> Self:
         """The card of a blueprint's network."""
         assert isinstance(make, partial)
         given = inspect.signature(make.func).bind(*make.args, **make.keywords).arguments
@@ -93,11 +91,12 @@ class Card(Options):
         if "relaxation" in given:
             fields["relaxation"] = _name_of(given["relaxation"], RELAXATIONS)
         channels, (height, width) = spec.in_channels, spec.image_size
-        mean, std = (v * (channels // len(v)) for v in (augmentation.mean, augmentation.std))
+        mean, std = (v * (channels // len(v)) for v in (dataset.augment.mean, dataset.augment.std))
+        bits = getattr(dataset, "bits", None)
         return cls(
             classes=classes,
             preprocessing=Preprocessing(
-                channels=channels, height=height, width=width, mean=mean, std=std
+                channels=channels, height=height, width=width, mean=mean, std=std, bits=bits
             ),
             network=Network(name=_name_of(make.func, NETWORKS), norm=spec.norm, **fields),
         )

@@ -14,6 +14,7 @@ from fednas.data.arrays import as_pixels
 from fednas.data.augment import Augmentation
 from fednas.data.decode import read_image, resized
 from fednas.errors import FedNASError
+from fednas.models.levels import portable
 from fednas.outputs.card import Card
 from fednas.tensors import Layout, Port, Tensors
 
@@ -43,7 +44,7 @@ class Classifier:
     def probabilities(self, images: Any) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
         device = next(self.network.parameters()).device
-        with torch.no_grad():
+        with torch.no_grad(), portable():  # a few images are not worth compiling kernels for
             logits = [self.network(batch.to(device)).cpu() for batch in self._batches(images)]
         return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
 
@@ -95,7 +96,7 @@ class Classifier:
                 f"The model takes {steps.channels} channels, which no image file gives. "
                 "Pass arrays to fednas.load_model(...).predict."
             )
-        colour = read_image(Path(path).expanduser(), steps.size)
+        colour = read_image(Path(path).expanduser(), steps.size, steps.bits)
         if steps.channels == 3:
             return colour
         return np.asarray(Image.fromarray(colour.transpose(1, 2, 0)).convert("L"))[None]

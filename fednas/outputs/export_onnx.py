@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fednas.errors import FedNASError
 from fednas.models.architecture import SearchNetwork
+from fednas.models.levels import portable
 from fednas.outputs.card import Card
 
 INPUT, OUTPUT, BATCH = "images", "logits", "batch"
@@ -27,7 +28,7 @@ def to_onnx(card: Card, network: nn.Module, card_text: str) -> bytes:
     network.eval()
     if isinstance(network, SearchNetwork):
         network = _FixedMixing(network).eval()
-    with _quiet(), torch.no_grad():
+    with _quiet(), torch.no_grad(), portable():
         try:
             model = _traced(network, example)
         except Exception:  # whatever the tracer cannot do, or a PyTorch that has dropped it

@@ -6,6 +6,7 @@ import fednas
 from fednas.cli import main
 from fednas.data.digits import Digits
 from fednas.errors import FedNASError
+from fednas.settings import Settings
 from tests import support
 
 
@@ -113,6 +114,31 @@ def test_names_stay_text(named, predict, tmp_path):
         name: f"{chance:.4f}" for name, chance in zip(names, expected, strict=True)
     }
     assert "This is the global model" in predict(named, path)[2]
+
+
+def test_deep_images_that_have_moved_are_read_as_in_training(run, predict, tmp_path):
+    rng, scans = np.random.default_rng(0), tmp_path / "scans"
+    for number in range(24):
+        path = scans / f"site{number % 2}" / f"class{number % 3}" / f"{number:02}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(2**10, size=(20, 30), dtype=np.uint16)).save(path)
+    dataset = ("dataset=folder", f"dataset.root={scans}", "dataset.image_size=8", "dataset.bits=10")
+    stored = run(
+        *dataset, "partition.clients=2", "mode=personalized", "baseline=fedavg", "model=cnn"
+    )
+    trained_on = Settings.checked(stored.config).dataset.read().pixels.open()
+    moved = scans.rename(tmp_path / "moved")
+    files = sorted(moved.rglob("*.png"))
+    prepared = fednas.load_model(stored).preprocess(files)
+    np.testing.assert_allclose(prepared, trained_on / 127.5 - 1, atol=1e-6)
+
+    command = (stored.folder, files[0], "--client", "site1")
+    code, _, err = predict(*command)
+    assert code == 1
+    assert "--data PATH" in err
+    assert predict(*command, "--data", moved)[0] == 0
+    files[-1].write_bytes(files[-2].read_bytes())
+    assert "are not those of the run" in predict(*command, "--data", moved)[2]
 
 
 def test_each_client_gets_a_folder_of_its_own(named):

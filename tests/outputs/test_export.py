@@ -63,7 +63,8 @@ def assert_all_forms_agree(model, folder, pixels):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_exported_model_has_the_reported_accuracy(run, kind):
+def test_an_exported_model_has_the_reported_accuracy(run, kind, monkeypatch):
+    monkeypatch.delattr("fednas.outputs.export_onnx._captured")  # it takes minutes on a supernet
     overrides, has_global = KINDS[kind]
     stored = run(*overrides)
     federation = load_federation(Settings.checked(stored.config))
