@@ -20,7 +20,8 @@ _LONGEST_WAIT = 120  # seconds, for another process that is compiling
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of a kernel."""
-    return njit(function, forceinline=True, **(_OPTIONS | {"no_cpython_wrapper": True}))
+    options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return njit(function, **options)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -61,8 +61,8 @@ def _operation(result: Callable[[Any], Any]) -> Callable[[Callable[..., Value]],
         def unpacked(context: Any, builder: Any, kind: Any, value: Value) -> Any:
             if isinstance(kind, types.Array):
                 return _Array(context, builder, kind, value)
-            if isinstance(kind, types.BaseTuple):
-                items = zip(kind.types, cgutils.unpack_tuple(builder, value), strict=True)
+            if isinstance(kind, types.Tuple | types.UniTuple | types.StarArgTuple):
+                items = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
                 return [unpacked(context, builder, *item) for item in items]
             if isinstance(kind, types.Integer):
                 return context.cast(builder, value, kind, types.intp)
