@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fednas.models.skeleton import Cell, Term
-from fednas.models.termwise import Termwise as Wide
+from fednas.models.wide import Wide
 
 
 class Level(Protocol):

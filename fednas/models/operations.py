@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fednas.models.depthwise import Depthwise
+
 MakeNorm = Callable[[int], nn.Module]
 
 
@@ -52,9 +54,12 @@ class FactorizedReduce(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.relu()
-        # Padding keeps both halves the same size when a side is odd.
-        shifted = F.pad(x, (0, 1, 0, 1))[:, :, 1:, 1:]
-        return self.norm(torch.cat([self.even(x), self.odd(shifted)], dim=1))
+        return self.norm(torch.cat([self.even(x), self.odd(odd_pixels(x))], dim=1))
+
+
+def odd_pixels(x: Tensor) -> Tensor:
+    """Moves the odd pixels to the even places, at the same size."""
+    return F.pad(x, (-1, 1, -1, 1))
 
 
 class Separable(nn.Module):
@@ -64,10 +69,7 @@ class Separable(nn.Module):
         self, channels: int, kernel: int, stride: int, dilation: int, norm: MakeNorm
     ) -> None:
         super().__init__()
-        padding = dilation * (kernel // 2)
-        self.depthwise = nn.Conv2d(
-            channels, channels, kernel, stride, padding, dilation, groups=channels, bias=False
-        )
+        self.depthwise = Depthwise(channels, kernel, stride, dilation)
         self.pointwise = nn.Conv2d(channels, channels, 1, bias=False)
         self.norm = norm(channels)
 
