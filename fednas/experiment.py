@@ -60,7 +60,8 @@ def run_experiment(settings: Settings) -> StoredRun:
             if folder.finished:
                 log.info("%s is finished already. overwrite=true starts it over.", folder.path)
             else:
-                if settings.out is None and not settings.overwrite:
+                # A private run's noise and ε depend on all the rounds in its folder.
+                if settings.out is None and not (settings.overwrite or settings.privacy.private):
                     take_head_start(folder, identity)
                 _carry_out(plan, folder, device, check_stop)
             if settings.report:

@@ -1,6 +1,7 @@
 """A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -39,6 +40,13 @@ from fednas.outputs.logger import Logger
 Channels = Annotated[Count, Field(ge=2, le=1024)]
 Cells = Annotated[Count, Field(le=200)]
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
+PLAIN_REASONS = {
+    **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "should be a whole number"),
+    **dict.fromkeys(("float_parsing", "float_type"), "should be a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "should be true or false"),
+    "tuple_type": "should be a list, written as [a,b]",
+    "model_type": "is a group of settings; set its keys one by one",
+}
 
 
 def locate(target: str, base: type = object) -> Any:
@@ -59,7 +67,7 @@ def _by_target(base: type[Component]) -> BeforeValidator:
     def build(given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return locate(given.get("_target_", ""), base).model_validate(given)
+        return locate(str(given.get("_target_", "")), base).model_validate(given)
 
     return BeforeValidator(build)
 
@@ -120,6 +128,11 @@ class Search(Component):
     max_macs: Count | None = None
     cost_weight: NonNegative = 1.0
 
+    @model_validator(mode="after")
+    def _target_exists(self) -> Self:
+        locate(self.target)
+        return self
+
     @field_validator("candidates")
     @classmethod
     def _known_operations(cls, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -175,7 +188,7 @@ class Settings(Options):
     genotype: str | None
 
     device: str
-    threads: Count
+    threads: Annotated[Count, Field(le=4096)]
     out: Annotated[str, Field(min_length=1)] | None
     overwrite: bool
     dry_run: bool
@@ -204,7 +217,9 @@ def _explained(error: ValidationError) -> str:
         # A union reports once for each member, under a name such as `tuple[int, int]`.
         parts = [p for p in fault["loc"] if isinstance(p, str) and p.isidentifier()]
         key = ".".join(part for part in parts if part not in ("int", "str", "float"))
-        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        reason = fault["msg"].removeprefix("Value error, ")
+        reason = re.sub(r"^(Input|String) should", "should", reason)
+        reason = PLAIN_REASONS.get(fault["type"], reason)
         if fault["type"] == "extra_forbidden":
             line = f"{key} is not a setting. Remove it; --cfg job lists the settings."
         elif fault["type"] == "missing":

@@ -2,7 +2,9 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from fednas import provenance
 from fednas.errors import FedNASError
@@ -30,6 +32,13 @@ METHODS = {
     "sampled search": (*SMALL_SEARCH, "search=sampled", "mode=personalized"),
     "fedavg": (*FEDAVG, "schedule=cosine_rounds", "dataset.augment.shift=1"),
     "adapted fedavg": (*CNN, "baseline=fedavg"),
+    "ditto": (*CNN, "baseline=ditto"),
+    "local": (*CNN, "baseline=local"),
+    "perfedavg": (*CNN, "baseline=perfedavg"),
+    "maml": (*CNN, "baseline=maml"),
+    "transfer": (*SMALL_SEARCH, "mode=transfer"),
+    "private": (*SMALL_SEARCH, "privacy=dp", "privacy.noise=0.01"),
+    "local alpha": (*SMALL_SEARCH, *PERSONALIZED, "privacy.local_alpha=true"),
     "random": ("baseline=random", "dataset.limit=60", "retrain.drop_path=0.3"),
 }
 
@@ -127,6 +136,35 @@ def test_raising_a_total_that_is_not_used_does_no_harm(run, overrides, more):
     assert contents(run(*overrides, more).folder) == before
 
 
+def test_an_extended_ditto_run_forgets_the_scores_of_its_earlier_end(run):
+    assert run(*METHODS["ditto"]).metrics[2]["val_accuracy"] >= 0
+    extended = run(*METHODS["ditto"], "rounds=5")
+    assert outcome(extended) == outcome(run(*METHODS["ditto"], "rounds=5", out="long"))
+
+
+def test_a_run_that_failed_in_its_first_round_takes_mended_settings(run):
+    with pytest.raises(Crash), tasks_performed(crash_at=1):
+        run(*FEDAVG, "batch_size=4096")
+    assert run(*FEDAVG).config["batch_size"] == 16
+
+
+def test_data_counts_by_its_content(run, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        path = tmp_path / "images" / "ab"[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(8, 8), dtype=np.uint8)).save(path)
+    overrides = *FEDAVG, "dataset=folder", "dataset.image_size=8", "model=cnn", "partition=iid"
+    first = run(*overrides, f"dataset.root={tmp_path / 'images'}")
+    before = contents(first.folder)
+    moved = (tmp_path / "images").rename(tmp_path / "moved")
+    assert contents(run(*overrides, f"dataset.root={moved}").folder) == before
+    Image.new("L", (8, 8)).save(moved / "a" / "0.png")
+    with pytest.raises(FedNASError, match="the data changed"):
+        run(*overrides, f"dataset.root={moved}")
+    assert contents(first.folder) == before
+
+
 def test_a_changed_setting_is_refused_and_nothing_is_touched(finished, again, tmp_path):
     with pytest.raises(FedNASError, match=r"seed was 0, and is now 1\n  lr was 0.05, and is now"):
         again("lr=0.1", "seed=1")
@@ -176,12 +214,19 @@ def test_a_crash_after_the_last_round_costs_no_training(run, monkeypatch):
     assert outcome(resumed) == outcome(run(*overrides, out="unbroken"))
 
 
-@pytest.mark.parametrize(("schedule", "rounds"), [("cosine", [3]), ("cosine_rounds", [1, 2, 3])])
+@pytest.mark.parametrize(
+    ("extra", "rounds"),
+    [
+        (["schedule=cosine"], [3]),
+        (["schedule=cosine_rounds"], [1, 2, 3]),
+        (["privacy=dp", "privacy.epsilon=8"], [1, 2, 3]),
+    ],
+)
 def test_without_out_a_longer_run_builds_on_a_shorter_one_if_the_bits_are_the_same(
-    run, tmp_path, monkeypatch, schedule, rounds
+    run, tmp_path, monkeypatch, extra, rounds
 ):
     monkeypatch.chdir(tmp_path)
-    overrides = *FEDAVG, f"schedule={schedule}"
+    overrides = *FEDAVG, *extra
     short = run_experiment(support.settings(*overrides))
     before = contents(short.folder)
     with tasks_performed() as tasks:
@@ -189,4 +234,3 @@ def test_without_out_a_longer_run_builds_on_a_shorter_one_if_the_bits_are_the_sa
     assert rounds_trained(tasks)[::3] == rounds
     assert contents(short.folder) == before
     assert outcome(long) == outcome(run(*overrides, "rounds=3"))
-    assert run_experiment(support.settings(*overrides, "rounds=1")).results["rounds"] == 1

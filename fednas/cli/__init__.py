@@ -12,6 +12,11 @@ from fednas.stopping import Stopped, stop_on_signals
 
 # Each is a module here with `main(arguments)`, imported on use so that start-up stays short.
 SUBCOMMANDS = ("prepare", "report", "export", "predict")
+HYDRA_FLAGS = (
+    *("--help", "--hydra-help", "--version", "--cfg", "--resolve", "--package", "--info", "--run"),
+    *("--multirun", "--shell-completion", "--config-path", "--config-name", "--config-dir"),
+    "--experimental-rerun",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "train"
     _show_messages()
     try:
+        if command == "train":
+            arguments = _as_meant(arguments)
         with stop_on_signals():
             return import_module(f"fednas.cli.{command}").main(arguments)
     except Stopped as stop:
@@ -43,6 +50,26 @@ def advice_for(error: Exception) -> str | None:
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{where}. Check the path, its permissions and the free space."
     return None
+
+
+def _as_meant(arguments: list[str]) -> list[str]:
+    """Hydra would answer a mistyped command, or argparse's habits, with its own grammar."""
+    first = arguments[0] if arguments else ""
+    if first == "help":
+        return ["--help"]
+    if first.isalpha() and arguments[1:2] != ["="]:
+        raise FedNASError(
+            f"There is no command {first!r}. Choose from {', '.join(SUBCOMMANDS)}, or train by "
+            "giving settings alone, as key=value. --help lists them."
+        )
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        if flag.startswith("--") and not any(known.startswith(flag) for known in HYDRA_FLAGS):
+            raise FedNASError(
+                f"There is no option {flag}. Write settings without dashes, as key=value. "
+                "--help lists them."
+            )
+    return arguments
 
 
 def _how_to_continue(command: str, arguments: Sequence[str]) -> str:

@@ -71,8 +71,10 @@ class Checkpoints:
                 log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
         if manifests:
             # The next save would delete them, though a backup may yet make them whole.
-            names = (f"{self.folder.name}-damaged-{number}" for number in count(1))
-            aside = next(path for path in map(self.folder.with_name, names) if not path.exists())
+            heap = self.folder.with_name("damaged")
+            heap.mkdir(exist_ok=True)
+            places = (heap / f"{self.folder.name}-{number}" for number in count(1))
+            aside = next(place for place in places if not place.exists())
             self.folder.rename(aside)
             log.warning("No round is whole, so this phase starts over. The rest is in %s.", aside)
         return None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,8 +26,8 @@ CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.GENOTYPE, "report.html")
 OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG)
-REPORT_FOLDERS = ("figures", "tables")
-OUR_FOLDERS = (CHECKPOINTS, EARLIER, *REPORT_FOLDERS)
+RESULT_FOLDERS = ("figures", "tables", "export")
+OUR_FOLDERS = (CHECKPOINTS, EARLIER, *RESULT_FOLDERS)
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / stored.RESULTS).is_file()
 
+    @property
+    def has_progress(self) -> bool:
+        """A run that failed in its first round has nothing to protect from mended settings."""
+        return any((self.path / name).exists() for name in (CHECKPOINTS, EARLIER, *FINDINGS))
+
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(self.path / CHECKPOINTS / name)
 
@@ -64,8 +70,9 @@ class RunFolder:
                 f"Another run is using {self.path}. Wait for it to end, or choose another out=."
             ) from None
         except OSError as error:
+            cause = "it is a file" if os.path.isfile(self.path) else error.strerror
             raise FedNASError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another out=."
+                f"Cannot write to {self.path}: {cause}. Choose another out=."
             ) from error
         try:
             yield
@@ -93,7 +100,7 @@ class RunFolder:
         self.refuse_another_run(identity, overwrite)
         if self.holds_a_run and overwrite:
             self._clear()
-        elif self.holds_a_run and (self.path / stored.CONFIG).exists():
+        elif self.has_progress:
             self._continue_as(identity)
             return
         record = {"content": identity.content, "environment": identity.environment}
@@ -102,8 +109,8 @@ class RunFolder:
 
     def identity(self) -> Identity:
         path = self.path / RECORD
-        if not any((self.path / name).exists() for name in (stored.CONFIG, CHECKPOINTS, *FINDINGS)):
-            return Identity({})  # stopped between its first two writes
+        if not self.has_progress:
+            return Identity({})
         try:
             record = json.loads(path.read_bytes())
             require_format(record["format"], stored.FORMAT, path)
@@ -139,15 +146,15 @@ class RunFolder:
             return
         folders = (self.path / EARLIER / str(number) for number in count(1))
         aside = next(folder for folder in folders if not (folder / stored.RESULTS).exists())
-        reports = [self.path / name for name in REPORT_FOLDERS if (self.path / name).is_dir()]
-        for folder in reports:
+        made = [self.path / name for name in RESULT_FOLDERS if (self.path / name).is_dir()]
+        for folder in made:
             shutil.copytree(folder, aside / folder.name, dirs_exist_ok=True)
         for name in reversed(OUR_FILES):  # results.json last: it marks the copy as whole
             if (self.path / name).exists():
                 write_bytes(aside / name, (self.path / name).read_bytes())
         for name in FINDINGS:
             (self.path / name).unlink(missing_ok=True)
-        for folder in reports:
+        for folder in made:
             shutil.rmtree(folder)
         log.info("The earlier result is kept in %s.", aside)
 

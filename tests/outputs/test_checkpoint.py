@@ -155,7 +155,7 @@ def test_with_no_whole_round_the_phase_starts_over_and_nothing_is_deleted(folder
     assert resumed.load() is None
     assert "starts over" in warnings[-1]
     state = train(resumed, 2)
-    assert names(folder.with_name("search-damaged-1")) == before
+    assert names(folder.parent / "damaged" / "search-1") == before
     assert described(Checkpoints(folder).load()) == described(state)
 
 

@@ -6,6 +6,7 @@ import yaml
 from fednas.errors import FedNASError
 from fednas.outputs.folder import RunFolder
 from fednas.outputs.identity import Identity, folder_name
+from fednas.outputs.stored import StoredRun
 from tests.runs import Crash, contents
 
 CONFIG = {
@@ -108,7 +109,7 @@ def test_overwrite_removes_our_files_and_no_others(folder):
     (folder.path / "notes.txt").write_text("mine")
     folder.claim(identity(lr=0.2), overwrite=True)
     assert sorted(contents(folder.path)) == ["config.yaml", "notes.txt", "run.json"]
-    assert folder.identity().setting("lr") == 0.2
+    assert StoredRun(folder.path).config["lr"] == 0.2
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -126,7 +127,7 @@ def test_a_damaged_record_is_refused_until_overwritten(folder, name):
     with pytest.raises(FedNASError, match=f"{name} is .*damaged.*overwrite=true"):
         folder.claim(identity(), overwrite=False)
     folder.claim(identity(), overwrite=True)
-    assert folder.identity().config == CONFIG
+    assert StoredRun(folder.path).config == CONFIG
 
 
 def test_a_result_without_its_settings_is_not_passed_off_as_another_runs(folder):
@@ -145,6 +146,7 @@ def test_a_run_that_died_between_its_first_two_writes_starts_again(tmp_path, mon
         with pytest.raises(Crash):
             RunFolder(tmp_path).claim(identity(), overwrite=False)
     RunFolder(tmp_path).claim(identity(data="other"), overwrite=False)
+    (tmp_path / "checkpoint").mkdir()
     assert RunFolder(tmp_path).identity().content == {"data": "other"}
 
 
