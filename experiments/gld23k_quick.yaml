@@ -6,6 +6,6 @@ defaults:
 
 dataset: { limit: 2700, image_size: 96 }
 model: { channels: 8, cells: 5 }
-rounds: 60
+rounds: 150
 alpha_lr: 0.003
-eval_every: 20
+eval_every: 30

@@ -2,6 +2,8 @@
 
 import filecmp
 import logging
+import re
+import unicodedata
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -66,7 +68,7 @@ class OwnImages(FileReader):
 
 def _warn_of_spellings(kind: str, names: Sequence[str]) -> None:
     distinct = np.array(sorted(set(names)), dtype=object)
-    folded = np.array(["".join(name.casefold().split()) for name in distinct], dtype=object)
+    folded = np.array([_plainly(name) for name in distinct], dtype=object)
     alike = (distinct[found] for found in positions_by_name(folded).values() if len(found) > 1)
     if lines := [" and ".join(map(repr, spellings)) for spellings in alike]:
         log.warning(
@@ -74,6 +76,11 @@ def _warn_of_spellings(kind: str, names: Sequence[str]) -> None:
             kind,
             listed(lines, "  "),
         )
+
+
+def _plainly(name: str) -> str:
+    """Without what typing and word processors vary: case, spaces, apostrophes and full stops."""
+    return re.sub(r"[\s'’]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _warn_of_copies(pixels: Pixels, entries: Sequence[Entry]) -> None:

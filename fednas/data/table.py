@@ -126,7 +126,7 @@ def _locator(base: Path) -> Callable[[str], Path]:
         try:
             for name in os.listdir(folder):
                 names.setdefault(plain(name), set()).add(name)
-        except OSError:
+        except (OSError, ValueError):
             pass  # its images will be listed as missing
         return names
 

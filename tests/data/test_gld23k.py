@@ -180,6 +180,17 @@ def test_the_forecast_needs_no_download_and_ends_with_one(host, reader, tmp_path
     assert reader(min_user_images=1).forecast()[:4] == (19, 3, 203, 5 * 140_000)
 
 
+def test_a_run_gives_its_estimates_before_its_first_request(host, tmp_path, capsys):
+    said = []
+    host.mishap = lambda path, start: said.append(capsys.readouterr().out) or 404
+    overrides = "dataset=gld23k mode=personalized baseline=fedavg model=cnn dataset.image_size=8"
+    overrides += " device=cpu executor=inline logger=none"
+    addresses = (f"dataset.{key}={url}" for key, url in host.addresses.items())
+    assert main([*overrides.split(), *addresses, f"out={tmp_path / 'run'}"]) == 1
+    for part in ("1.21 GB to download", "of disk", "Time", "Memory", "experiment=gld23k_quick"):
+        assert part in said[0]
+
+
 def test_another_mirror_is_the_same_run():
     mirror = ["dataset.images_url=a", "dataset.splits_url=b", "dataset.min_user_images=1"]
     before, after = (Identity(composed(["dataset=gld23k", *more])) for more in ([], mirror))

@@ -82,6 +82,15 @@ def test_other_column_names_are_offered_and_can_be_chosen(tmp_path, messages):
         table(tmp_path, content, columns=columns | {"client": "site"}).entries()
 
 
+def test_spellings_that_may_mean_one_name_draw_a_warning(tmp_path, messages):
+    write_images(tmp_path, *"abcd")
+    table(tmp_path, "path,label,client\na,ill,Ann's\nb,Ill.,Ann’s\nc,1.5,B+\nd,15,B-\n").read()
+    assert [said.partition("\n")[2] for said in messages] == [
+        "  'Ill.' and 'ill'",
+        "  \"Ann's\" and 'Ann’s'",
+    ]
+
+
 def test_another_code_page_is_a_setting(tmp_path, messages):
     content = "path,label\na.png,кот\n".encode("cp1251")
     assert table(tmp_path, content, encoding="cp1251").entries()[0].label == "кот"
