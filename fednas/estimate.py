@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from fednas.genotypes import random_genotype
 from fednas.plan import Plan, Stage
 
 FEWEST_IMAGES = 4
-ENOUGH_SECONDS = 0.2  # for one timing to stand out from the clock's noise
+ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 
 
 class Estimate(NamedTuple):
@@ -46,9 +46,10 @@ class Pace(NamedTuple):
             work(images)
             return time.perf_counter() - started
 
-        timed(FEWEST_IMAGES)  # builds the network and compiles its kernels
-        least, images = timed(FEWEST_IMAGES), max(fewest_timed, 2 * FEWEST_IMAGES)
-        while (seconds := timed(images)) < ENOUGH_SECONDS and images < most_timed:
+        # The first call also builds the network and compiles its kernels.
+        least = min(timed(FEWEST_IMAGES) for _ in range(3))
+        images, enough = max(fewest_timed, 2 * FEWEST_IMAGES), max(ENOUGH_SECONDS, 3 * least)
+        while (seconds := timed(images)) < enough and images < most_timed:
             images *= 4
         per_image = max(0, seconds - least) / (images - FEWEST_IMAGES)
         return cls(seconds - images * per_image, per_image)
@@ -94,7 +95,7 @@ class _Trial:
         blueprint = phase.blueprints[self.client.index]
         self.settings = blueprint.settings
         one_epoch = self.settings.model_copy(update={"local_epochs": 1})
-        self.inputs = {
+        self.inputs: dict[str, Any] = {
             "blueprint": replace(blueprint, settings=one_epoch),
             "pixels": phase.federation.images.pixels,
             "augmentation": phase.augmentation,

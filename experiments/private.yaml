@@ -1,0 +1,20 @@
+# Accuracy against ε on digits. Noise is shared among clients, so there are many, and small.
+defaults:
+  - override /partition: iid
+  - override /search: sampled
+  - override /privacy: dp
+
+partition: { clients: 100 }
+model: { channels: 8, cells: 1 }
+rounds: 3
+lr: 0.5
+eval_every: 10
+retrain: { rounds: 40, lr: 0.5 }
+privacy: { clip: 0.3 }
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      privacy.epsilon: 4,16,64
+      seed: 0,1,2
