@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from fednas.errors import FedNASError
+from fednas.outputs import wandb_client, wandb_report
 from fednas.outputs.console import console
 from fednas.outputs.report import PAGE, write_report
 from fednas.outputs.report.cautions import cautions
@@ -15,6 +16,7 @@ from fednas.outputs.report.comparison import Comparison, compare
 from fednas.outputs.report.finding import Found, find_runs
 from fednas.outputs.report.table import one_line
 from fednas.outputs.report.tables import comparison_table
+from fednas.outputs.wandb_tracker import only_a_warning
 
 DEFAULT_OUT = Path("report")  # for several folders
 WIDTH_IN_A_FILE = 1000
@@ -32,6 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--out", type=_path, help=f"where to write (default: DIR, or ./{DEFAULT_OUT} for several)"
     )
+    parser.add_argument("--wandb", action="store_true", help="also publish a W&B Report")
     given = parser.parse_intermixed_args(arguments)
     found = _found(given.folders)
     if not found.runs:
@@ -39,7 +42,10 @@ def main(arguments: Sequence[str]) -> int:
             f"No run has ended in {', '.join(map(str, given.folders))}. "
             "Give the out= folder of a run or a sweep."
         )
-    _report(found, given.out or (given.folders[0] if len(given.folders) == 1 else DEFAULT_OUT))
+    out = given.out or (given.folders[0] if len(given.folders) == 1 else DEFAULT_OUT)
+    comparisons = _report(found, out)
+    if given.wandb:
+        _publish(comparisons, found)
     return 0
 
 
@@ -49,7 +55,11 @@ def after_sweep(folder: Path, publish: bool) -> None:
     if not found.runs:
         log.warning("No run has ended in %s, so there is no report.", folder)
         return
-    _report(found, folder)
+    comparisons = _report(found, folder)
+    if publish and all(wandb_client.may_upload(run.config) for run in found.runs):
+        with only_a_warning("The W&B Report is not published"):
+            if wandb_client.logged_in():
+                _publish(comparisons, found)
 
 
 def _path(text: str) -> Path:
@@ -70,6 +80,10 @@ def _report(found: Found, out: Path) -> list[Comparison]:
     write_report(found.runs, out, found.left_out)
     console.print(f"\nReport: {out / PAGE}")
     return comparisons
+
+
+def _publish(comparisons: Sequence[Comparison], found: Found) -> None:
+    console.print(f"W&B Report: {wandb_report.publish(comparisons, found.left_out)}")
 
 
 def _print(comparison: Comparison) -> None:

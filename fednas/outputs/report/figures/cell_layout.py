@@ -95,4 +95,4 @@ def _untidiness(layout: Layout) -> float:
         one[0] == other[0] and (one[1] - other[1]) * (one[2] - other[2]) < 0
         for one, other in combinations(spans, 2)
     )
-    return 5 * crossings + sum((start - end) ** 2 for _, start, end in spans)
+    return 25 * crossings + sum((start - end) ** 2 for _, start, end in spans)

@@ -36,7 +36,7 @@ def drawing(trial: Trial) -> Chart | None:
     axes = figure.add_axes((0, 0, 1, 1))
     top = right = 0.0
     for kind, layout in layouts.items():
-        axes.text(MARGIN, top + TITLE / 2, CELL_TITLES[kind], weight="bold", va="center")
+        axes.text(MARGIN, top + TITLE / 2, CELL_TITLES[kind], fontsize=9, va="center")
         end, top = _draw_cell(axes, edges[kind], layout, top + TITLE)
         right = max(right, end)
     axes.set(xlim=(0, right + MARGIN), ylim=(top + MARGIN, 0))

@@ -1,8 +1,11 @@
 """What the clients hold, and how evenly the methods serve them."""
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
+from matplotlib.colors import ListedColormap, LogNorm, PowerNorm
+from matplotlib.image import AxesImage
+from matplotlib.ticker import LogLocator
 
 from fednas.outputs.report.comparison import Comparison
 from fednas.outputs.report.figures import style
@@ -11,6 +14,7 @@ from fednas.outputs.report.trial import Trial
 
 NAMED_CLIENTS, NAMED_CLASSES = 40, 36
 COUNTED_CLIENTS, COUNTED_CLASSES = 30, 14  # up to which a cell has room for its number
+PIXELS = 1000  # about, along a side of the heat map
 GOLDEN_RATIO = 0.6180339887
 
 
@@ -61,18 +65,24 @@ def heat_map(trial: Trial) -> Chart | None:
         caption += " Clients are sorted by their commonest class."
     figure = style.new_figure(style.PAGE, 0.9 + 0.16 * min(max(len(clients), 5), NAMED_CLIENTS))
     axes, totals = figure.subplots(1, 2, width_ratios=(6, 1))
-    # The square root keeps small counts visible beside large ones.
-    scale = PowerNorm(0.5, vmin=0, vmax=max(1, counts.max()))
-    image = axes.imshow(counts, cmap="Blues", norm=scale, aspect="auto", interpolation="none")
     if len(clients) <= COUNTED_CLIENTS and len(classes) <= COUNTED_CLASSES:
-        _write_counts(axes, counts)
+        _draw_with_numbers(axes, counts)
     else:
-        bar = figure.colorbar(image, ax=totals, label="Images of a class", aspect=40, fraction=0.2)
-        style.whole_numbers(bar.ax.yaxis)
+        figure.colorbar(
+            _draw_small_cells(axes, counts),
+            ax=totals,
+            label="Images of a class (white: none)",
+            ticks=LogLocator(subs=(1, 3)),
+            format="{x:g}",
+            aspect=40,
+            fraction=0.2,
+        ).minorticks_off()
     style.name_ticks(axes.yaxis, clients, NAMED_CLIENTS)
     labels = style.name_ticks(axes.xaxis, classes, NAMED_CLASSES)
     if (longest := max(map(len, labels))) * len(labels) > 70:
-        axes.tick_params("x", labelrotation=90)
+        slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+        for label in axes.get_xticklabels():
+            label.set(**slanted if len(labels) <= 20 else {"rotation": 90})
         figure.set_figheight(figure.get_figheight() + longest * style.CHARACTER)
     axes.set(xlabel=f"Class ({len(classes):,})", ylabel=f"Client ({len(clients):,})")
     axes.spines[:].set(visible=True, color=style.GREY)
@@ -80,7 +90,18 @@ def heat_map(trial: Trial) -> Chart | None:
     return Chart("partition", caption, figure)
 
 
-def _write_counts(axes: Axes, counts: np.ndarray) -> None:
+def _draw_small_cells(axes: Axes, counts: np.ndarray) -> AxesImage:
+    """A logarithmic scale that starts well above white, so that a single image shows."""
+    colours = ListedColormap(colormaps["Blues"](np.linspace(0.3, 1, 128)))
+    scale = LogNorm(1, max(2, counts.max()))
+    # With more rows than pixels, nearest neighbours would drop some.
+    blend = "antialiased" if max(counts.shape) > PIXELS else "none"
+    return axes.imshow(counts, cmap=colours, norm=scale, aspect="auto", interpolation=blend)
+
+
+def _draw_with_numbers(axes: Axes, counts: np.ndarray) -> None:
+    scale = PowerNorm(0.5, vmin=0, vmax=max(1, counts.max()))
+    axes.imshow(counts, cmap="Blues", norm=scale, aspect="auto", interpolation="none")
     for client, label in zip(*counts.nonzero(), strict=True):
         count = counts[client, label]
         colour = "white" if count > 0.4 * counts.max() else style.INK

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -38,10 +39,12 @@ OPERATION_COLOURS = dict(
     )
 )
 # For names in scripts that matplotlib's own font lacks.
-FALLBACK_FONTS = ("Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS", "Noto Sans CJK JP")
+FALLBACK_FONTS = ("Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS", "Droid Sans Fallback")
 RC: dict[str, Any] = {
     "text.parse_math": False,  # a $ in a name is a $
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "figure.constrained_layout.h_pad": 0.06,
+    "figure.constrained_layout.w_pad": 0.06,
     "font.size": 8,
     "axes.titlesize": 8,
     "xtick.labelsize": 7,
@@ -108,9 +111,12 @@ def add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]]) -> None:
     """Below the axes, in as many columns as fit. The figure grows by its height."""
     width = figure.get_figwidth()
     labels = [wrapped(label, int((width - 0.6) / CHARACTER)) for label, _ in entries]
-    longest = max(len(line) for label in labels for line in label.split("\n"))
-    most = max(1, int(width / (longest * CHARACTER + 0.45)))
-    rows = -(-len(labels) // most)
+    widths = np.array([max(map(len, label.split("\n"))) for label in labels]) * CHARACTER + 0.35
+
+    def fits(columns: int) -> bool:
+        return sum(column.max() for column in np.array_split(widths, columns)) <= width
+
+    rows = -(-len(labels) // max(filter(fits, range(1, len(labels) + 1)), default=1))
     legend = figure.legend(
         [handle for _, handle in entries],
         labels,

@@ -1,5 +1,6 @@
 """Accuracy against a setting that was swept: the learning rate, or the privacy budget."""
 
+from collections import Counter
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -16,6 +17,7 @@ from fednas.outputs.report.method import Method
 from fednas.outputs.report.trial import RATES
 
 MOST_TICKS = 7
+CROSS = 0.05  # of the height of the axes
 BUDGET = ("privacy.noise", "privacy.epsilon")
 
 
@@ -32,7 +34,7 @@ def by_rate(comparison: Comparison) -> Chart | None:
     figure = style.new_figure(style.COLUMN * len(keys), 2.4)
     panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))
     entries: dict[str, Artist] = {}
-    failures = dict[tuple[str, float], int]()
+    failures: Counter[tuple[str, float]] = Counter()
     for row, method, key, best, line in sweeps:
         axes, look = panels[key], style.look(row)
         scores = {rate: method.tuning_scores(rates) for rate, rates in line.items()}
@@ -40,17 +42,21 @@ def by_rate(comparison: Comparison) -> Chart | None:
         (entries[method.label],) = axes.plot(list(means), list(means.values()), **look)
         axes.plot(best, means[best], "o", markersize=8, fillstyle="none", color=look["color"])
         for rate in (rate for rate, its in scores.items() if len(its) < len(method.tuning_seeds)):
-            failures[key, rate] = stacked = failures.get((key, rate), 0) + 1
-            place = axes.get_xaxis_transform()
-            axes.plot(rate, 0.05 * stacked, "x", markersize=5, color=look["color"], transform=place)
+            failures[key, rate] += 1
+            height, place = CROSS * failures[key, rate], axes.get_xaxis_transform()
+            axes.plot(rate, height, "x", markersize=5, color=look["color"], transform=place)
+    if failures:
+        entries["diverged"] = Line2D([], [], color=style.INK, marker="x", markersize=5, ls="")
     balanced = all(method.first.criterion != "val_accuracy" for _, method, *_ in sweeps)
     for key, axes in panels.items():
         _log_axis(axes, (rate for *_, swept, _, line in sweeps if swept == key for rate in line))
+        low, high = axes.get_ylim()  # the crosses get room below the lines
+        axes.set_ylim(low - 1.5 * CROSS * max(failures.values(), default=0) * (high - low), high)
         axes.set(xlabel=key, ylabel=f"Validation accuracy{', balanced' if balanced else ''} (%)")
     style.add_legend(figure, list(entries.items()))
     caption = (
         "Validation score by learning rate, on the seeds that all of a method's rates share. "
-        f"A ring marks the choice{', and a cross a rate that diverged' if failures else ''}."
+        "A ring marks the choice."
     )
     return Chart("accuracy-by-lr", caption, figure)
 
@@ -62,19 +68,23 @@ def by_epsilon(comparison: Comparison) -> Chart | None:
     figure = style.new_figure(style.COLUMN, 2.4)
     axes = figure.subplots()
     entries: list[tuple[str, Artist]] = []
+    plain = {
+        naming.name(method.first): method
+        for method in reversed(comparison.scored)
+        if not method.mean("epsilon")
+    }
     for label, family in families.items():
         epsilons = sorted(family)
-        look = style.look(comparison.methods.index(family[epsilons[-1]]))
+        counterpart = plain.pop(naming.name(family[epsilons[-1]].first), None)
+        look = style.look(comparison.methods.index(counterpart or family[epsilons[-1]]))
         means = [100 * (family[each].mean("test_accuracy") or 0) for each in epsilons]
         errors = [100 * (family[each].deviation("test_accuracy") or 0) for each in epsilons]
         axes.errorbar(epsilons, means, errors, elinewidth=0.7, **look)
         entries.append((label, Line2D([], [], **look)))
-    names = {naming.name(each.first) for family in families.values() for each in family.values()}
-    for row, method in enumerate(comparison.methods):
-        accuracy = method.mean("test_accuracy")
-        if accuracy and not method.mean("epsilon") and naming.name(method.first) in names:
-            level = axes.axhline(100 * accuracy, color=style.look(row)["color"], linestyle=":")
-            entries.append((f"{method.label}, no privacy", level))
+        if counterpart:
+            accuracy = 100 * (counterpart.mean("test_accuracy") or 0)
+            level = axes.axhline(accuracy, color=look["color"], linestyle=":")
+            entries.append((f"{counterpart.label}, no privacy", level))
     _log_axis(axes, (epsilon for family in families.values() for epsilon in family))
     axes.set(xlabel="ε", ylabel="Test accuracy (%)")
     style.add_legend(figure, entries)
