@@ -6,7 +6,7 @@ defaults:
   - search: dense
   - privacy: none
   - executor: auto
-  - logger: none
+  - logger: wandb
   - mode: global
   - dataset: digits
   - baseline: fednas

@@ -63,11 +63,19 @@ class WandbLogger(Logger):
             return None
         link = self._link(folder, config)
         with only_a_warning("W&B cannot go online, so it logs offline"):
-            if wandb_client.may_upload(config) and wandb_client.logged_in():
-                return self._init(folder, config, link, "online")
-        if self.mode == "online":
-            log.warning("logger.mode=online needs `wandb login`, no WANDB_MODE, and the service.")
+            if self._goes_online(config):
+                # A start that fails leaves its id unusable in this process.
+                online, link = link, replace(link, id=_new_id())
+                return self._init(folder, config, online, "online")
         return self._init(folder, config, link, "offline")
+
+    def _goes_online(self, config: Mapping[str, Any]) -> bool:
+        if wandb_client.may_upload(config) and wandb_client.logged_in():
+            wandb_client.client().Api(timeout=self.timeout)  # raises unless the key is accepted
+            return True
+        if self.mode == "online":
+            log.warning("W&B stays offline. Run `wandb login`, and leave WANDB_MODE unset.")
+        return False
 
     def _link(self, folder: Path, config: Mapping[str, Any]) -> Link:
         """The earlier link, if this run continues where that one stopped."""
@@ -75,8 +83,8 @@ class WandbLogger(Logger):
         project = wandb_client.chosen_project(config["logger"])
         earlier = Link.read(folder)
         if earlier and earlier.rounds == rounds and (folder / CHECKPOINTS).exists():
-            return replace(earlier, project=project, entity=self.entity)
-        return Link(secrets.token_hex(6), project, self.entity, rounds)
+            return replace(earlier, project=project, entity=self.entity or earlier.entity)
+        return Link(_new_id(), project, self.entity, rounds)
 
     def _init(self, folder: Path, config: Mapping[str, Any], link: Link, mode: str) -> Any:
         wandb = wandb_client.client()
@@ -99,6 +107,10 @@ class WandbLogger(Logger):
         )
         replace(link, entity=run.entity or None).write(folder)
         return run
+
+
+def _new_id() -> str:
+    return secrets.token_hex(6)
 
 
 def _how_to_sync(run: Any) -> str:
