@@ -49,7 +49,7 @@ class WandbLogger(Logger):
             return
         exit_code = 1
         try:
-            tracker = WandbTracker(run, folder)
+            tracker = WandbTracker(run, folder, config["mode"]["name"])
             yield tracker
             exit_code = int(tracker.diverged)
         finally:

@@ -15,7 +15,7 @@ from fednas.outputs.logger import Tracker
 from fednas.outputs.report.trial import Trial
 from fednas.outputs.stored import StoredRun
 
-# The tested phase's scores once more, under one name, so that all methods share a panel.
+# The last phase's scores once more, under one name, so that all methods share a panel.
 TESTED = "tested"
 TESTED_SCORES = ("round", "val_accuracy", "test_accuracy")
 
@@ -31,8 +31,8 @@ def only_a_warning(what: str) -> Iterator[None]:
 
 
 class WandbTracker(Tracker):
-    def __init__(self, run: Any, folder: Path) -> None:
-        self.run, self.folder = run, folder
+    def __init__(self, run: Any, folder: Path, mode: str) -> None:
+        self.run, self.folder, self.mode = run, folder, mode
         self.sent: dict[str, int] = {}  # the last round, by phase
         self.failed = self.diverged = False
 
@@ -41,28 +41,31 @@ class WandbTracker(Tracker):
             return
         self.failed = True  # unless the block gets to its end
         with only_a_warning("W&B gets no more rounds, though metrics.csv does"):
-            if phase not in self.sent:
-                self._catch_up(phase)
+            self._catch_up()
             self._send(phase, row)
             self.failed = False
 
-    def _catch_up(self, phase: str) -> None:
-        """Send the rounds before a break. Only the service knows of them; offline starts empty."""
-        for name in (phase, TESTED):
-            self.run.define_metric(f"{name}/round", hidden=True)
-            self.run.define_metric(f"{name}/*", step_metric=f"{name}/round")
-        self.sent[phase] = self.run.summary.get(f"{phase}/round", 0) if self.run.resumed else 0
-        for row in StoredRun(self.folder).metrics:
-            if row["phase"] == phase:
-                self._send(phase, row)
+    def _catch_up(self) -> None:
+        """Send the rounds before a break, unless the service has them. Offline starts empty."""
+        if not self.sent:
+            self._define_axis(TESTED)
+            for row in StoredRun(self.folder).metrics:
+                self._send(row["phase"], row)
+
+    def _define_axis(self, prefix: str) -> None:
+        self.run.define_metric(f"{prefix}/round", hidden=True)
+        self.run.define_metric(f"{prefix}/*", step_metric=f"{prefix}/round")
 
     def _send(self, phase: str, row: Mapping[str, Any]) -> None:
+        if phase not in self.sent:
+            self._define_axis(phase)
+            self.sent[phase] = self.run.summary.get(f"{phase}/round", 0) if self.run.resumed else 0
         if row["round"] <= self.sent[phase]:
             return
         values = {f"{phase}/{name}": value for name, value in _numbers(row).items()}
         if left_out := row.get("left_out"):
             values[f"{phase}/left_out"] = len(json.loads(left_out))
-        if "test_accuracy" in row:
+        if "test_accuracy" in row and (phase != "search" or self.mode == "personalized"):
             values |= {f"{TESTED}/{name}": row[name] for name in TESTED_SCORES}
         self.run.log(values)
         self.sent[phase] = row["round"]
@@ -71,6 +74,7 @@ class WandbTracker(Tracker):
         results = run.results
         self.diverged = results["status"] == "diverged"
         with only_a_warning("W&B did not get all of the result"):
+            self._catch_up()
             words = {name: results[name] for name in ("status", "model", "state_sha256")}
             self.run.summary.update(_numbers(results) | words)
             self.run.log({"clients": _clients_table(results["clients"])})

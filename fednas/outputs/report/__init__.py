@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fednas.outputs.report.comparison import compare
-from fednas.outputs.report.install import PAGE, install
+from fednas.outputs.report.install import PAGE, put_in_place
 from fednas.outputs.stored import StoredRun
 
 __all__ = ["PAGE", "ensure_report", "write_report"]
@@ -20,7 +20,7 @@ def write_report(runs: Sequence[StoredRun], out: Path, left_out: Sequence[str] =
 
     with TemporaryDirectory(prefix="fednas-report-") as draft:
         write_page(compare(runs), left_out, Path(draft))
-        install(Path(draft), Path(out))
+        put_in_place(Path(draft), Path(out))
 
 
 def ensure_report(run: StoredRun) -> None:

@@ -58,7 +58,7 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
     for comparison in comparisons:
         naming.label_and_sort(comparison.methods)
     comparisons.sort(key=lambda each: (naming.setting(each.first), each.first.run.folder))
-    titles = naming.titles([each.example for each in comparisons])
+    titles = naming.titles([each.trials for each in comparisons])
     return [Comparison(each.methods, t) for each, t in zip(comparisons, titles, strict=True)]
 
 

@@ -10,7 +10,7 @@ from fednas.outputs import stored
 from fednas.outputs.report.trial import Trial
 from fednas.outputs.stored import StoredRun
 
-STARTED = "run.json"  # a run's first file
+STARTED = {"run.json", stored.CONFIG}  # a run's first files
 
 
 @dataclass
@@ -44,7 +44,7 @@ def _run_folders(top: Path, seen: set[Path]) -> Iterator[Path]:
         folder = Path(name)
         repeated = folder.resolve() in seen
         seen.add(folder.resolve())
-        is_run = STARTED in files or stored.RESULTS in files
+        is_run = STARTED.issubset(files) or stored.RESULTS in files
         if is_run and not repeated:
             yield folder
         below[:] = [] if is_run or repeated else sorted(b for b in below if not b.startswith("."))

@@ -14,7 +14,7 @@ FIGURES = "figures"
 RECORD = ".report.json"  # the checksums of what reports wrote here
 
 
-def install(draft: Path, out: Path) -> None:
+def put_in_place(draft: Path, out: Path) -> None:
     new = {name: _checksum(draft / name) for name in _names(draft)}
     present = {name: _checksum(out / name) for name in _names(out)}
     ours = _recorded(out) | set(new.items())

@@ -1,5 +1,6 @@
 """Labels that tell rows and tables apart, and no more than that takes."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
@@ -48,6 +49,10 @@ def _details(trial: Trial) -> Iterator[str]:
         yield f"{settings['search.name']} search"
     if trial.searches and settings["alpha_lr"] == 0:
         yield "α frozen"
+    if settings.get("privacy.local_alpha"):
+        yield "α kept on clients"
+    if settings["genotype"] and settings["mode.name"] == "transfer":
+        yield f"from {_genotype_name(trial)}"
     if settings.get("baseline.hessian_free"):
         yield "Hessian-free"
 
@@ -90,17 +95,17 @@ def setting(trial: Trial) -> str:
     )
 
 
-def titles(examples: Sequence[Trial]) -> list[str]:
-    def facts(trial: Trial) -> dict[str, Any]:
-        groups = ("dataset.", "partition.")
-        shown = {k: v for k, v in trial.method_settings.items() if k.startswith(groups)}
-        return shown | {
-            "data": trial.results["data_sha256"][:8],
-            "seed": trial.seed,
-            "splits": trial.results["splits_sha256"][:8],
+def titles(tables: Sequence[Sequence[Trial]]) -> list[str]:
+    def facts(trials: Sequence[Trial]) -> dict[str, Any]:
+        settings, groups = trials[0].method_settings, ("dataset.", "partition.")
+        splits = sorted({trial.results["splits_sha256"] for trial in trials})
+        return {key: value for key, value in settings.items() if key.startswith(groups)} | {
+            "data": trials[0].results["data_sha256"][:8],
+            "seeds": sorted({trial.seed for trial in trials}),
+            "splits": hashlib.sha256("".join(splits).encode()).hexdigest()[:8],
         }
 
-    return told_apart([setting(each) for each in examples], [facts(each) for each in examples])
+    return told_apart([setting(each[0]) for each in tables], [facts(each) for each in tables])
 
 
 def told_apart(names: Sequence[str], facts: Sequence[Mapping[str, Any]]) -> list[str]:

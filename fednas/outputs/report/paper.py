@@ -42,7 +42,7 @@ DEPARTURES = (
     "search.max_macs",
     "search.max_identities",
     "search.warmup_rounds",
-    "search.local_alpha",
+    "privacy.local_alpha",
 )
 
 

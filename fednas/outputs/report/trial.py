@@ -1,6 +1,5 @@
 """One stored run, as a comparison sees it: a method, at a learning rate, on a seed."""
 
-import csv
 import hashlib
 import json
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 
 from fednas.errors import FedNASError
 from fednas.outputs import stored
-from fednas.outputs.identity import computed_settings
+from fednas.outputs.identity import BY_CONTENT, computed_settings
 from fednas.outputs.stored import StoredRun
 
 RATES = ("lr", "retrain.lr")
@@ -25,7 +24,6 @@ NEEDED_RESULTS = (
     *("model", "parameters", "macs", "seconds", "bytes_up", "bytes_down", "genotype"),
     *("selected_by", "data_sha256", "splits_sha256"),
 )
-UNREADABLE = (OSError, ValueError, IndexError, csv.Error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +101,7 @@ class Trial:
     @cached_property
     def method_settings(self) -> dict[str, Any]:
         """What the runs of one method share. Files count by their content, wherever they lie."""
-        apart = ("seed", "dataset.root", "genotype", *RATES)
+        apart = ("seed", *RATES, *BY_CONTENT)
         settings = {key: value for key, value in self.settings.items() if key not in apart}
         if self.settings["genotype"]:
             given = self.results["genotype"] or self.client_genotypes
@@ -120,13 +118,18 @@ class Trial:
         """Empty if the file is lost: the tables can do without it."""
         try:
             return [row for row in self.run.metrics if {"phase", "round"} <= row.keys()]
-        except UNREADABLE:
+        except FedNASError:
             return []
+
+    def rows(self, final: bool) -> list[dict[str, Any]]:
+        """Those of the phase that made the scored model, or those of the search before it."""
+        earlier = "search" if self.retrains else None
+        return [row for row in self.metrics if (row["phase"] != earlier) == final]
 
     @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray] | None:
         try:
             clients, classes, counts = self.run.partition
-        except UNREADABLE:
+        except FedNASError:
             return None
         return self.run.partition if counts.shape == (len(clients), len(classes)) else None

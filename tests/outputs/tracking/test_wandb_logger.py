@@ -55,12 +55,12 @@ def history(records):
     return [record["item"] for record in records["history"]]
 
 
-def stop_after(monkeypatch, round):
+def stop_after(monkeypatch, *place):
     log_round = WandbTracker.log_round
 
     def stopping(tracker, phase, row):
         log_round(tracker, phase, row)
-        if row["round"] == round:
+        if (phase, row["round"]) == place:
             monkeypatch.setattr(WandbTracker, "log_round", log_round)
             raise Stopped(2)
 
@@ -108,20 +108,23 @@ def test_without_a_login_the_whole_run_is_kept_offline(run, service, messages, m
 
 
 def test_offline_a_resumed_run_keeps_its_id_and_has_every_round(run, tmp_path, monkeypatch):
-    stop_after(monkeypatch, round=2)
+    overrides = "logger=wandb", "mode=transfer", "rounds=1", "retrain.rounds=3", "dataset.limit=60"
+    overrides += ("partition=iid",)
+    stop_after(monkeypatch, "retrain", 1)
     with pytest.raises(Stopped):
-        run(*FEDAVG, "rounds=4")
+        run(*overrides)
     first = Link.read(tmp_path / "run").id
-    ended = run(*FEDAVG, "rounds=4")
-    records = read_back(offline_files(ended.folder)[-1])
+    records = read_back(offline_files(run(*overrides).folder)[-1])
     assert records["run"][0]["run_id"] == first
-    assert column(history(records), "train/round") == [1, 2, 3, 4]
+    assert column(history(records), "search/round") == [1]
+    assert column(history(records), "retrain/round") == [1, 2, 3]
+    assert column(history(records), "tested/round") == [1, 2, 3]
 
 
 def test_online_a_resumed_run_continues_and_sends_each_round_once(
     run, service, logged_in, monkeypatch
 ):
-    stop_after(monkeypatch, round=2)
+    stop_after(monkeypatch, "train", 2)
     with pytest.raises(Stopped):
         run(*FEDAVG, "rounds=4")
     ended = run(*FEDAVG, "rounds=4")

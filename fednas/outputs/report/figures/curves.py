@@ -1,7 +1,8 @@
 """Accuracy as training goes on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -27,9 +28,9 @@ def by_round(comparison: Comparison) -> Chart | None:
     }
     if not any(_curves(method, panels["Test"]) for method in comparison.methods):
         return None
-    searching = partial(_by_round, score="val_accuracy", tested=False)
+    searching = partial(_by_round, score="val_accuracy", final=False)
     if any(_curves(method, searching) for method in comparison.methods):
-        panels = {"Validation, in the search before": searching} | panels
+        panels = {"Validation, during the search": searching} | panels
     figure = style.new_figure(style.PAGE, 2.4)
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (title, curve_of) in zip(all_axes, panels.items(), strict=True):
@@ -71,22 +72,21 @@ def by_bytes(comparison: Comparison) -> Chart | None:
     return Chart("accuracy-by-bytes", caption, figure)
 
 
-def _by_round(trial: Trial, score: str, tested: bool = True) -> Curve:
-    """A search that a retraining follows is never tested."""
-    return {
-        row["round"]: (row["round"], row[score])
-        for row in trial.metrics
-        if score in row and ("test_accuracy" in row) == tested
-    }
+def _by_round(trial: Trial, score: str, final: bool = True) -> Curve:
+    return {row["round"]: (row["round"], row[score]) for row in trial.rows(final) if score in row}
 
 
 def _by_bytes(trial: Trial) -> Curve:
-    curve, sent = {}, 0
-    for row in trial.metrics:
-        sent += row.get("bytes_up", 0) + row.get("bytes_down", 0)
+    curve, sent = {}, sum(map(_sent, trial.rows(final=False)))
+    for row in trial.rows(final=True):
+        sent += _sent(row)
         if "test_accuracy" in row and sent:
             curve[row["round"]] = (float(sent), row["test_accuracy"])
     return curve
+
+
+def _sent(row: Mapping[str, Any]) -> int:
+    return row.get("bytes_up", 0) + row.get("bytes_down", 0)
 
 
 def _curves(method: Method, curve_of: Callable[[Trial], Curve]) -> list[Curve]:
