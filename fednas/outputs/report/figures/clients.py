@@ -105,8 +105,8 @@ def _draw_with_numbers(axes: Axes, counts: np.ndarray) -> None:
     for client, label in zip(*counts.nonzero(), strict=True):
         count = counts[client, label]
         colour = "white" if count > 0.4 * counts.max() else style.INK
-        place = {"ha": "center", "va": "center_baseline", "in_layout": False}
-        axes.text(label, client, str(count), color=colour, fontsize=6.5, **place)
+        text = axes.text(label, client, str(count), color=colour, fontsize=6.5)
+        text.set(ha="center", va="center_baseline", in_layout=False)
 
 
 def _draw_totals(axes: Axes, totals: np.ndarray) -> None:

@@ -57,7 +57,7 @@ def by_bytes(comparison: Comparison) -> Chart | None:
         _draw(axes, curves[row], row)
         if method.mean("bytes_up") == 0:
             accuracy = method.mean("test_accuracy") or 0
-            axes.axhline(100 * accuracy, **style.look(row) | {"marker": ""})
+            axes.axhline(100 * accuracy, **style.look(row)).set_marker("")
             caption += f" {method.label} sends nothing: its level is its result."
     sent = [x for its in curves for curve in its for x, _ in curve.values()]
     if max(sent) > 30 * min(sent):

@@ -86,7 +86,7 @@ def paper_style() -> Iterator[None]:
     installed = set(fontManager.get_font_names())
     family = ["DejaVu Sans", *(font for font in FALLBACK_FONTS if font in installed)]
     logging.getLogger("fontTools").setLevel(logging.ERROR)
-    styles = ["default", RC | {"font.family": family}]
+    styles: list[Any] = ["default", RC | {"font.family": family}]
     with matplotlib.style.context(styles), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         yield
