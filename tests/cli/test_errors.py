@@ -46,7 +46,7 @@ def tiny(*overrides):
         ("--rounds=3", "no option --rounds. Write settings without dashes"),
     ],
 )
-def test_bad_settings_are_explained_in_one_line(fednas, overrides, message):
+def test_bad_settings_are_explained_and_leave_no_files(fednas, overrides, message):
     code, _, errors = fednas(*tiny(*overrides.split()))
     assert code == 1
     assert message in errors.splitlines()[-1]

@@ -43,7 +43,7 @@ def folder(tmp_path):
         {},
         {"executor": {"name": "processes", "workers": 2}},
         {"logger": {"name": "wandb"}, "out": "elsewhere", "report": False},
-        {"dataset": {"name": "folder", "root": "moved"}},
+        {"dataset": {"name": "folder", "root": "moved", "images_url": "mirror"}},
         {"new_key": 1, "defaulted": ["new_key"]},
     ],
 )
