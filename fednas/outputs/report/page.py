@@ -18,7 +18,7 @@ from fednas.outputs.report.figures.style import paper_style
 from fednas.outputs.report.install import FIGURES, PAGE, TABLES
 from fednas.outputs.report.tables import comparison_table, further_tables
 
-SCREEN_DPI = 125  # somewhat above print size
+SCREEN_DPI = 112  # a wide figure and a narrow one then share a line
 
 
 def write_page(comparisons: Sequence[Comparison], left_out: Sequence[str], folder: Path) -> None:

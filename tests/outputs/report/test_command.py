@@ -169,6 +169,12 @@ def test_a_run_outlives_a_failed_report_and_gets_one_when_run_again(run, monkeyp
     assert f"{100 * ended.results['test_accuracy']:.2f}" in Page(ended.folder / "report.html").texts
 
 
+def test_a_run_that_diverged_has_a_report_that_says_so(run):
+    ended = run("baseline=fedavg", "mode=personalized", "lr=1e30", "clip=null", "report=true")
+    assert ended.results["status"] == "diverged"
+    assert "diverged" in Page(ended.folder / "report.html").texts
+
+
 def test_an_extended_run_gets_a_new_report(run, no_figures):
     run("baseline=fedavg", "report=true")
     folder = run("baseline=fedavg", "report=true", "rounds=3").folder

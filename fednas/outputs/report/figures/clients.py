@@ -95,13 +95,13 @@ def _draw_small_cells(axes: Axes, counts: np.ndarray) -> AxesImage:
     colours = ListedColormap(colormaps["Blues"](np.linspace(0.3, 1, 128)))
     scale = LogNorm(1, max(2, counts.max()))
     # With more rows than pixels, nearest neighbours would drop some.
-    blend = "antialiased" if max(counts.shape) > PIXELS else "none"
+    blend = "antialiased" if max(counts.shape) > PIXELS else "nearest"
     return axes.imshow(counts, cmap=colours, norm=scale, aspect="auto", interpolation=blend)
 
 
 def _draw_with_numbers(axes: Axes, counts: np.ndarray) -> None:
     scale = PowerNorm(0.5, vmin=0, vmax=max(1, counts.max()))
-    axes.imshow(counts, cmap="Blues", norm=scale, aspect="auto", interpolation="none")
+    axes.imshow(counts, cmap="Blues", norm=scale, aspect="auto", interpolation="nearest")
     for client, label in zip(*counts.nonzero(), strict=True):
         count = counts[client, label]
         colour = "white" if count > 0.4 * counts.max() else style.INK

@@ -56,7 +56,7 @@ def choices(trial: Trial) -> Chart | None:
     all_axes = figure.subplots(1, 2, sharey=True)
     colours = ListedColormap(["white", *list(style.OPERATION_COLOURS.values())[1:]])
     for at, (axes, kind) in enumerate(zip(all_axes, CELL_KINDS, strict=True)):
-        axes.imshow(colours(chosen[:, at]), aspect="auto", interpolation="none")
+        axes.imshow(colours(chosen[:, at]), aspect="auto", interpolation="nearest")
         axes.set_xticks(range(len(EDGES)), [f"{a}→{b}" for a, b in EDGES], rotation=90)
         axes.set(title=CELL_TITLES[kind], xlabel="Edge (0 and 1 are the inputs)")
         axes.spines[:].set(visible=True, color=style.GREY)
