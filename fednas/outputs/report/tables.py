@@ -81,8 +81,8 @@ def _phases(trial: Trial, name: str, values: Sequence[float]) -> dict[str, Any]:
 def _legend(comparison: Comparison, header: Sequence[str]) -> Iterator[str]:
     over = "the mean over clients" if comparison.first.personalized else "the share of test images"
     yield f"Accuracy is {over}, in percent, at the round and lr chosen on validation."
-    if last := [m.label for m in comparison.methods if m.first.results["selected_by"] == "last"]:
-        whose = "" if len(last) == len(comparison.methods) else f" for {'; '.join(last)}"
+    if last := [m.label for m in comparison.scored if m.scored[0].results["selected_by"] == "last"]:
+        whose = "" if len(last) == len(comparison.scored) else f" for {'; '.join(last)}"
         yield f"No round was chosen{whose}: the last one counts."
     if any(len(method.scored) > 1 for method in comparison.methods):
         yield "± is the sample standard deviation over seeds."

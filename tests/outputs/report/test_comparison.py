@@ -31,6 +31,7 @@ def study(tmp_path):
         add=add,
         rows=rows,
         labels=lambda: [[method.label for method in each.methods] for each in compare(runs)],
+        legend=lambda: comparison_table(only()).legend,
         titles=lambda: [each.title for each in compare(runs)],
         cautions=lambda: "\n".join(cautions(only())),
     )
@@ -111,6 +112,13 @@ def test_a_method_that_only_diverged_keeps_its_row(study):
     study.add("fedavg")
     study.add("maml", val=None)
     assert [row["Test accuracy"] for row in study.rows()] == ["50.00", "diverged"]
+
+
+def test_the_legend_names_the_rows_whose_round_was_not_chosen(study):
+    study.add("fedavg")
+    study.add("ditto", select="last")
+    study.add("maml", val=None, select="last")
+    assert "No round was chosen for Ditto: " in study.legend()
 
 
 def test_a_mean_without_a_diverged_seed_says_so(study):
