@@ -22,6 +22,7 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
+from fednas.experiment import thread_count
 from fednas.outputs.checkpoint import Checkpoints
 from tests import support
 
@@ -150,9 +151,9 @@ def test_a_call_inside_another_hydra_app_leaves_no_trace(tmp_path, monkeypatch):
     ConfigStore.instance().repo.pop("recipe", None)
     ConfigStore.instance().store("global", {"lr": 9}, group="recipe/digits", package="_global_")
     (tmp_path / "theirs.yaml").write_text("answer: ${by:}")
-    with initialize_config_dir(str(tmp_path), version_base="1.2"), torch.no_grad():
+    with initialize_config_dir(str(tmp_path), version_base="1.2"), torch.no_grad(), thread_count(2):
         before = process_state()
-        run = fednas.run(*TINY, threads=2, out=tmp_path / "run")
+        run = fednas.run(*TINY, out=tmp_path / "run")
         fednas.load_model(run).export(tmp_path / "export")
         with pytest.raises(fednas.FedNASError):
             fednas.run("no_such_key=1")
