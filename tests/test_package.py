@@ -45,7 +45,7 @@ def clone(tmp_path_factory):
             shutil.copytree(path, clone / path.name, ignore=shutil.ignore_patterns("__pycache__"))
         elif path.is_file() and path.name != ".git":
             shutil.copy(path, clone)
-    added = ("experiments/own.yaml", "multirun/private.csv", "fednas/__pycache__/old.pyc")
+    added = ("experiments/own.yaml", "multirun/patients.csv", "fednas/__pycache__/old.pyc")
     for name in (*added, *NOT_SHIPPED):
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
         (clone / name).write_text(PRESET)
@@ -57,7 +57,7 @@ def test_the_wheel_holds_code_templates_and_presets_and_no_results(clone):
     expected = {
         f"{place}/{path.relative_to(clone / folder).as_posix()}"
         for folder, place in SHIPPED.items()
-        for path in (clone / folder).glob("*.yaml" if folder == "experiments" else "**/*")
+        for path in (clone / folder).glob("*" if folder == "experiments" else "**/*")
         if path.is_file() and path.suffix != ".pyc"
     }
     assert {"fednas/conf/config.yaml", "fednas/experiments/own.yaml"} <= expected
@@ -78,7 +78,7 @@ def test_the_wheel_requires_what_requirements_txt_lists(clone):
 
 def test_the_sdist_builds_the_same_wheel_and_holds_no_stray_files(clone, tmp_path):
     with tarfile.open(next(clone.parent.glob("direct/*.tar.gz"))) as sdist:
-        assert not [name for name in sdist.getnames() if "private" in name or "recorded" in name]
+        assert not [name for name in sdist.getnames() if "patients" in name or "recorded" in name]
         sdist.extractall(tmp_path, filter="data")
     build(next(tmp_path.iterdir()), tmp_path / "again", "--wheel")
     assert contents(tmp_path / "again") == contents(clone.parent / "direct")

@@ -24,17 +24,24 @@ def main(arguments: Sequence[str]) -> int:
     parser = model_parser("predict", "Classify images. Prints file, class and probability.")
     parser.add_argument("images", metavar="IMAGE", nargs="+", help="a file, folder or pattern")
     parser.add_argument("--top", metavar="K", type=int, default=1, help="print the K likeliest")
+    parser.add_argument("--threads", metavar="N", type=int, default=1, help="CPU threads to use")
     options = parser.parse_intermixed_args(arguments)
-    if options.top < 1:
-        raise FedNASError(f"--top {options.top} would print no class. Give 1 or more.")
+    if min(options.top, options.threads) < 1:
+        raise FedNASError("--top and --threads count from 1. Give 1 or more.")
     paths = [path for given in options.images for path in _files(given)]
     with redirect_stdout(sys.stderr):  # the output is for predictions alone
         model = chosen_model(options)
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(options.threads)  # on a busy machine, more than are free is far slower
     try:
         return 0 if _print_predictions(model, paths, options.top) == len(paths) else 1
     except BrokenPipeError:  # as after `| head`; Python would trip on the pipe again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _print_predictions(model: "Classifier", paths: list[Path], top: int) -> int:

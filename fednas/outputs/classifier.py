@@ -14,7 +14,8 @@ from fednas.data.arrays import as_pixels
 from fednas.data.augment import Augmentation
 from fednas.data.decode import read_image, resized
 from fednas.errors import FedNASError
-from fednas.models.levels import portable
+from fednas.models.levels import forced
+from fednas.models.termwise import Termwise
 from fednas.outputs.card import Card
 from fednas.tensors import Layout, Port, Tensors
 
@@ -44,7 +45,8 @@ class Classifier:
     def probabilities(self, images: Any) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
         device = next(self.network.parameters()).device
-        with torch.no_grad(), portable():  # a few images are not worth compiling kernels for
+        # As in the ONNX file. A few images are not worth compiling kernels for.
+        with torch.no_grad(), forced(Termwise):
             logits = [self.network(batch.to(device)).cpu() for batch in self._batches(images)]
         return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from fednas.errors import FedNASError
 from fednas.models.architecture import SearchNetwork
-from fednas.models.levels import portable
+from fednas.models.levels import forced
+from fednas.models.termwise import Termwise
 from fednas.outputs.card import Card
 
 INPUT, OUTPUT, BATCH = "images", "logits", "batch"
@@ -28,7 +30,8 @@ def to_onnx(card: Card, network: nn.Module, card_text: str) -> bytes:
     network.eval()
     if isinstance(network, SearchNetwork):
         network = _FixedMixing(network).eval()
-    with _quiet(), torch.no_grad(), portable():
+    # One module for each operation: the plainest graph, in which a runtime can fold every norm.
+    with _quiet(), torch.no_grad(), forced(Termwise):
         try:
             model = _traced(network, example)
         except Exception:  # whatever the tracer cannot do, or a PyTorch that has dropped it
@@ -41,8 +44,10 @@ def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
     """PyTorch's older exporter, which is some twenty times quicker on a supernet."""
     file: Any = io.BytesIO()
     with warnings.catch_warnings():
-        # The tracer warns when it freezes a value, such as the batch size, into the graph.
-        warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=r"(?!torch\.)")
+        # The tracer warns when it freezes a value, such as the batch size, into the graph. Our
+        # own networks are tested to freeze only what is constant.
+        foreign = r"(?!torch\.|fednas\.)"
+        warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=foreign)
         axes = {name: {0: BATCH} for name in (INPUT, OUTPUT)}
         torch.onnx.export(network, (example,), file, dynamic_axes=axes, dynamo=False, **OPTIONS)
     return onnx.load_from_string(file.getvalue())
@@ -86,9 +91,10 @@ def _quiet() -> Iterator[None]:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
+    # A tracer that fails prints its whole graph from C++, and PyTorch has no switch for that.
+    unprinted = patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), unprinted:
             yield
     finally:
         logger.setLevel(level)

@@ -123,9 +123,10 @@ def noise(model, count=3):
         ("cnn", (36, 70), "batch"),  # pools by a fraction, which only the newer exporter can do
     ],
 )
-def test_fixed_networks_export_at_awkward_sizes(tmp_path, name, size, norm):
+def test_fixed_networks_export_at_awkward_sizes(tmp_path, capfd, name, size, norm):
     model = untrained(name, size=size, norm=norm)
     assert_all_forms_agree(model, model.export(tmp_path), noise(model))
+    assert capfd.readouterr().out == ""
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
 
 
