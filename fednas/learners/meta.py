@@ -76,7 +76,8 @@ class MetaLearner(Learner):
         tensors = dict(zip(self.names, point, strict=True))
         if not is_query:  # only the query pass may move BN's running statistics
             tensors |= {name: buffer.clone() for name, buffer in self.network.named_buffers()}
-        return self.loss(functional_call(self.network, tensors, batch.images), batch.labels)
+        with self.precision():
+            return self.loss(functional_call(self.network, tensors, batch.images), batch.labels)
 
     def slope_at(self, point: Point, batch: Batch, create_graph: bool = False) -> Point:
         return gradient(self.loss_at(point, batch), point, create_graph)

@@ -1,6 +1,7 @@
 """FedAvg's client, on which every other method builds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
@@ -83,7 +84,8 @@ class Learner(LightningModule):
         self.descend(self.objective(batch))
 
     def objective(self, batch: Batch) -> Tensor:
-        return self.loss(self.network(batch.images), batch.labels)
+        with self.precision():
+            return self.loss(self.training_network(batch.images), batch.labels)
 
     def server_step(self, previous: Tensors, average: Tensors) -> Tensors:
         """The next global tensors, given the average of the clients'."""
@@ -107,6 +109,16 @@ class Learner(LightningModule):
     def weights(self) -> list[nn.Parameter]:
         """What SGD trains."""
         return list(self.network.parameters())
+
+    @cached_property
+    def training_network(self) -> Callable[[Tensor], Any]:
+        """Scoring is never compiled and stays in float32, as it does for an exported model."""
+        return torch.compile(self.network) if self.settings.compile else self.network
+
+    def precision(self) -> AbstractContextManager[Any]:
+        if self.settings.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16)
 
     def load(self, tensors: Tensors) -> None:
         self.port.load(tensors)
@@ -140,8 +152,11 @@ class Learner(LightningModule):
             settings.lr,
             settings.momentum,
             weight_decay=settings.weight_decay,
-            foreach=True,
+            fused=True,
         )
+        if settings.momentum:  # fused SGD cannot start one weight's momentum after another's
+            for weight in self.weights:
+                self.sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         return [self.sgd]
 
     def on_train_epoch_start(self) -> None:
@@ -157,8 +172,10 @@ class Learner(LightningModule):
         # From the client's own counts, scaled so that its images' weights average 1.
         counts = self._class_counts
         weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
-        per_image = torch.from_numpy(weights).to(output.dtype).to(output.device)[labels]
-        return (per_image * F.cross_entropy(output, labels, reduction="none")).mean()
+        losses = F.cross_entropy(output, labels, reduction="none")
+        return (
+            torch.from_numpy(weights).to(losses.dtype).to(losses.device)[labels] * losses
+        ).mean()
 
     def descend(self, loss: Tensor) -> None:
         """One SGD step on the weights."""

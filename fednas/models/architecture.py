@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +86,9 @@ class Sampled(Dense):
         soft = (logits / self.temperature).softmax(-1)
         picks = logits.argmax(-1)
         hard = nn.functional.one_hot(picks, len(self.candidates)) + (soft - soft.detach())
+        if torch.compiler.is_compiling() and not self.training:
+            # An exported graph cannot branch on α. The zero weights give the same answer.
+            return dict(zip(CELL_KINDS, map(Mixing, hard), strict=True))
         return {
             kind: Mixing(hard[index], picks=picks[index].tolist())
             for index, kind in enumerate(CELL_KINDS)
@@ -112,8 +116,15 @@ class SearchNetwork(nn.Module):
     @contextmanager
     def weights_frozen(self) -> Iterator[None]:
         """For passes that need α's gradient alone: nothing is saved for w's."""
-        self.supernet.requires_grad_(False)
+        for weight in self._weights:
+            weight.requires_grad = False
         try:
             yield
         finally:
-            self.supernet.requires_grad_(True)
+            for weight in self._weights:
+                weight.requires_grad = True
+
+    @cached_property
+    def _weights(self) -> list[nn.Parameter]:
+        """Walking thousands of modules for each step would cost as much as a small pass."""
+        return list(self.supernet.parameters())

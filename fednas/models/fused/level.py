@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fednas.models.fused.maps import Maps, pack, unpack
-from fednas.models.fused.memory import pool_for
-from fednas.models.fused.simd import LANES
+from fednas.models.fused.memory import collector_paused, pool_for
 from fednas.models.fused.tape import Leaf, Tape
 from fednas.models.operations import Bypass, FactorizedReduce, Pointwise, Separable, Zero
 from fednas.models.skeleton import Cell, Term
@@ -19,7 +18,7 @@ class Fused:
     def __init__(self, first: Tensor) -> None:
         images, *shape = first.shape
         dtype = first.new_empty(0).numpy().dtype
-        self.tape = Tape(images, pool_for((-(-images // LANES), *shape), dtype))
+        self.tape = Tape(images, pool_for(tuple(shape), dtype))
         self._inputs: dict[Tensor, Maps] = {}
 
     def enter(self, x: Tensor) -> Maps:
@@ -29,6 +28,7 @@ class Fused:
             self._inputs[x] = Maps(pack(x.detach()).numpy(), size, tracked)
         return self._inputs[x]
 
+    @collector_paused()
     def cell(
         self, cell: Cell, older: Maps, newer: Maps, terms: Sequence[Term], weights: Tensor | None
     ) -> Maps:
@@ -124,6 +124,7 @@ class _Recorded(torch.autograd.Function):
         return tuple(unpack(torch.from_numpy(x.values), tape.images, x.size) for x in outputs)
 
     @staticmethod
+    @collector_paused()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or ctx.record is None:
             raise RuntimeError(

@@ -4,8 +4,11 @@ The allocator would return a pass's activations to the system, and fetching thos
 costs a good part of the next pass.
 """
 
+import gc
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -34,31 +37,50 @@ def constant(value: float, shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 
 class Loan:
-    """An array of arbitrary contents, which goes back to its pool when the loan is dropped."""
+    """An array of arbitrary contents, whose memory goes back to its pool when this is dropped."""
 
-    __slots__ = ("_spare", "array")
+    __slots__ = ("_memory", "_spare", "array")
 
-    def __init__(self, spare: list[np.ndarray], array: np.ndarray) -> None:
-        self._spare, self.array = spare, array
+    def __init__(self, spare: list[np.ndarray], memory: np.ndarray, shape: Shape) -> None:
+        self._spare, self._memory = spare, memory
+        self.array = np.ndarray(shape, memory.dtype, memory)
 
     def __del__(self) -> None:
-        self._spare.append(self.array)
+        self._spare.append(self._memory)
 
 
 class Pool:
     def __init__(self, dtype: np.dtype) -> None:
-        self.dtype = dtype
+        self.dtype, self._tiles = dtype, 0
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
     def lend(self, shape: Shape) -> Loan:
-        spare = self._spare[math.prod(shape)]
+        """The shape is that of feature maps. A small batch borrows the memory of a large one."""
+        channels, tiles, blocks, block = shape
+        if tiles > self._tiles:
+            self._tiles = tiles
+            self._spare.clear()
+        spare = self._spare[channels * blocks]
         try:
-            return Loan(spare, spare.pop().reshape(shape))  # the latest is likeliest to be cached
+            memory = spare.pop()  # the latest is the likeliest to be in the cache
         except IndexError:
-            return Loan(spare, aligned_zeros(shape, self.dtype))
+            memory = aligned_zeros((channels, self._tiles, blocks, block), self.dtype)
+        return Loan(spare, memory, shape)
 
 
 @lru_cache(maxsize=1)
-def pool_for(input_shape: Shape, dtype: np.dtype) -> Pool:
-    """Only the latest pool is kept, so that batches of many sizes do not pile up memory."""
+def pool_for(image_shape: Shape, dtype: np.dtype) -> Pool:
+    """Only the latest pool is kept, so that a sweep over networks does not pile up memory."""
     return Pool(dtype)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A tape's thousands of objects would set off a full garbage collection every few passes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
