@@ -173,9 +173,8 @@ class Learner(LightningModule):
         counts = self._class_counts
         weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
         losses = F.cross_entropy(output, labels, reduction="none")
-        return (
-            torch.from_numpy(weights).to(losses.dtype).to(losses.device)[labels] * losses
-        ).mean()
+        per_image = torch.from_numpy(weights).to(losses.dtype).to(losses.device)[labels]
+        return (per_image * losses).mean()
 
     def descend(self, loss: Tensor) -> None:
         """One SGD step on the weights."""

@@ -22,19 +22,26 @@ class Depthwise(nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return depthwise(input, self.weight, self.stride[0], self.dilation[0])
+        if _meets_slow_gradients(input):
+            return depthwise(input, self.weight, self.stride[0], self.dilation[0])
+        return super().forward(input)
 
 
 def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
     """Padded so that only the stride changes the size."""
-    uses_onednn = x.is_cpu and torch.backends.mkldnn.enabled
-    if torch.compiler.is_compiling() or not (uses_onednn and torch.is_grad_enabled()):
+    if not _meets_slow_gradients(x):
         return _convolve(x, weight, stride, dilation)
     if stride == dilation == 2:  # only the even pixels are ever read
         x, stride, dilation = x[:, :, ::2, ::2], 1, 1
     if torch.is_autocast_enabled("cpu"):  # autocast does not reach a backward pass
         x, weight = (each.to(torch.get_autocast_dtype("cpu")) for each in (x, weight))
     return _Convolution.apply(x, weight, stride, dilation)
+
+
+def _meets_slow_gradients(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return x.is_cpu and torch.backends.mkldnn.enabled and torch.is_grad_enabled()
 
 
 def _convolve(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:

@@ -51,11 +51,13 @@ def forced(level: Callable[[], Level]) -> Iterator[None]:
 
 def level_for(x: Tensor) -> Level:
     """The fastest level that can take the stem's output."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return Wide()
     if level := _forced.get():
         return level()
     if not x.is_cpu or x.dtype not in (torch.float32, torch.float64) or not len(x):
+        return Wide()
+    if torch.is_autocast_enabled("cpu"):
         return Wide()
     from fednas.models.fused.level import Fused  # Numba takes a while to import
 

@@ -37,7 +37,8 @@ class Wide(Termwise):
         weights: Tensor | None,
     ) -> Tensor:
         candidates = [term for term in terms if not isinstance(term.operation, Bypass)]
-        if weights is None or len(candidates) <= len(EDGES):  # an edge has one term at most
+        # Nothing is gained with a term an edge or fewer, and a trace cannot follow the lists.
+        if weights is None or len(candidates) <= len(EDGES) or torch.jit.is_tracing():
             return super().cell(cell, older, newer, terms, weights)
         nodes, width = [cell.older(older), cell.newer(newer)], cell.shape.channels // cell.groups
         mixed: dict[int, Tensor] = {}

@@ -4,10 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
+from fednas.models.genotype import Genotype
 from fednas.models.levels import portable
 from fednas.models.space import OPERATIONS
 from fednas.models.spec import NetworkSpec
@@ -114,3 +117,76 @@ def test_derived_network_matches_the_plain_one(level, norm, training, batch, siz
     expected = observe(oracle, oracle, images)
     with LEVELS[level]():
         assert_same(observe(fast, fast, images), expected)
+
+
+@settings(max_examples=12)
+@given(st.tuples(st.integers(8, 72), st.integers(8, 24)), st.integers(1, 17))
+@example((8, 8), 1)
+@example((65, 8), 1)
+@example((8, 65), 2)
+def test_any_size_from_8_pixels_up(size, batch):
+    torch.manual_seed(0)
+    arguments = NetworkSpec(1, size, 3), 2, 3, EVERY_OPERATION
+    fast, oracle = DerivedNetwork(*arguments).double(), plain.DerivedNetwork(*arguments).double()
+    oracle.load_state_dict(fast.state_dict())
+    images = torch.randn(batch, 1, *size, dtype=torch.float64)
+
+    assert_same(observe(fast, fast, images), observe(oracle, oracle, images), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_float32_stays_close_to_float64(level):
+    torch.manual_seed(0)
+    spec = NetworkSpec(1, (16, 12), 3)
+    fast, oracle = SearchNetwork(spec, 4, 1), plain.Supernet(spec, 4, 1).double()
+    oracle.load_state_dict(fast.supernet.state_dict())
+    images, alpha = torch.randn(6, 1, 16, 12), {"alpha": fast.architecture.alpha}
+
+    expected = observe(oracle, lambda x: oracle(x.double(), fast.architecture()), images, alpha)
+    with LEVELS[level]():
+        found = observe(fast.supernet, lambda x: fast(x).double(), images, alpha)
+
+    assert_same(found, expected, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_equal_maxima_and_a_blank_image_match_the_plain_network(level):
+    """Digits have a flat background, where a pool must send the gradient to one pixel only."""
+    torch.manual_seed(0)
+    cell = [("max_pool_3x3", source) for source in (0, 1, 1, 2, 2, 3, 3, 4)]
+    arguments = NetworkSpec(1, (12, 12), 3), 2, 1, Genotype(cell, cell)
+    fast, oracle = DerivedNetwork(*arguments).double(), plain.DerivedNetwork(*arguments).double()
+    oracle.load_state_dict(fast.state_dict())
+    images = torch.zeros(3, 1, 12, 12, dtype=torch.float64)
+    images[1:, :, 4:7, 3:6].normal_()
+
+    expected = observe(oracle, oracle, images)
+    with LEVELS[level]():
+        assert_same(observe(fast, fast, images), expected)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("relaxation", [Dense, Partial])
+def test_alphas_gradient_matches_finite_differences(level, relaxation):
+    torch.manual_seed(0)
+    network = SearchNetwork(NetworkSpec(1, (8, 8), 3), 4, 3, relaxation=relaxation).double()
+    images, labels = torch.randn(3, 1, 8, 8, dtype=torch.float64), torch.arange(3)
+    alphas = list(network.architecture.parameters())
+    directions = [torch.randn_like(alpha) for alpha in alphas]
+
+    def loss_after(step):
+        with torch.no_grad():
+            for alpha, direction in zip(alphas, directions, strict=True):
+                alpha += step * direction
+        return nn.functional.cross_entropy(network(images), labels)
+
+    with LEVELS[level](), network.weights_frozen():
+        loss_after(0.5).backward()
+        difference = (loss_after(1e-7) - loss_after(-2e-7)).item() / 2e-7
+
+    slope = sum((a.grad * d).sum().item() for a, d in zip(alphas, directions, strict=True))
+    assert abs(slope) > 1e-3
+    assert slope == pytest.approx(difference, rel=1e-5)
+    assert all(
+        weight.grad is None and weight.requires_grad for weight in network.supernet.parameters()
+    )

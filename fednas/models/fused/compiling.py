@@ -43,6 +43,9 @@ def _one_process_at_a_time(dispatcher: Any) -> Callable[[Any], Any]:
     def compile_safely(signature: Any) -> Any:
         # A full disk, a damaged file or a file system without locks must not end the run.
         with suppress(Exception), FileLock(lock, timeout=_LONGEST_WAIT):
+            with suppress(Exception):
+                return compile_or_load(signature)
+            dispatcher._cache.flush()
             return compile_or_load(signature)
         dispatcher._cache = NullCache()
         return compile_or_load(signature)
