@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 QUICK_SIDE = 3
 
@@ -41,7 +42,7 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
 def _meets_slow_gradients(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return x.is_cpu and torch.backends.mkldnn.enabled and torch.is_grad_enabled()
+    return x.is_cpu and bool(torch.backends.mkldnn.enabled) and torch.is_grad_enabled()
 
 
 def _convolve(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
@@ -63,13 +64,13 @@ def _weight_gradient(x: Tensor, g: Tensor, side: int, stride: int, dilation: int
     shape = x.shape[1], 1, QUICK_SIDE, QUICK_SIDE
     x, g = (each.contiguous(memory_format=torch.channels_last) for each in (x, g))
     if side == QUICK_SIDE:
-        return nn.grad.conv2d_weight(x, shape, g, stride, 1, groups=shape[0])
+        return conv2d_weight(x, shape, g, stride, 1, groups=shape[0])
     # A 5×5 window is four 3×3 ones, which share its middle row and column.
     height, width = x.shape[2:]
     padded, gradient = F.pad(x, (2, 2, 2, 2)), x.new_empty(shape[0], 1, side, side)
     for top, left in ((0, 0), (0, 2), (2, 0), (2, 2)):
         shifted = padded[:, :, top : top + height + 2, left : left + width + 2]
-        corner = nn.grad.conv2d_weight(shifted, shape, g, stride, groups=shape[0])
+        corner = conv2d_weight(shifted, shape, g, stride, groups=shape[0])
         gradient[:, :, top : top + QUICK_SIDE, left : left + QUICK_SIDE] = corner
     return gradient
 

@@ -46,8 +46,8 @@ class Wide(Termwise):
         for wave, finished in zip(WAVES, NODES, strict=True):
             sources = [nodes[source] for source in wave]
             if cell.groups > 1:
-                sources, rests = zip(*[x.tensor_split([width], 1) for x in sources], strict=True)
-                for source, rest in zip(wave, rests, strict=True):
+                for index, source in enumerate(wave):
+                    sources[index], rest = nodes[source].tensor_split([width], dim=1)
                     _add_bypasses(bypassed, source, rest, terms, weights)
             leaving = [term for term in candidates if term.source in wave]
             edges = self._mix(_join(sources), leaving, weights, width).split(width, 1)

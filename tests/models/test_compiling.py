@@ -23,7 +23,8 @@ torch.manual_seed(0)
 network = DerivedNetwork(NetworkSpec(1, (9, 9), 3), 4, 1, EVERY_OPERATION)
 network(torch.randn(5, 1, 9, 9)).square().sum().backward()
 gradients = {name: weight.grad for name, weight in network.named_parameters()}
-print(Tensors.of(network.state_dict() | gradients).sha256(), len(convolutions.forward.stats.cache_hits))
+print(Tensors.of(network.state_dict() | gradients).sha256())
+print(len(convolutions.forward.stats.cache_hits))
 """
 
 
