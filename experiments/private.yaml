@@ -1,16 +1,16 @@
 # Accuracy against ε on digits. Noise is shared among clients, so there are many, and small.
 defaults:
   - override /partition: iid
-  - override /search: sampled
   - override /privacy: dp
 
 partition: { clients: 100 }
 model: { channels: 8, cells: 1 }
-rounds: 3
+rounds: 4
+alpha_lr: 0.05
 lr: 0.5
 eval_every: 10
 retrain: { rounds: 40, lr: 0.5 }
-privacy: { clip: 0.3 }
+privacy: { clip: 0.3, alpha_share: 0.7 }
 
 hydra:
   mode: MULTIRUN

@@ -1,6 +1,7 @@
 """What a run found, written once its last stage has ended."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -93,8 +94,18 @@ def _search_warnings(plan: Plan, search: State) -> Iterator[str]:
             f"The search has collapsed: {last['identities']} of the normal cell's 8 edges are "
             "identities. Set search.max_identities=2, or search.warmup_rounds."
         )
-    if plan.settings.alpha_lr > 0 and last["alpha_spread"] < STILL_ALPHA:
+    if plan.settings.alpha_lr == 0:
+        return
+    spread = last["alpha_spread"]
+    # Privacy's noise spreads α too, without any help from the data.
+    noise = plan.noise * plan.settings.privacy.clip / plan.clients_per_round * search.round**0.5
+    if spread < STILL_ALPHA:
         yield (
-            f"α has hardly moved (its spread is {last['alpha_spread']:.4f}, from 0.001), so the "
-            "genotype is mostly noise. Raise alpha_lr or rounds."
+            f"α has hardly moved (its spread is {spread:.4f}, from 0.001), so the genotype is "
+            "mostly noise. Raise alpha_lr or rounds."
+        )
+    elif spread < math.sqrt(2) * noise:
+        yield (
+            f"Privacy's noise explains most of α's spread ({noise:.4f} of {spread:.4f}), so the "
+            "genotype is mostly noise. Raise alpha_lr, privacy.alpha_share or the clients a round."
         )

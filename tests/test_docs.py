@@ -55,7 +55,9 @@ def test_commands_use_only_keys_and_choices_that_exist():
     choices = {group.name: {p.stem for p in group.glob("*.yaml")} for group in CONF.iterdir()}
     choices["experiment"] = {preset.stem for preset in EXPERIMENTS.glob("*.yaml")}
     keys = config_keys()
-    commands = re.findall(r"^(?:python run\.py|fednas) (.*)", MANUAL.replace("\\\n", ""), re.MULTILINE)
+    commands = re.findall(
+        r"^(?:python run\.py|fednas) (.*)", MANUAL.replace("\\\n", ""), re.MULTILINE
+    )
     assert len(commands) > 20
     for command in commands:
         first, *_ = words = shlex.split(command, comments=True)
