@@ -10,6 +10,8 @@ from fednas.federation.tasks import Update
 from fednas.seeding import stream
 from fednas.tensors import Tensors
 
+PIECE = 2**15  # values widened to float64 at a time, so that the copy stays in the CPU's cache
+
 
 @dataclass(frozen=True)
 class Server:
@@ -33,7 +35,8 @@ class Server:
         for update in updates:
             sent = update.shared
             if sent.layout == previous.layout:
-                total.add_(sent.flat, alpha=update.images)
+                for sums, values in zip(total.split(PIECE), sent.flat.split(PIECE), strict=True):
+                    sums.add_(values, alpha=update.images)
                 images_everywhere += update.images
             else:
                 positions = previous.layout.positions(sent.layout.names)

@@ -13,14 +13,16 @@ from fednas.federation.tasks import Predictions, Score, Task, Update
 from fednas.learners.supervised import Learner, Visit
 from fednas.learners.trainer import ClientTrainer
 
+KEPT_LEARNERS, KEPT_WEIGHTS = 16, 2_000_000
+
 
 class Worker:
-    """Keeps one Trainer, one learner and one memory map from task to task."""
+    """Keeps one Trainer, its learners and one memory map from task to task."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._trainer = ClientTrainer(device)
-        self._learner: dict[str, Learner] = {}
+        self._learners: dict[str, Learner] = {}
         self._pixels: dict[Path, np.ndarray] = {}
 
     def perform(self, task: Task) -> Update | Predictions:
@@ -32,14 +34,19 @@ class Worker:
             raise ClientError.caused_by(error, task.client.id, task.round) from error
 
     def forget(self) -> None:
-        """Give up the memory that the learner holds."""
-        self._learner.clear()
+        """Give up the memory that the learners hold."""
+        self._learners.clear()
 
     def learner_for(self, task: Task) -> Learner:
-        if task.blueprint.key not in self._learner:
-            self._learner.clear()
-            self._learner[task.blueprint.key] = task.blueprint.build(self.device)
-        return self._learner[task.blueprint.key]
+        """Where clients' networks differ, as many are kept as a small allowance holds."""
+        blueprint, kept = task.blueprint, self._learners
+        if blueprint.key not in kept:
+            if any(learner.settings != blueprint.settings for learner in kept.values()):
+                kept.clear()  # they served an earlier phase
+            if len(kept) >= KEPT_LEARNERS or sum(map(_weights, kept.values())) > KEPT_WEIGHTS:
+                kept.popitem()  # the newest: as clients take turns, the oldest is needed soonest
+            kept[blueprint.key] = blueprint.build(self.device)
+        return kept[blueprint.key]
 
     def visit(self, task: Task) -> Visit:
         if task.pixels.path not in self._pixels:
@@ -75,3 +82,7 @@ class Worker:
         learner.personalize(visit)
         description = learner.describe_client()
         return Predictions(logits(client.val), logits(client.test), unadapted, description)
+
+
+def _weights(learner: Learner) -> int:
+    return sum(weight.numel() for weight in learner.weights)

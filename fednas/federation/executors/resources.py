@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, which can be far less than the machine has."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,9 @@ def peak_memory() -> int:
     """The most bytes that this process has held."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    # Linux's getrusage would also count what the parent held when it started this process.
+    if kilobytes := re.search(r"VmHWM:\s*(\d+)", _text(Path("/proc/self/status"))):
+        return int(kilobytes[1]) * 1024
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024

@@ -6,27 +6,14 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-import torch
 
 from fednas.errors import ClientError, FedNASError
-from fednas.experiment import load_federation
 from fednas.federation.executors import processes
-from fednas.federation.executors.base import Workload
 from fednas.federation.worker import Worker
-from fednas.plan import Plan
 from tests import support
 from tests.federation.executors import misbehaving
 from tests.federation.executors.misbehaving import alive, trainers, wait_until
-
-CPU = torch.device("cpu")
-WORKLOAD = Workload(CPU, threads=1, tasks_per_round=3)
-
-
-def tasks_of(*overrides):
-    settings = support.settings(*overrides)
-    phase = Plan(settings, load_federation(settings)).first_stage().phase
-    start = phase.initial_state().latest
-    return [phase.train_task(client, start, None) for client in phase.federation.clients]
+from tests.federation.executors.tasks import CPU, WORKLOAD, tasks_of
 
 
 @pytest.fixture(scope="module")
