@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fednas.data.batches import Batch, Feed
-from fednas.learners.supervised import Learner
+from fednas.learners.supervised import Learner, collector_paused
 from fednas.learners.training import Training
 from fednas.models import genotype_text
 from fednas.models.architecture import SearchNetwork
@@ -57,6 +57,7 @@ class SearchLearner(Learner):
         w_half, alpha_half = feed.halves()
         return zip(w_half.shuffled(), alpha_half.cycled(), strict=False)
 
+    @collector_paused()
     def training_step(self, batches: tuple[Batch, Batch]) -> None:
         w_batch, alpha_batch = batches
         self.network.architecture.begin_step(self.settings.progress(self.round))

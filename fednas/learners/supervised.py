@@ -1,7 +1,8 @@
 """FedAvg's client, on which every other method builds."""
 
+import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +20,18 @@ from fednas.seeding import seeded_torch
 from fednas.tensors import Port, Tensors
 
 AUXILIARY_WEIGHT = 0.4
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A step's many short-lived objects would keep setting off full garbage collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -80,6 +93,7 @@ class Learner(LightningModule):
         """One epoch of what `training_step` takes."""
         return feed.shuffled()
 
+    @collector_paused()
     def training_step(self, batch: Any) -> None:
         self.descend(self.objective(batch))
 

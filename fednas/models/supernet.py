@@ -34,7 +34,9 @@ class SearchCell(Cell):
         self, shape: CellShape, candidates: Sequence[str], groups: int, norm: MakeNorm
     ) -> None:
         super().__init__(shape, norm, groups)
-        width = shape.channels // groups
+        width, rest = divmod(shape.channels, groups)
+        if rest:
+            raise ValueError(f"{shape.channels} channels do not split into {groups} groups")
         self._choices: list[list[Term]] = []
         self._bypasses: list[list[Term]] = []
         for edge, (source, node) in enumerate(EDGES):

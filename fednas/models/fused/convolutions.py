@@ -22,6 +22,7 @@ from fednas.models.fused.simd import (
     load,
     per_image,
     places,
+    prefetch,
     scatter,
     splat,
     store,
@@ -73,6 +74,8 @@ def forward(
         for c in range(len(x)):
             _activate(x, scale, shift, c, t, stencil)
             for b in range(blocks):
+                if c < outputs:
+                    prefetch(z, (c, t, b))
                 store(y, (b, c), _depthwise(depthwise, c, stencil, b))
         for b in range(blocks):
             for o in range(outputs):
@@ -106,20 +109,21 @@ def backward(
     """
     outputs, tiles, blocks, _ = dz.shape
     for t in range(tiles):
-        if len(d_pointwise):
+        if len(d_pointwise):  # y again
             for c in range(len(x)):
                 _activate(x, scale, shift, c, t, stencil)
                 for b in range(blocks):
                     store(y, (b, c), _depthwise(depthwise, c, stencil, b))
-        for b in range(blocks):
+        for b in range(blocks):  # back through the pointwise convolution
             for o in range(outputs):
                 value = load(dz, (o, t, b))
                 store(column, (0, o), value)
                 for c in range(d_pointwise.shape[1]):
                     add_dot(d_pointwise, (o, c), value, load(y, (b, c)))
             for c in range(len(x)):
+                prefetch(x, (c, t, b))
                 store(dy, (c, b), _pointwise(pointwise_transposed, c, column, 0))
-        for c in range(len(x)):
+        for c in range(len(x)):  # back through the depthwise convolution and the ReLU
             for b in range(blocks):
                 scatter(transposed.plane, places(transposed.sources, b), 0, load(dy, (c, b)))
             slope, level, zero = per_image(scale, (c, t)), per_image(shift, (c, t)), zeros(x)

@@ -1,17 +1,20 @@
 """Runs cells on a tape, and hands the tape to PyTorch's autograd as one operation."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fednas.models.fused.maps import Maps, pack, unpack
-from fednas.models.fused.memory import collector_paused, pool_for
+from fednas.models.fused.memory import pool_for
 from fednas.models.fused.tape import Leaf, Tape
 from fednas.models.operations import Bypass, FactorizedReduce, Pointwise, Separable, Zero
 from fednas.models.skeleton import Cell, Term
 from fednas.models.space import NODES
+
+POOLS = nn.MaxPool2d, nn.AvgPool2d
 
 
 class Fused:
@@ -28,47 +31,51 @@ class Fused:
             self._inputs[x] = Maps(pack(x.detach()).numpy(), size, tracked)
         return self._inputs[x]
 
-    @collector_paused()
     def cell(
         self, cell: Cell, older: Maps, newer: Maps, terms: Sequence[Term], weights: Tensor | None
     ) -> Maps:
         tape, channels, groups = self.tape, cell.shape.channels, cell.groups
         nodes = [self._input(cell.older, older), self._input(cell.newer, newer)]
         height, width = (-(-side // cell.shape.stride(0)) for side in nodes[0].size)
+        # The nodes are parts of the output, which saves joining them.
         output = tape.new_maps(cell.shape.out_channels, (height, width))
         output.values.fill(0)
         nodes += [output.part(slice(i * channels, (i + 1) * channels)) for i in range(len(NODES))]
-        rows = self._rows(weights)
-        pools: dict[tuple[int, str], Maps] = {}  # the same for every edge that leaves a node
+        rows = (
+            None if weights is None else tape.leaf(weights.expand(-1, tape.images), -1, tape.images)
+        )
+        share = channels // groups
+
+        @cache  # the same for every edge that leaves the node
+        def read(source: int, kind: type) -> Maps:
+            x, stride = nodes[source], cell.shape.stride(source)
+            if kind is Bypass:
+                x = x.part(slice(share, None))
+                return x if stride == 1 else tape.pooled(x, range(2), stride, maximum=True)
+            if groups > 1:
+                x = x.part(slice(share))
+            if kind in POOLS:
+                return tape.pooled(x, range(-1, 2), stride, maximum=kind is nn.MaxPool2d)
+            return x
 
         for term in terms:
-            x, node, operation = nodes[term.source], nodes[term.node], term.operation
-            weight = None if term.row is None else Leaf(*(each[term.row] for each in rows))
-            if isinstance(operation, Zero):
+            kind, node = type(term.operation), nodes[term.node]
+            if kind is Zero:
                 continue
-            if isinstance(operation, Bypass):
-                share = channels // groups
-                if (key := (term.source, term.name)) not in pools:
-                    x = x.part(slice(share, None))
-                    pools[key] = tape.pooled(x, range(2), 2, True) if operation.stride == 2 else x
-                for group in range(1, groups):
-                    x = pools[key].part(slice((group - 1) * share, group * share))
-                    tape.add(
-                        node.part(slice(group, None, groups)), tape.normalised(x, None, weight)
-                    )
-                continue
-            if groups > 1:  # writing to every fourth channel is the channel shuffle
-                x, node = x.part(slice(channels // groups)), node.part(slice(0, None, groups))
-            if isinstance(operation, nn.MaxPool2d | nn.AvgPool2d):
-                if (key := (term.source, term.name)) not in pools:
-                    stride, maximum = (
-                        cell.shape.stride(term.source),
-                        isinstance(operation, nn.MaxPool2d),
-                    )
-                    pools[key] = tape.pooled(x, range(-1, 2), stride, maximum)
-                tape.add(node, tape.normalised(pools[key], term.norm, weight))
+            x = read(term.source, kind)
+            weight = None if rows is None or term.row is None else rows.row(term.row)
+            if kind is Bypass:
+                summands = [
+                    tape.normalised(x.part(slice(first, first + share)), None, weight)
+                    for first in range(0, channels - share, share)
+                ]
+            elif kind in POOLS or kind is nn.Identity:
+                summands = [tape.normalised(x, term.norm, weight)]
             else:
-                tape.add(node, self._apply(operation, x, weight))
+                summands = [self._convolved(term.operation, x, weight)]
+            # Writing each group to every fourth channel is a partial edge's channel shuffle.
+            for group, summand in enumerate(summands, start=1 if kind is Bypass else 0):
+                tape.add(node.part(slice(group, None, groups)) if groups > 1 else node, summand)
         return output
 
     def leave(self, *outputs: Maps) -> Sequence[Tensor]:
@@ -78,38 +85,31 @@ class Fused:
         leaves = [tensor for tensor, _ in tape.leaves]
         return _Recorded.apply(tape, list(self._inputs.values()), outputs, *self._inputs, *leaves)
 
-    def _rows(self, weights: Tensor | None) -> Any:
-        if weights is None:
-            return None
-        values, gradient = self.tape.leaf(weights.expand(-1, self.tape.images), len(weights), -1)
-        return values, gradient if len(gradient) else values[:, :0]
-
     def _input(self, layer: nn.Module, x: Maps) -> Maps:
-        term = self._apply(layer, x)
+        term = self._convolved(layer, x)
         node = self.tape.new_maps(len(term.values), term.size)
         self.tape.add(node, term, accumulate=False)
         return node
 
-    def _apply(self, layer: nn.Module, x: Maps, weight: Leaf | None = None) -> Maps:
+    def _convolved(self, layer: nn.Module, x: Maps, weight: Leaf | None = None) -> Maps:
         tape = self.tape
-        match layer:
-            case Separable(depthwise=conv):
-                margin = conv.dilation[0] * (conv.kernel_size[0] // 2)
-                reach = range(-margin, margin + 1, conv.dilation[0])
-                z = tape.convolve(x, conv.stride[0], conv.weight, (reach, layer.pointwise.weight))
-            case nn.Sequential():
-                first, second = layer
-                return self._apply(second, self._apply(first, x), weight)
-            case nn.Identity():
-                return tape.normalised(x, None, weight)
-            case Pointwise():
-                z = tape.convolve(x, 1, None, (range(1), layer.conv.weight))
-            case FactorizedReduce():
-                halves = (range(1), layer.even.weight), (range(1, 2), layer.odd.weight)
-                z = tape.convolve(x, 2, None, *halves)
+        *parts, last = layer._modules.values()  # in the order of use, and quicker than by name
+        match layer, cast(list[nn.Conv2d], parts):
+            case nn.Sequential(), [first]:
+                return self._convolved(cast(nn.Module, last), self._convolved(first, x), weight)
+            case Separable(), [depthwise, pointwise]:
+                margin = depthwise.dilation[0] * (depthwise.kernel_size[0] // 2)
+                reach = range(-margin, margin + 1, depthwise.dilation[0])
+                z = tape.convolve(
+                    x, depthwise.stride[0], depthwise.weight, (reach, pointwise.weight)
+                )
+            case Pointwise(), [conv]:
+                z = tape.convolve(x, 1, None, (range(1), conv.weight))
+            case FactorizedReduce(), [even, odd]:
+                z = tape.convolve(x, 2, None, (range(1), even.weight), (range(1, 2), odd.weight))
             case _:
                 raise TypeError(f"there is no kernel for {type(layer).__name__}")
-        return tape.normalised(z, layer.norm, weight)
+        return tape.normalised(z, last, weight)
 
 
 class _Recorded(torch.autograd.Function):
@@ -124,7 +124,6 @@ class _Recorded(torch.autograd.Function):
         return tuple(unpack(torch.from_numpy(x.values), tape.images, x.size) for x in outputs)
 
     @staticmethod
-    @collector_paused()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or ctx.record is None:
             raise RuntimeError(

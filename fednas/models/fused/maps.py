@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fednas.models.fused.memory import Loan, Pool, constant
+from fednas.models.fused.memory import Pool, constant
 from fednas.models.fused.simd import BLOCK, LANES, PIXELS
 from fednas.models.fused.stencils import Size
 
@@ -31,14 +31,15 @@ class Maps:
     """Stands for scale·values + shift. `gradient` is with respect to that, not to `values`."""
 
     sums: np.ndarray | None = None  # channels × (Σvalues, Σvalues²) × tiles × LANES
+    _affine: tuple[np.ndarray, np.ndarray] | None = None
     _gradient: np.ndarray | None = None
+    _gradient_owner: object = None
     _whole: "tuple[Maps, slice] | None" = None
 
     def __init__(self, values: np.ndarray, size: Size, tracked: bool, owner: object = None) -> None:
         self.values, self.size = values, size
         self.tracked = tracked  # whether anything that it was made from wants a gradient
         self._owner = owner  # keeps the memory from going back to its pool
-        self._affine: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
@@ -60,6 +61,7 @@ class Maps:
         return part
 
     def track(self) -> None:
+        """Note that something which wants a gradient has been added."""
         self.tracked = True
         if self._whole is not None:
             self._whole[0].track()
@@ -86,6 +88,6 @@ class Maps:
             return gradient[channels], True
         if self._gradient is not None:
             return self._gradient, True
-        self._loan: Loan = pool.lend(self.values.shape)
-        self._gradient = self._loan.array
-        return self._gradient, False
+        loan = pool.lend(self.values.shape)
+        self._gradient, self._gradient_owner = loan.array, loan
+        return loan.array, False

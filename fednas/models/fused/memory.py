@@ -4,11 +4,8 @@ The allocator would return a pass's activations to the system, and fetching thos
 costs a good part of the next pass.
 """
 
-import gc
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -72,15 +69,3 @@ class Pool:
 def pool_for(image_shape: Shape, dtype: np.dtype) -> Pool:
     """Only the latest pool is kept, so that a sweep over networks does not pile up memory."""
     return Pool(dtype)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A tape's thousands of objects would set off a full garbage collection every few passes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

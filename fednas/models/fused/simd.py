@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from fednas.models.fused.memory import CACHE_LINE
+
 LANES = 8  # images in a tile
 PIXELS = 8  # pixels in a block
 BLOCK = PIXELS * LANES
@@ -125,6 +127,17 @@ def load(builder: Any, blocks: _Array, index: list[Value]) -> Value:
 @_gives_nothing
 def store(builder: Any, blocks: _Array, index: list[Value], block: Value) -> None:
     builder.store(block, blocks.vector(index, BLOCK), align=4)
+
+
+@_gives_nothing
+def prefetch(builder: Any, blocks: _Array, index: list[Value]) -> None:
+    """Start to bring a block from main memory. It changes nothing but the time."""
+    start = builder.bitcast(blocks.address(index), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    how = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, into an outer cache, as data
+    for line in range(0, BLOCK * blocks.kind.dtype.bitwidth // 8, CACHE_LINE):
+        builder.call(hint, [builder.gep(start, [cgutils.intp_t(line)]), *how])
 
 
 @_gives_block

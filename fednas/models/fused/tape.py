@@ -24,6 +24,10 @@ class Leaf(NamedTuple):
     values: np.ndarray
     gradient: np.ndarray
 
+    def row(self, index: int) -> "Leaf":
+        gradient = self.gradient
+        return Leaf(self.values[index], gradient[index] if len(gradient) else gradient.ravel())
+
 
 class Tape:
     def __init__(self, images: int, pool: Pool) -> None:
@@ -33,6 +37,7 @@ class Tape:
         self.steps: list[Callable[[], None]] = []
         self.leaves: list[tuple[Tensor, np.ndarray]] = []  # each with its gradient
         self.counters: list[Tensor] = []  # of the BatchNorms that saw this batch
+        self._fixed: dict[tuple[float, ...], Leaf] = {}
         self._unwanted = [np.empty((0,) * axes, self.dtype) for axes in range(5)]
 
     def leaf(self, tensor: Tensor, *shape: int) -> Leaf:
@@ -44,7 +49,9 @@ class Tape:
         return Leaf(values.reshape(shape), gradient.reshape(shape))
 
     def fixed(self, value: float, *shape: int) -> Leaf:
-        return Leaf(constant(value, shape, self.dtype), self._unwanted[len(shape)])
+        if (key := (value, *shape)) not in self._fixed:
+            self._fixed[key] = Leaf(constant(value, shape, self.dtype), self._unwanted[len(shape)])
+        return self._fixed[key]
 
     def new_maps(self, channels: int, size: Size, tracked: bool = False) -> Maps:
         loan = self.pool.lend((channels, self.tiles, blocks_in(size), BLOCK))
@@ -61,7 +68,7 @@ class Tape:
         windows = [window(x.size, reach, stride, self.dtype) for reach, _ in parts]
         mixers = [self.leaf(weight, -1, channels) for _, weight in parts]
         z = self.new_maps(sum(len(mixer.values) for mixer in mixers), windows[0].size)
-        z.sums = self._zeros(len(z.values), 2, self.tiles, LANES)
+        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
         start = 0
         for each, mixer in zip(windows, mixers, strict=True):
             rows = slice(start, start := start + len(mixer.values))
@@ -87,7 +94,7 @@ class Tape:
             column = scratch("column", (1, outputs, BLOCK), self.dtype)
             dx = x.sink(self.pool) if x.tracked else (self._unwanted[4], False)
             gradients = depthwise.gradient, pointwise.gradient
-            lanes = [self._zeros(*gradient.shape, LANES) for gradient in gradients]
+            lanes = [np.zeros((*gradient.shape, LANES), self.dtype) for gradient in gradients]
             weights = depthwise.values, pointwise.values.T.copy()
             convolutions.backward(
                 *reading, window.backward, *weights, y, dy, column, dz[rows], *dx, *lanes
@@ -103,7 +110,7 @@ class Tape:
     def pooled(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
         size, stencil, _, shares = window(x.size, reach, stride, self.dtype)
         z = self.new_maps(len(x.values), size, x.tracked)
-        z.sums = self._zeros(len(z.values), 2, self.tiles, LANES)
+        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
         reading = x.values, stencil, shares, maximum, scratch("x", stencil.plane.shape, self.dtype)
         pools.forward(*reading, z.values, z.sums)
 
@@ -121,25 +128,25 @@ class Tape:
         channels = len(z.values)
         weight = weight or self.fixed(1, self.images)
         gamma, beta = self.fixed(1, channels), self.fixed(0, channels)
+        # With no norm at all, the mean is 0 and the variance 1.
         source, mean, variance, momentum, eps = norms.FIXED, beta.values, gamma.values, 0.0, 0.0
         if isinstance(norm, nn.GroupNorm):
             source, eps = norms.PER_IMAGE, norm.eps
         elif norm is not None:
             source, eps = norms.PER_CHANNEL if norm.training else norms.FIXED, norm.eps
-            mean, variance = norm.running_mean.numpy(), norm.running_var.numpy()
+            buffers = norm._buffers  # several times quicker than as attributes
+            mean, variance = buffers["running_mean"].numpy(), buffers["running_var"].numpy()
             if norm.training and norm.track_running_stats:
                 momentum = float(norm.momentum)
-                self.counters.append(norm.num_batches_tracked)
+                self.counters.append(buffers["num_batches_tracked"])
         if norm is not None and norm.affine:
             gamma, beta = self.leaf(norm.weight, channels), self.leaf(norm.bias, channels)
         counts = z.size[0] * z.size[1], self.images, source
         factors = gamma.values, beta.values, weight.values
         gradients = gamma.gradient, beta.gradient, weight.gradient
         moments = np.zeros((self.images if source == norms.PER_IMAGE else channels, 2))
-        scale, shift = (
-            self._zeros(channels, self.tiles, LANES),
-            self._zeros(channels, self.tiles, LANES),
-        )
+        shape = channels, self.tiles, LANES
+        scale, shift = np.zeros(shape, self.dtype), np.zeros(shape, self.dtype)
         sums = self._unwanted[4] if z.sums is None else z.sums
         norms.forward(sums, *counts, mean, variance, momentum, eps, *factors, moments, scale, shift)
         result = z.scaled(scale, shift, z.tracked or any(map(len, gradients)))
@@ -147,7 +154,7 @@ class Tape:
         def backward() -> None:
             if (g := result.gradient) is None:
                 return
-            sums = self._zeros(channels, 2, self.tiles, LANES)
+            sums = np.zeros((channels, 2, self.tiles, LANES), self.dtype)
             norms.add_gradient_sums(g, z.values, sums)
             norms.backward(sums, *counts, *factors, moments, np.zeros(moments.shape), *gradients)
             if z.tracked:
@@ -168,6 +175,3 @@ class Tape:
         """Fill the leaves' gradients. Each step's memory is released as soon as it has run."""
         while self.steps:
             self.steps.pop()()
-
-    def _zeros(self, *shape: int) -> np.ndarray:
-        return np.zeros(shape, self.dtype)
