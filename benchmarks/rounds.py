@@ -38,7 +38,7 @@ SUPERNET_IMAGES = 4 * 142  # a tenth is held out, which leaves each client four 
 CROWD = "partition.clients=1000 clients_per_round=50"
 CNN = f"{ENDLESS} batch_size=32 baseline=fedavg model=cnn {CROWD}"
 CNN_IMAGES = 1000 * 56  # 50 each to train on
-TIMED_ROUNDS = 4
+TIMED_ROUNDS = 3
 
 Row = tuple[str, str, str, str]  # the measure, its result, and the least and aim of its target
 Clock = Callable[[], float]
