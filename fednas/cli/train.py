@@ -29,7 +29,11 @@ def main(arguments: Sequence[str]) -> int:
         masters.append(master)
 
     def task(composed: DictConfig) -> None:
-        return sweep.run_job(composed) if sweep else single_run(composed)
+        if sweep:
+            sweep.run_job(composed)
+        else:
+            with launch.past_hydra():
+                single_run(composed)
 
     launch.on_start.set(start_sweep)
     sweeping = any(argument.startswith(SWEEP_SIGNS) for argument in arguments)
@@ -37,11 +41,11 @@ def main(arguments: Sequence[str]) -> int:
     with _importable(), _as_command_line([config.quoted(each, sweeping) for each in arguments]):
         try:
             hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
-        except BaseException as error:
+        except BaseException as raised:
             if sweep:
                 launch.abandon(sweep, children)
-            cause = error.__cause__ if isinstance(error, launch.Refused) else error
-            raise _explained(cause or error)  # noqa: B904
+            error = raised.error if isinstance(raised, launch.Carried) else raised
+            raise _explained(error) from error.__cause__
     return launch.concluded(sweep, masters[0]) if sweep else 0
 
 

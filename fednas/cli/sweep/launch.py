@@ -3,8 +3,8 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -25,18 +25,26 @@ from fednas.outputs.stored import CONFIG
 on_start: ContextVar[Callable[[DictConfig], None]] = ContextVar("on_start")
 
 
-class Refused(BaseException):
-    """Carries its cause past Hydra, which turns a callback's Exception into a warning."""
+class Carried(BaseException):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@contextmanager
+def past_hydra() -> Iterator[None]:
+    """Hydra makes a warning of a callback's Exception, and prints a line of its own on a job's."""
+    try:
+        yield
+    except Exception as error:
+        raise Carried(error) from None
 
 
 class Start(Callback):
     """Hydra shows the sweep's own configuration to callbacks, and to nothing else of ours."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        try:
+        with past_hydra():
             on_start.get()(config)
-        except Exception as error:
-            raise Refused from error
 
 
 def planned(master: DictConfig) -> Sweep:

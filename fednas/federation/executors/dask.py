@@ -81,6 +81,12 @@ class _Session:
         unanswered: list[Task] = []
         priorities = count(step=-1)
 
+        def perform(*arguments: Any) -> bytes:
+            # Local, so that it is pickled whole: the scheduler would import a global one.
+            from fednas.federation.executors.dask import _perform
+
+            return _perform(*arguments)
+
         def submit(task: Task) -> Any:
             nonlocal sent
             if task.shared is not sent[0]:
@@ -89,7 +95,7 @@ class _Session:
             unanswered.append(task)
             rest = packed((type(task), vars(task) | {"shared": None}))
             arguments = rest, sent[1], self.devices, self.threads
-            return self.client.submit(_perform, *arguments, pure=False, priority=next(priorities))
+            return self.client.submit(perform, *arguments, pure=False, priority=next(priorities))
 
         try:
             for answer in in_order(submit, tasks, max(1, len(self.client.nthreads()))):

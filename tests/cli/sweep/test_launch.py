@@ -118,3 +118,17 @@ def test_a_single_runs_folder_is_refused(sweep, tmp_path, capsys):
     assert sweep("seed=0,1") == 1
     assert "holds a single run" in capsys.readouterr().err
     assert not (tmp_path / "sweep" / "multirun.yaml").exists()
+
+
+def test_a_single_runs_error_is_all_that_it_prints(capsys):
+    assert main(["lr=-1"]) == 1
+    assert capsys.readouterr().err == "Error: lr=-1: should be greater than 0.\n"
+
+
+def test_a_learner_in_the_working_folder_is_found(calls, tmp_path, monkeypatch):
+    source = "from fednas.learners.supervised import Learner\nclass Own(Learner): pass\n"
+    (tmp_path / "beside_me.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    assert main(["-m", "baseline=fedavg", "baseline._target_=beside_me.Own"]) == 0
+    assert calls.runs[0].baseline.learner_class.__name__ == "Own"
