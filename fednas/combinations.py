@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from itertools import chain
 
 from fednas.errors import FedNASError
+from fednas.learners.meta import MetaLearner
 from fednas.learners.search import SearchLearner
 from fednas.models.space import IDENTITY, ZERO
 from fednas.settings import Settings, locate
 
 
 def refuse_nonsense(settings: Settings) -> None:
-    checks = _method_problems, _transfer_problems, _limit_problems, _privacy_problems
+    checks = (
+        _method_problems,
+        _speed_problems,
+        _transfer_problems,
+        _limit_problems,
+        _privacy_problems,
+    )
     for problem in chain.from_iterable(check(settings) for check in checks):
         raise FedNASError(problem)
 
@@ -56,6 +63,14 @@ def _method_problems(settings: Settings) -> Iterator[str]:
         yield f"baseline={baseline} does not search. Remove search={settings.search.name}."
     if searches and settings.model.channels % groups:
         yield f"search={settings.search.name} needs model.channels to be a multiple of {groups}."
+
+
+def _speed_problems(settings: Settings) -> Iterator[str]:
+    baseline = settings.baseline
+    if settings.compile and issubclass(baseline.learner_class, MetaLearner):
+        yield f"baseline={baseline.name} swaps weights in every step. Remove compile=true."
+    if getattr(baseline, "hessian_free", False) and settings.precision != "float32":
+        yield "baseline.hessian_free needs steps too fine for bfloat16. Use precision=float32."
 
 
 def _transfer_problems(settings: Settings) -> Iterator[str]:

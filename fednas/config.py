@@ -20,7 +20,10 @@ PACKAGE = Path(__file__).resolve().parent
 # A wheel carries conf/ and experiments/ inside the package; a clone has them beside it.
 HOME = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF, EXPERIMENTS = HOME / "conf", HOME / "experiments"
-TEXT_KEYS = ("out", "genotype", "dataset.root")
+TEXT_KEYS = (
+    *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
+    *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
+)
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
 
 
@@ -54,7 +57,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def quoted(argument: str, sweeping: bool = False) -> str:
-    """Quote a path or a genotype, which Hydra's parser would reject or alter."""
+    """Quote a path, a genotype or a column's name, which Hydra's parser would reject or alter."""
     key, equals, value = argument.partition("=")
     if not equals or key.lstrip("+") not in TEXT_KEYS or value == "null":
         return argument

@@ -77,6 +77,11 @@ def test_any_value_for_any_key_gives_settings_or_our_error(defaults, data, value
         ("baseline=fedavg model=derived", "needs a genotype"),
         ("baseline=fedavg search=partial", "Remove search=partial"),
         ("baseline=random genotype=DARTS_V2", "draws its own genotype"),
+        ("mode=personalized baseline=maml compile=true", "Remove compile=true"),
+        (
+            "mode=personalized baseline=perfedavg baseline.hessian_free=true precision=bfloat16",
+            "Use precision=float32",
+        ),
         ("search=partial model.channels=6", "a multiple of 4"),
     ],
 )
@@ -105,6 +110,8 @@ def test_cifar10_defaults_to_the_papers_settings():
 def test_paths_and_genotypes_arrive_as_typed(text):
     config = composed([f"out={text}", f"genotype={text}", f"dataset.root={text}"])
     assert config["out"] == config["genotype"] == config["dataset"]["root"] == text
+    config = composed(["dataset=table", f"dataset.columns.label={text}"])
+    assert config["dataset"]["columns"]["label"] == text
 
 
 @given(st.text("\\'\"${} ,=[(a1é", min_size=1, max_size=8))
