@@ -49,7 +49,8 @@ def tiny(*overrides):
 def test_bad_settings_are_explained_and_leave_no_files(fednas, overrides, message):
     code, _, errors = fednas(*tiny(*overrides.split()))
     assert code == 1
-    assert message in errors.splitlines()[-1]
+    (line,) = errors.splitlines()
+    assert message in line
     assert not os.listdir()
 
 
