@@ -24,7 +24,7 @@ TEXT_KEYS = (
     *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
     *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
 )
-CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
 
 
 def register() -> None:
@@ -47,8 +47,10 @@ def composed(overrides: Sequence[str]) -> dict[str, Any]:
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             return resolved(compose("config", [quoted(override) for override in overrides]))
-    except CONFIG_ERRORS as error:
-        raise explained(error) from error
+    except Exception as error:
+        if is_config_error(error):
+            raise explained(error) from error
+        raise
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -74,7 +76,12 @@ def _literal(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def explained(error: Exception) -> FedNASError:
+def is_config_error(error: BaseException) -> bool:
+    from_hydra = isinstance(error, HydraException | OmegaConfBaseException)
+    return from_hydra or str(error).startswith(NOT_A_CHOICE)
+
+
+def explained(error: BaseException) -> FedNASError:
     """Hydra's error, without its search paths and links."""
     message = str(error).strip()
     first_line = message.splitlines()[0] if message else type(error).__name__
@@ -93,6 +100,11 @@ def explained(error: Exception) -> FedNASError:
         hint = f"Did you mean {close[0]}? " if close and close[0] != unknown[1] else ""
         return FedNASError(
             f"{unknown[1]} is not a setting of this run. {hint}--cfg job lists the settings."
+        )
+    if message.startswith(NOT_A_CHOICE):
+        return FedNASError(
+            "A group takes a choice's name, such as logger=none, and not null or a number. "
+            "--help lists the choices."
         )
     if message.startswith("Ambiguous value"):
         return FedNASError(f"{first_line}. To run once for each value, add -m.")

@@ -41,6 +41,7 @@ class Plan:
     def __init__(self, settings: Settings, federation: Federation) -> None:
         self.settings, self.federation = settings, federation
         channels, height, width = federation.images.pixels.open().shape[1:]
+        settings.dataset.augment.require_channels(channels)
         # BN's running statistics are an average of clients' images, which privacy must not send.
         norm: Norm = "group" if settings.privacy.private else "batch"
         self.spec = NetworkSpec(channels, (height, width), len(federation.images.classes), norm)

@@ -64,7 +64,7 @@ def single_run(composed: DictConfig) -> None:
 
 
 def _explained(error: BaseException) -> BaseException:
-    if isinstance(error, config.CONFIG_ERRORS):
+    if config.is_config_error(error):
         return config.explained(error)
     if type(error).__module__.startswith(("joblib", "submitit")):
         return FedNASError(

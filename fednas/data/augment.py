@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fednas.errors import FedNASError
 from fednas.options import CountOrZero, Options, Positive
 
 CROP_AREAS = (0.25, 1.0)
@@ -22,6 +23,14 @@ class Augmentation(Options):
     resized_crop: bool = False
     flip: bool = False
     cutout: CountOrZero = 0
+
+    def require_channels(self, channels: int) -> None:
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, channels):
+                raise FedNASError(
+                    f"dataset.augment.{key} has {len(values)} values. Give one, or one for each "
+                    f"of the images' channels ({channels})."
+                )
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From pixel values of 0 to 255 to what a network takes."""

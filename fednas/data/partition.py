@@ -36,10 +36,15 @@ class Simulated(Partition):
         deal = self._deal_images if images.groups is None else self._deal_groups
         return {str(i): share for i, share in enumerate(deal(images, rng))}
 
+    def _fitting(self, labels: np.ndarray, rng: Rng) -> int:
+        """A client count that these images can serve."""
+        return len(labels) // self.min_images
+
     def _deal_images(self, images: ImageSet, rng: Rng) -> list[np.ndarray]:
         total = len(images.train)
         if self.clients * self.min_images > total:
-            fewer = f"partition.clients={total // self.min_images} or fewer, or "
+            most = self._fitting(images.train.labels, rng)
+            fewer = f"partition.clients={most} or fewer, or "
             raise FedNASError(
                 f"{total:,} images cannot give {self.clients:,} clients {self.min_images} each. "
                 f"Use {fewer if total >= self.min_images else ''}a lower partition.min_images, "
@@ -53,15 +58,16 @@ class Simulated(Partition):
         smallest = np.cumsum(sorted(map(len, groups)))
         least = max(MIN_GROUPS, int(np.searchsorted(smallest, self.min_images)) + 1)
         whole = f"Groups stay whole, and each client needs {least} of the {len(groups):,}."
+        by_group = self.model_copy(update={"min_images": least})
+        labels = images.train.commonest_labels(groups)
         if self.clients * least > len(groups):
-            fewer = f"partition.clients={len(groups) // least} or fewer, or "
+            fewer = f"partition.clients={by_group._fitting(labels, rng)} or fewer, or "
             raise FedNASError(
                 f"{whole} Use {fewer if len(groups) >= least else ''}more groups"
                 f"{', or a lower partition.min_images' if least > MIN_GROUPS else ''}."
             )
-        by_group = self.model_copy(update={"min_images": least})
         try:
-            shares = by_group.deal(images.train.commonest_labels(groups), rng)
+            shares = by_group.deal(labels, rng)
         except FedNASError as error:
             raise FedNASError(f"{whole} Counting each as one image: {error}") from None
         return [np.concatenate([groups[index] for index in share]) for share in shares]
@@ -72,13 +78,17 @@ class Iid(Simulated):
         return np.array_split(rng.permutation(len(labels)), self.clients)
 
 
+def _by_class(labels: np.ndarray) -> list[np.ndarray]:
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]
+
+
 class Lda(Simulated):
     """Each class is shared out by a Dirichlet draw: the smaller `alpha`, the more uneven."""
 
     alpha: Positive = 0.5
 
     def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
-        members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        members = _by_class(labels)
         # Fewer tries on large problems keep a refusal quick.
         draws = int(np.clip(5e7 // (len(labels) + len(members) * self.clients), 10, MAX_DRAWS))
         for _ in range(draws):
@@ -91,7 +101,7 @@ class Lda(Simulated):
         raise FedNASError(
             f"In {draws} draws with partition.alpha={self.alpha}, some client always got fewer "
             f"than {self.min_images} of the {len(labels):,} images. Raise partition.alpha, lower "
-            f"partition.min_images, or use partition.clients={self._workable(members, rng)}."
+            f"partition.min_images, or use partition.clients={self._fitting(labels, rng)}."
         )
 
     def _draw(self, members: list[np.ndarray], rng: Rng) -> np.ndarray | None:
@@ -110,9 +120,10 @@ class Lda(Simulated):
             held += counts
         return owners
 
-    def _workable(self, members: list[np.ndarray], rng: Rng) -> int:
+    def _fitting(self, labels: np.ndarray, rng: Rng) -> int:
         """A client count at which single draws succeed."""
-        clients = self.clients
+        members = _by_class(labels)
+        clients = min(self.clients, super()._fitting(labels, rng))
         while (clients := max(1, clients * 3 // 4)) > 1:
             owners = self.model_copy(update={"clients": clients})._draw(members, rng)
             if owners is None:

@@ -99,6 +99,9 @@ def test_a_smaller_alpha_is_more_uneven():
     [
         Iid(clients=10**12),
         Lda(clients=90),
+        Lda(clients=101),
+        Lda(clients=10**12),
+        LabelSkew(clients=101),
         Lda(clients=30, alpha=1e-9),
         LabelSkew(clients=2, classes=3),
     ],
