@@ -9,6 +9,7 @@ import pytest
 
 from fednas.outputs.stored import StoredRun
 from tests import support
+from tests.data.samples import encoded
 from tests.learners.least_squares import FEATURES, Problem, on_a_line, plain_sgd
 
 PAGE = (support.REPOSITORY / "docs/extending.md").read_text(encoding="utf-8")
@@ -33,6 +34,10 @@ def test_the_pages_command_runs(folder):
         "_target_": "fedprox.FedProx",
         "mu": 0.1,
     }
+    image = folder / "digit.png"
+    image.write_bytes(encoded("digit"))
+    ended = support.fednas("predict", "runs/fedprox", image, "--client=0", "--trust", cwd=folder)
+    assert ended.returncode == 0, ended.stderr
 
 
 def test_the_pages_learner_is_fedprox(folder):

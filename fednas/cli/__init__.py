@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from fednas.errors import OUT_OF_MEMORY, FedNASError, is_out_of_memory
@@ -23,11 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and give its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "train"
-    _show_messages()
+    show_messages()
     try:
         if command == "train":
             arguments = _as_meant(arguments)
-        with stop_on_signals():
+        with stop_on_signals(), _working_folder_importable():
             return import_module(f"fednas.cli.{command}").main(arguments)
     except Stopped as stop:
         errors.print(f"Stopped. {_how_to_continue(command, arguments)}")
@@ -50,6 +51,17 @@ def advice_for(error: Exception) -> str | None:
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{where}. Check the path, its permissions and the free space."
     return None
+
+
+@contextmanager
+def _working_folder_importable() -> Iterator[None]:
+    """A `_target_` may lie there. It comes last, so that it hides no installed package."""
+    folder = os.getcwd()
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(folder)]
 
 
 def _as_meant(arguments: list[str]) -> list[str]:
@@ -82,7 +94,7 @@ def _how_to_continue(command: str, arguments: Sequence[str]) -> str:
     return "Run the same command again to continue from the last round."
 
 
-def _show_messages() -> None:
+def show_messages() -> None:
     logger = logging.getLogger("fednas")
     logger.handlers, logger.propagate = [MessageHandler()], False
     logger.setLevel(logging.INFO)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import hydra
 import psutil
@@ -73,17 +73,10 @@ def _explained(error: BaseException) -> BaseException:
     return error
 
 
-@contextmanager
-def _importable() -> Iterator[None]:
-    """A `_target_` may lie in the working folder, and submitit's jobs must find a clone's code."""
+def _importable() -> AbstractContextManager[None]:
+    """submitit's jobs must find a clone's code."""
     paths = [os.environ.get("PYTHONPATH"), config.HOME != config.PACKAGE and str(config.HOME)]
-    working_folder = os.getcwd()
-    sys.path.append(working_folder)
-    try:
-        with env_override({"PYTHONPATH": os.pathsep.join(path for path in paths if path)}):
-            yield
-    finally:
-        del sys.path[-1 - sys.path[::-1].index(working_folder)]
+    return env_override({"PYTHONPATH": os.pathsep.join(path for path in paths if path)})
 
 
 @contextmanager

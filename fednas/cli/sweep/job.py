@@ -102,7 +102,7 @@ class Sweep:
 
     def _set_up_process(self) -> None:
         if os.getpid() != self.process:
-            cli._show_messages()
+            cli.show_messages()
             if self.launcher == "JoblibLauncher":
                 _end_with(self.process)
 
