@@ -1,7 +1,7 @@
 """One training step, against the plain networks in tests/: `python -m benchmarks.step`.
 
-Prints the tables of docs/performance.md. Times are CPU seconds on one thread. Each case runs in a
-process of its own, so that its peak memory is its own too.
+Prints the tables of docs/performance.md. A time is the quickest step's, in CPU seconds on one
+thread. Each case runs in a process of its own, so that its peak memory is its own too.
 """
 
 import argparse
@@ -36,7 +36,7 @@ from tests.models import plain
 
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
 GENOTYPE, DROP_PATH, CLASSES = PUBLISHED["FedNAS_V1"], 0.2, 10
-ENOUGH_SECONDS = 2.0  # timed steps go on for this long, and there is at least one
+ENOUGH_SECONDS, ENOUGH_STEPS = 6.0, 8  # after the first step; either ends a case
 Step = Callable[[int], None]  # takes the batch size
 
 
@@ -74,7 +74,8 @@ SMALL = Case("dense", 8, 3, 32, 16)
 DIGITS = Case("dense", 8, 3, 8, 32)
 LARGE = Case("dense", 8, 3, 224, 16)
 DERIVED = Case("derived", 16, 8, 32, 32)
-CASES = PAPER, SMALL, DIGITS, LARGE, DERIVED, replace(DIGITS, network="derived")
+DERIVED_DIGITS = replace(DIGITS, network="derived")
+CASES = PAPER, SMALL, DIGITS, LARGE, DERIVED, DERIVED_DIGITS
 
 
 def fast_step(case: Case) -> Step:
@@ -150,15 +151,15 @@ def measure_here(case: Case) -> Measurement:
     tiny = build(replace(case, channels=4, cells=3, side=8, compile=False))
     tiny(2)
     step = build(case)
-    before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    step(case.batch)
-    first, steps, started = time.perf_counter() - started, 0, time.process_time()
-    while time.process_time() - started < ENOUGH_SECONDS:
+    before, times = psutil.Process().memory_info().rss, list[float]()
+    started = time.perf_counter()
+    while len(times) < 2 or (sum(times[1:]) < ENOUGH_SECONDS and len(times) < ENOUGH_STEPS):
+        clock = time.process_time()
         step(case.batch)
-        steps += 1
-    return Measurement(
-        (time.process_time() - started) / steps, (peak_bytes() - before) / 1e6, first
-    )
+        times.append(time.process_time() - clock)
+        if len(times) == 1:
+            first = time.perf_counter() - started
+    return Measurement(min(times), (peak_bytes() - before) / 1e6, first)
 
 
 @cache
@@ -243,12 +244,12 @@ def relaxations() -> None:
 
 def option(name: str, bases: Iterable[Case], **change: Any) -> None:
     def row(base: Case) -> list[str]:
-        case, level_1 = replace(base, **change), replace(base, level=1)
-        gain = measure(level_1).seconds / measure(case).seconds
-        first = measure(case).first_seconds
-        return [base.label, speed(case, base), f"{gain:.1f}×", memory(case, base), f"{first:.1f}"]
+        seconds, _, first = measure(replace(base, **change))
+        gains = [measure(replace(base, level=level)).seconds / seconds for level in (1, 2)]
+        rate = f"{base.batch / seconds:.1f}"
+        return [base.label, rate, *(f"{gain:.2f}×" for gain in gains), f"{first:.1f}"]
 
-    header = "Step | Images/s (against level 2) | Against level 1 | Peak memory, MB | First step, s"
+    header = "Step | Images per second | Against level 1 | Against level 2 | First step, s"
     table(f"`{name}`", header, map(row, bases))
 
 
@@ -263,7 +264,10 @@ TABLES: dict[str, Callable[[], None]] = {
     "levels": levels,
     "dispatches": dispatches,
     "relaxations": relaxations,
-    "bfloat16": lambda: option("precision=bfloat16", [SMALL, DERIVED], precision="bfloat16"),
+    # Small cases, since a CPU without bfloat16 instructions takes minutes over the others.
+    "bfloat16": lambda: option(
+        "precision=bfloat16", [DIGITS, DERIVED_DIGITS], precision="bfloat16"
+    ),
     "compile": lambda: option("compile=true", [DERIVED], compile=True),
 }
 
