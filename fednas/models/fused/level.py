@@ -59,10 +59,10 @@ class Fused:
             return x
 
         for term in terms:
-            kind, node = type(term.operation), nodes[term.node]
+            kind: type = type(term.operation)
             if kind is Zero:
                 continue
-            x = read(term.source, kind)
+            x, node = read(term.source, kind), nodes[term.node]
             weight = None if rows is None or term.row is None else rows.row(term.row)
             if kind is Bypass:
                 summands = [

@@ -39,7 +39,7 @@ class _BlockModel(models.PrimitiveModel):
 class _Array:
     """An array argument, as the code generator sees it."""
 
-    def __init__(self, context: Any, builder: Any, kind: types.Array, value: Value) -> None:
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Value) -> None:
         self.context, self.builder, self.kind = context, builder, kind
         self.struct = context.make_array(kind)(context, builder, value)
 
