@@ -69,6 +69,8 @@ def _speed_problems(settings: Settings) -> Iterator[str]:
     baseline = settings.baseline
     if settings.compile and issubclass(baseline.learner_class, MetaLearner):
         yield f"baseline={baseline.name} swaps weights in every step. Remove compile=true."
+    if settings.compile and settings.search.name == "sampled":
+        yield "search=sampled has a new graph in every step. Remove compile=true."
     if getattr(baseline, "hessian_free", False) and settings.precision != "float32":
         yield "baseline.hessian_free needs steps too fine for bfloat16. Use precision=float32."
 

@@ -40,6 +40,8 @@ def run_experiment(settings: Settings) -> StoredRun:
     """
     refuse_nonsense(settings)
     device = choose_device(settings.device)
+    if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
+        log.warning("compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower.")
     folder = RunFolder(out_folder(settings))
     # Once before the data is read, so that a refusal is quick.
     folder.refuse_another_run(provenance.of_settings(settings), settings.overwrite)

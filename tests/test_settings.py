@@ -77,6 +77,7 @@ def test_any_value_for_any_key_gives_settings_or_our_error(defaults, data, value
         ("baseline=fedavg model=derived", "needs a genotype"),
         ("baseline=fedavg search=partial", "Remove search=partial"),
         ("baseline=random genotype=DARTS_V2", "draws its own genotype"),
+        ("search=sampled compile=true", "Remove compile=true"),
         ("mode=personalized baseline=maml compile=true", "Remove compile=true"),
         (
             "mode=personalized baseline=perfedavg baseline.hessian_free=true precision=bfloat16",
