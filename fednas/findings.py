@@ -106,6 +106,6 @@ def _search_warnings(plan: Plan, search: State) -> Iterator[str]:
         )
     elif spread < math.sqrt(2) * noise:
         yield (
-            f"Privacy's noise explains most of α's spread ({noise:.4f} of {spread:.4f}), so the "
-            "genotype is mostly noise. Raise alpha_lr, privacy.alpha_share or the clients a round."
+            f"α's spread is {spread:.4f}, and privacy's noise alone gives about {noise:.4f}, so "
+            "the genotype is mostly noise. Raise alpha_lr, privacy.alpha_share or the clients."
         )

@@ -19,7 +19,7 @@ def test_search_and_retraining_share_one_budget_and_every_round_ever_run_counts(
     first = run(*PRIVATE, "rounds=1", "retrain.rounds=3").results
     assert first["epsilon"] == pytest.approx(exact_epsilon(2, 1 + 3, 1e-5), rel=0.01)
     assert (first["selected_round"], first["selected_by"]) == (3, "last")
-    assert "noise explains most of α's spread" in first["warnings"][-1]
+    assert "privacy's noise alone gives about" in first["warnings"][-1]
 
     longer = run(*PRIVATE, "rounds=2", "retrain.rounds=3")
     assert longer.results["epsilon"] == pytest.approx(exact_epsilon(2, 2 + 3 + 3, 1e-5), rel=0.01)
