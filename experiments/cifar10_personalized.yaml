@@ -7,6 +7,8 @@ dataset: { limit: 3000, image_size: 16, augment: { shift: 2, cutout: 0 } }
 partition: { clients: 10 }
 rounds: 40
 eval_every: 20
+# Chosen on validation, under LDA with seed 0.
+lr: "${by:${baseline.name},{fednas: 0.3, ditto: 0.03, local: 0.03, perfedavg: 0.003, else: 0.01}}"
 alpha_lr: 0.01
 model: # ResNet-18 would cost more than the supernet, so the baselines train the small CNN
   name: "${by:${baseline.name},{fednas: supernet, random: derived, else: cnn}}"
@@ -19,5 +21,4 @@ hydra:
   sweeper:
     params:
       baseline: fednas,fedavg,ditto,perfedavg,maml,local,random
-      lr: 0.01,0.03,0.1,0.3
       seed: 0,1,2
