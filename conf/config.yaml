@@ -29,6 +29,7 @@ weight_decay: 3.0e-4
 clip: 5.0
 class_weights: false
 adapt_epochs: 1
+refresh_norms: true # measure BN's statistics again for each client's own model
 eval_every: 1
 select: accuracy # or balanced_accuracy, or last
 genotype: null
@@ -42,6 +43,7 @@ search:
     [none, max_pool_3x3, avg_pool_3x3, skip_connect, sep_conv_3x3, sep_conv_5x5, dil_conv_3x3, dil_conv_5x5]
   alpha_weight_decay: 1.0e-3
   train_weight: 1.0 # MiLeNAS's λ; 0 is first-order DARTS
+  halves: true # false trains both w and α on all of a client's training images
   warmup_rounds: 0 # rounds that train w alone
   max_identities: null # in each cell of the genotype
   max_parameters: null # a budget for the derived network; give this or max_macs

@@ -10,6 +10,7 @@ eval_every: 20
 # Chosen on validation, under LDA with seed 0.
 lr: "${by:${baseline.name},{fednas: 0.3, ditto: 0.03, local: 0.03, perfedavg: 0.003, else: 0.01}}"
 alpha_lr: 0.01
+search: { halves: false } # so that every method trains w on the same images, in as many steps
 model: # ResNet-18 would cost more than the supernet, so the baselines train the small CNN
   name: "${by:${baseline.name},{fednas: supernet, random: derived, else: cnn}}"
   _target_: "fednas.models.${by:${model.name},{supernet: architecture.SearchNetwork, derived: derived.DerivedNetwork, else: baselines.cnn}}"

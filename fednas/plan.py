@@ -120,6 +120,7 @@ class Plan:
             search.warmup_rounds,
             self.limits,
             search.cost_weight,
+            search.halves,
         )
         relaxation = locate(search.target)
         network = partial(

@@ -122,6 +122,7 @@ class Search(Component):
     candidates: tuple[str, ...] = OPERATIONS
     alpha_weight_decay: NonNegative = 1e-3
     train_weight: NonNegative = 1.0
+    halves: bool = True
     warmup_rounds: CountOrZero = 0
     max_identities: CountOrZero | None = None
     max_parameters: Count | None = None
@@ -181,6 +182,7 @@ class Settings(Options):
     clip: Positive | None
     class_weights: bool
     adapt_epochs: CountOrZero
+    refresh_norms: bool = False
     precision: Precision
     compile: bool
     eval_every: Count

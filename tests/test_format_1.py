@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 COMMON = (
     "dataset.limit=150 partition=iid partition.clients=2 model.channels=2 model.cells=1 "
     "batch_size=32 local_epochs=1 lr=0.05 alpha_lr=0.01 retrain.lr=0.05 retrain.rounds=3 "
-    "eval_every=100 device=cpu executor=inline logger=none report=false"
+    "refresh_norms=false eval_every=100 device=cpu executor=inline logger=none report=false"
 )
 COMMANDS = {
     "global": f"{COMMON} rounds=1",

@@ -42,3 +42,12 @@ def test_every_baseline_learns_digits(run, method):
     sizes = ("dataset.limit=450", "rounds=7", "local_epochs=2", "eval_every=7")
     results = run("mode=personalized", f"baseline={method}", *sizes).results
     assert results["test_accuracy"] > 0.7 > results["majority_accuracy"]
+
+
+@pytest.mark.parametrize("method", ["fednas", "maml, derived", "random"])
+def test_refreshed_norms_change_the_scores_and_no_weight(run, method):
+    settings = ("mode=personalized", *METHODS[method])
+    fresh, stale = run(*settings).results, run(*settings, "refresh_norms=false", out="off").results
+    assert fresh["state_sha256"] == stale["state_sha256"]
+    assert fresh["unadapted_test_accuracy"] == stale["unadapted_test_accuracy"]
+    assert fresh["auroc"] != stale["auroc"]

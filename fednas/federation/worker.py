@@ -80,6 +80,7 @@ class Worker:
             learner.receive(visit)
             unadapted = logits(client.test)
         learner.personalize(visit)
+        learner.refresh_norms(visit)
         description = learner.describe_client()
         return Predictions(logits(client.val), logits(client.test), unadapted, description)
 

@@ -30,6 +30,7 @@ class SearchRules:
     warmup_rounds: int = 0
     limits: Limits = field(default_factory=Limits)
     cost_weight: float = 1.0
+    halves: bool = True
 
 
 class SearchLearner(Learner):
@@ -54,8 +55,8 @@ class SearchLearner(Learner):
         return [*super().configure_optimizers(), self.adam]
 
     def batches(self, feed: Feed) -> Iterator[tuple[Batch, Batch]]:
-        w_half, alpha_half = feed.halves()
-        return zip(w_half.shuffled(), alpha_half.cycled(), strict=False)
+        for_w, for_alpha = feed.halves() if self.rules.halves else (feed, feed.keyed("alpha"))
+        return zip(for_w.shuffled(), for_alpha.cycled(), strict=False)
 
     @collector_paused()
     def training_step(self, batches: tuple[Batch, Batch]) -> None:

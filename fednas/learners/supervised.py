@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fednas.data.batches import Batch, Feed
+from fednas.learners.norms import measure_norms
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
 from fednas.seeding import seeded_torch
@@ -151,6 +152,11 @@ class Learner(LightningModule):
             with seeded_torch(feed.rng("torch"), feed.device):
                 visit.trainer.fit(self, partial(self._epoch, feed), self.epochs)
         return torch.stack(self._losses).mean().item() if self._losses else 0.0
+
+    def refresh_norms(self, visit: Visit) -> None:
+        """After a client's few steps, BN's running statistics still describe earlier weights."""
+        if self.settings.refresh_norms and self.settings.adapt_epochs:
+            measure_norms(self.network, visit.feed.keyed("norms", visit.round).shuffled())
 
     @property
     def epochs(self) -> int:

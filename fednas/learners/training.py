@@ -20,6 +20,7 @@ class Training(Options):
     weight_decay: NonNegative = 3e-4
     clip: Positive | None = 5.0
     adapt_epochs: CountOrZero = 1
+    refresh_norms: bool = False
     class_weights: bool = False
     precision: Precision = "float32"
     compile: bool = False

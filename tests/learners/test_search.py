@@ -56,6 +56,16 @@ def test_a_round_equals_milenas_written_out(cells, train_weight):
     assert passes == {4 * (3 if train_weight else 2)}
 
 
+@pytest.mark.parametrize(("halves", "images"), [(True, 6), (False, 12)])
+def test_without_halves_w_and_alpha_each_meet_every_image(halves, images):
+    learner = SearchLearner(network(), plain.training(), SearchRules(halves=halves))
+    w_batches, alpha_batches = zip(*learner.batches(plain.feed(12)), strict=True)
+    for_w, for_alpha = (torch.cat([b.images for b in each]) for each in (w_batches, alpha_batches))
+    assert len(for_w.unique(dim=0)) == len(for_alpha.unique(dim=0)) == images
+    assert len(torch.cat([for_w, for_alpha]).unique(dim=0)) == 12
+    assert not torch.equal(for_w, for_alpha)
+
+
 def test_the_gradient_of_alpha_matches_finite_differences():
     learner, feed = SearchLearner(network(), plain.training(), SearchRules(0, 0, 0.5)), plain.feed()
     w_batch, alpha_batch, _ = feed.in_order()

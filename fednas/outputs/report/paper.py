@@ -34,6 +34,7 @@ SEARCH = {
     "search.name": "dense",
     "search.candidates": list(OPERATIONS),
     "search.train_weight": 1.0,
+    "search.halves": True,
     "alpha_lr": 3e-4,
 }
 DEPARTURES = (
