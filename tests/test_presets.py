@@ -1,5 +1,9 @@
 """Every preset composes at full size, and runs shrunk on generated stand-ins for its images."""
 
+import csv
+import re
+from functools import partial
+
 import pytest
 import yaml
 
@@ -94,3 +98,17 @@ def test_each_method_defaults_to_the_papers_best_lr(baseline, model, rounds, on_
         each = settings_of(preset, f"baseline={baseline}")
         assert (each.model.name, each.rounds, each.lr, each.batch_size) == (model, rounds, lr, 32)
         assert each.clients_per_round == 5
+
+
+@pytest.mark.parametrize("partition", ["lda", "label_skew"])
+def test_the_small_comparison_has_the_rates_that_its_recorded_runs_chose(partition):
+    recorded = EXPERIMENTS / "cifar10_personalized" / partition / "runs.csv"
+    rows = csv.DictReader(recorded.read_text(encoding="utf-8-sig").splitlines())
+    chosen = {
+        re.search(r"baseline=(\w+)", row["folder"])[1]: float(row["lr"])
+        for row in rows
+        if row["in_table"] == "True" and "frozen" not in row["method"]
+    }
+    preset = partial(settings_of, "cifar10_personalized", f"partition={partition}")
+    baselines = axes("cifar10_personalized")["baseline"]
+    assert chosen == {name: preset(f"baseline={name}").lr for name in baselines}
