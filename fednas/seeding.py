@@ -29,5 +29,11 @@ def seeded_torch(rng: np.random.Generator, device: torch.device = CPU) -> Iterat
             torch.set_rng_state(previous)
     else:
         with torch.random.fork_rng([device], device_type=device.type):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
+            # Not `torch.manual_seed`, which would also seed the other GPUs, for good.
+            if device.type == "cuda":
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.cuda.set_rng_state(state, device)
+            elif device.type == "mps":
+                torch.mps.manual_seed(seed)
             yield

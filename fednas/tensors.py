@@ -136,26 +136,31 @@ class Tensors(Mapping[str, Tensor]):
 
 
 class Port:
-    """Copies a fixed set of a network's live tensors in and out, in one call each way."""
+    """Copies a fixed set of a network's live tensors in and out, in a call for each type."""
 
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         self.layout = Layout.of(live)
-        self._live = [live[name].detach() for name in self.layout.names]
+        tensors = [live[name].detach() for name in self.layout.names]
         self._staging = torch.empty(
             sum(self.layout.sizes),
             dtype=self.layout.flat_dtype,
-            device=self._live[0].device if self._live else None,
+            device=tensors[0].device if tensors else None,
         )
-        self._staged = self.layout.views(self._staging)
+        # Older CUDA builds copy wrong values when the targets differ in type (PyTorch #173531).
+        self._by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for tensor, view in zip(tensors, self.layout.views(self._staging), strict=True):
+            own, staged = self._by_type.setdefault(tensor.dtype, ([], []))
+            own.append(tensor)
+            staged.append(view)
 
     def load(self, tensors: Tensors) -> None:
         if tensors.layout != self.layout:
             raise ValueError("these tensors belong to another network")
-        if self._live:
-            self._staging.copy_(tensors.flat)
-            torch._foreach_copy_(self._live, self._staged)
+        self._staging.copy_(tensors.flat)
+        for own, staged in self._by_type.values():
+            torch._foreach_copy_(own, staged)
 
     def dump(self) -> Tensors:
-        if self._live:
-            torch._foreach_copy_(self._staged, self._live)
+        for own, staged in self._by_type.values():
+            torch._foreach_copy_(staged, own)
         return Tensors(self.layout, self._staging.to("cpu", copy=True))

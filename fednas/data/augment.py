@@ -1,13 +1,12 @@
 """Normalisation and augmentation, a whole batch at a time, on the batch's device."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fednas.errors import FedNASError
+from fednas.on_device import constant, sent
 from fednas.options import CountOrZero, Options, Positive
 
 CROP_AREAS = (0.25, 1.0)
@@ -34,9 +33,8 @@ class Augmentation(Options):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From pixel values of 0 to 255 to what a network takes."""
-        mean, std = torch.tensor(self.mean) * 255, torch.tensor(self.std) * 255
-        mean, std = (value.to(pixels.device)[:, None, None] for value in (mean, std))
-        return (pixels - mean) / std
+        mean, std = (constant(each, pixels.device) * 255 for each in (self.mean, self.std))
+        return (pixels - mean[:, None, None]) / std[:, None, None]
 
     def __call__(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
         if self.resized_crop:
@@ -44,7 +42,7 @@ class Augmentation(Options):
         if self.shift:
             pixels = _shift(pixels, self.shift, rng)
         if self.flip:
-            flipped = torch.as_tensor(rng.random(len(pixels)) < 0.5, device=pixels.device)
+            flipped = sent(rng.random(len(pixels)) < 0.5, pixels.device)
             pixels = torch.where(flipped[:, None, None, None], pixels.flip(-1), pixels)
         images = self.normalise(pixels)
         return _cutout(images, self.cutout, rng) if self.cutout else images
@@ -54,7 +52,7 @@ def _shift(pixels: Tensor, most: int, rng: np.random.Generator) -> Tensor:
     """Pad with black, and cut a window of the old size anywhere."""
     count, _, height, width = pixels.shape
     windows = F.pad(pixels, (most,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = torch.as_tensor(rng.integers(2 * most + 1, size=(2, count)), device=pixels.device)
+    top, left = sent(rng.integers(2 * most + 1, size=(2, count)), pixels.device)
     return windows[torch.arange(count, device=pixels.device), :, top, left]
 
 
@@ -66,18 +64,17 @@ def _resized_crop(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     transform = np.zeros((count, 2, 3), dtype=np.float32)
     transform[:, 0, 0], transform[:, 1, 1] = sides
     transform[:, :, 2] = ((1 - sides) * rng.uniform(-1, 1, sides.shape)).T
-    theta = torch.as_tensor(transform, device=pixels.device)
+    theta = sent(transform, pixels.device)
     grid = F.affine_grid(theta, list(pixels.shape), align_corners=False)
     return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
 
 
 def _cutout(images: Tensor, side: int, rng: np.random.Generator) -> Tensor:
     """Blank a square around a random pixel (DeVries and Taylor, 2017)."""
-    on_device = partial(torch.as_tensor, device=images.device)
 
     def covered(length: int) -> Tensor:
         offset = np.arange(length) - rng.integers(length, size=(len(images), 1)) + side // 2
-        return on_device((offset >= 0) & (offset < side))
+        return sent((offset >= 0) & (offset < side), images.device)
 
     rows, columns = covered(images.shape[2]), covered(images.shape[3])
     return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)

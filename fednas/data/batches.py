@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fednas.data.augment import Augmentation
 from fednas.data.images import Shard
+from fednas.on_device import sent
 from fednas.seeding import stream
 
 
@@ -74,5 +75,5 @@ class Feed:
         return (shard[start : start + size] for start in range(0, len(shard), size))
 
     def _load(self, part: Shard) -> tuple[Tensor, Tensor]:
-        pixels = torch.from_numpy(np.asarray(self.pixels[part.rows])).to(self.device)
-        return pixels, torch.tensor(part.labels, device=self.device)
+        pixels = np.asarray(self.pixels[part.rows])
+        return sent(pixels, self.device), sent(part.labels.copy(), self.device)

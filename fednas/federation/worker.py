@@ -12,6 +12,7 @@ from fednas.errors import ClientError, FedNASError
 from fednas.federation.tasks import Predictions, Score, Task, Update
 from fednas.learners.supervised import Learner, Visit
 from fednas.learners.trainer import ClientTrainer
+from fednas.on_device import numbered
 
 KEPT_LEARNERS, KEPT_WEIGHTS = 16, 2_000_000
 
@@ -20,8 +21,8 @@ class Worker:
     """Keeps one Trainer, its learners and one memory map from task to task."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._trainer = ClientTrainer(device)
+        self.device = numbered(device)
+        self._trainer = ClientTrainer(self.device)
         self._learners: dict[str, Learner] = {}
         self._pixels: dict[Path, np.ndarray] = {}
 

@@ -12,6 +12,7 @@ from fednas.data.batches import Batch, Feed
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.levels import portable
+from fednas.on_device import without_tf32
 from fednas.options import Count, Positive
 
 Point = Sequence[Tensor]  # a value for each of the network's weights
@@ -110,6 +111,7 @@ class PerFedAvg(MetaLearner):
             slope = moved(slope, self.hessian_times(slope, episode[2]), -self.inner_lr)
         return loss, slope
 
+    @without_tf32()  # its rounding is as large as the difference that is measured here
     def hessian_times(self, vector: Point, batch: Batch) -> Point:
         ahead = self.slope_at(moved(self.weights, vector, self.delta), batch)
         behind = self.slope_at(moved(self.weights, vector, -self.delta), batch)

@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 from fednas.data.batches import Batch
+from fednas.on_device import without_tf32
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @torch.no_grad()
+@without_tf32()
 def measure_norms(network: nn.Module, batches: Iterable[Batch]) -> None:
     """Set each BN's statistics to their mean over the batches, weighted by images.
 

@@ -17,6 +17,7 @@ from fednas.data.batches import Batch, Feed
 from fednas.learners.norms import measure_norms
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
+from fednas.on_device import sent, without_tf32
 from fednas.seeding import seeded_torch
 from fednas.tensors import Port, Tensors
 
@@ -128,7 +129,9 @@ class Learner(LightningModule):
     @cached_property
     def training_network(self) -> Callable[[Tensor], Any]:
         """Scoring is never compiled and stays in float32, as it does for an exported model."""
-        return torch.compile(self.network) if self.settings.compile else self.network
+        if self.settings.compile:
+            return torch.compile(self.network)
+        return self.network
 
     def precision(self) -> AbstractContextManager[Any]:
         if self.settings.precision == "float32":
@@ -193,7 +196,7 @@ class Learner(LightningModule):
         counts = self._class_counts
         weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
         losses = F.cross_entropy(output, labels, reduction="none")
-        per_image = torch.from_numpy(weights).to(losses.dtype).to(losses.device)[labels]
+        per_image = sent(torch.from_numpy(weights).to(losses.dtype), losses.device)[labels]
         return (per_image * losses).mean()
 
     def descend(self, loss: Tensor) -> None:
@@ -213,6 +216,7 @@ class Learner(LightningModule):
         return batch  # the feed made it there
 
     @torch.no_grad()
+    @without_tf32()
     def logits(self, feed: Feed) -> Tensor:
         """The loaded model's output for every image of the feed, by its running statistics."""
         if self.network.training:

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
+
+from fednas.on_device import numbered
 
 
 class _InPlace(SingleDeviceStrategy):
@@ -19,6 +22,13 @@ class _InPlace(SingleDeviceStrategy):
         pass
 
     def teardown(self) -> None:
+        pass
+
+
+class _WarmCuda(CUDAAccelerator):
+    """The stock one gives back the GPU's cached memory for each client, and renumbers the GPUs."""
+
+    def setup(self, trainer: Trainer) -> None:
         pass
 
 
@@ -36,16 +46,19 @@ class ClientTrainer:
     """A fresh Trainer for each client would cost three times as long, and pile up memory."""
 
     def __init__(self, device: torch.device) -> None:
+        device = numbered(device)
         with _quiet():
             self._trainer = Trainer(
-                accelerator=device.type,
+                accelerator=_WarmCuda() if device.type == "cuda" else device.type,
                 strategy=_InPlace(device),
-                devices=[device.index or 0] if device.type == "cuda" else 1,
+                devices=[device.index] if device.type == "cuda" else 1,
                 # Under SLURM, Lightning would otherwise take a client for one rank of the job.
                 plugins=[LightningEnvironment()],
                 max_epochs=1,
                 barebones=True,
             )
+        # With no checkpoint to free, this would only empty the GPU's cache for each client.
+        self._trainer._checkpoint_connector.resume_end = lambda: None  # type: ignore[method-assign]
 
     def fit(
         self, module: LightningModule, epoch: Callable[[int], Iterator[Any]], epochs: int
@@ -64,6 +77,7 @@ def _quiet() -> Iterator[None]:
     """Silence Lightning's banners and tips, which it would repeat for every client."""
     names = ["lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"]
     names += ["lightning.pytorch.accelerators.cuda", "lightning.fabric.accelerators.cuda"]
+    names += ["lightning.pytorch.trainer.connectors.signal_connector"]
     loggers = [logging.getLogger(name) for name in names]
     were_disabled = [logger.disabled for logger in loggers]
     for logger in loggers:

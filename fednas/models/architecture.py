@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fednas.models.space import CELL_KINDS, EDGES, NODES, OPERATIONS, rows_into
 from fednas.models.spec import NetworkSpec
 from fednas.models.supernet import Mixing, Supernet
+from fednas.on_device import sent
 
 INITIAL_SCALE = 1e-3
 
@@ -82,16 +83,18 @@ class Sampled(Dense):
 
     def forward(self) -> dict[str, Mixing]:
         # Scoring takes each edge's likeliest candidate, so that it has one answer.
-        logits = self.alpha + self.noise.to(self.alpha) if self.training else self.alpha
+        logits: Tensor = self.alpha
+        if self.training:
+            logits = logits + sent(self.noise, logits.device).to(logits.dtype)
         soft = (logits / self.temperature).softmax(-1)
         picks = logits.argmax(-1)
         hard = nn.functional.one_hot(picks, len(self.candidates)) + (soft - soft.detach())
         if torch.compiler.is_compiling() and not self.training:
             # An exported graph cannot branch on α. The zero weights give the same answer.
             return dict(zip(CELL_KINDS, map(Mixing, hard), strict=True))
+        chosen = picks.tolist()  # the one wait for a GPU in a pass
         return {
-            kind: Mixing(hard[index], picks=picks[index].tolist())
-            for index, kind in enumerate(CELL_KINDS)
+            kind: Mixing(hard[index], picks=chosen[index]) for index, kind in enumerate(CELL_KINDS)
         }
 
 

@@ -4,6 +4,7 @@ import math
 
 from torch import nn
 
+from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.spec import NetworkSpec, make_norm
 
 CNN_LARGEST_MAP = 8
@@ -21,7 +22,7 @@ def cnn(spec: NetworkSpec) -> nn.Module:
         nn.Conv2d(32, 64, 5, padding=2),
         nn.ReLU(),
         nn.MaxPool2d(2, ceil_mode=True),
-        nn.Identity() if [height, width] == pooled else nn.AdaptiveAvgPool2d((height, width)),
+        nn.Identity() if [height, width] == pooled else AdaptiveAveragePool((height, width)),
         nn.Flatten(),
         nn.Linear(64 * height * width, 512),
         nn.ReLU(),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fednas.models.genotype import Genotype
 from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
+from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
 from fednas.models.space import edge_name
 from fednas.models.spec import NetworkSpec, make_norm
@@ -40,7 +41,7 @@ class DerivedCell(Cell):
 def auxiliary_head(in_channels: int, classes: int, norm: MakeNorm) -> nn.Module:
     return nn.Sequential(
         nn.ReLU(),
-        nn.AdaptiveAvgPool2d(2),
+        AdaptiveAveragePool((2, 2)),
         *(nn.Conv2d(in_channels, 128, 1, bias=False), norm(128), nn.ReLU()),
         *(nn.Conv2d(128, 768, 2, bias=False), norm(768), nn.ReLU()),
         nn.Flatten(),
@@ -62,7 +63,7 @@ class DerivedNetwork(nn.Module):
         auxiliary: bool = False,
     ) -> None:
         super().__init__()
-        seed = int(torch.randint(2**62, ()))
+        seed = int(torch.randint(2**62, (), device="cpu"))
         norm = partial(make_norm, spec.norm)
         shapes = cell_shapes(spec, channels, cells)
         self.stem = Stem(spec, channels)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fednas.models.depthwise import Depthwise
+from fednas.models.pooling import AveragePool
 
 MakeNorm = Callable[[int], nn.Module]
 
@@ -84,7 +85,7 @@ def make_operation(name: str, channels: int, stride: int, norm: MakeNorm) -> nn.
         case "max_pool_3x3":
             return nn.MaxPool2d(3, stride, padding=1)
         case "avg_pool_3x3":
-            return nn.AvgPool2d(3, stride, padding=1, count_include_pad=False)
+            return AveragePool(3, stride, padding=1, count_include_pad=False)
         case "skip_connect":
             return nn.Identity() if stride == 1 else FactorizedReduce(channels, channels, norm)
         case "sep_conv_3x3" | "sep_conv_5x5":

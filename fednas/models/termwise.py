@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fednas.models.operations import Bypass
+from fednas.models.pooling import layout_for
 from fednas.models.skeleton import Cell, Term
 from fednas.models.space import NODES
 
@@ -13,12 +14,13 @@ from fednas.models.space import NODES
 def shuffled(mixed: Tensor, bypassed: Tensor, groups: int) -> Tensor:
     """PC-DARTS's channel shuffle. It is linear, so once for a node does for all its edges."""
     joined = torch.cat([mixed, bypassed], dim=1)
-    return joined.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    interleaved = joined.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return interleaved.contiguous(memory_format=layout_for(joined))
 
 
 class Termwise:
     def enter(self, x: Tensor) -> Tensor:
-        return x.contiguous(memory_format=torch.channels_last)
+        return x.contiguous(memory_format=layout_for(x))
 
     def cell(
         self,

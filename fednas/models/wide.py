@@ -18,6 +18,7 @@ from fednas.models.operations import Bypass, FactorizedReduce, Separable, odd_pi
 from fednas.models.skeleton import Cell, Term
 from fednas.models.space import EDGES, INPUTS, NODES
 from fednas.models.termwise import Termwise, shuffled
+from fednas.on_device import constant
 
 # The sources whose edges are computed together. Both inputs are ready from the start.
 WAVES = (tuple(range(INPUTS)), *((node,) for node in NODES[:-1]))
@@ -83,9 +84,9 @@ class Wide(Termwise):
 
         def scales(terms: list[Term]) -> Tensor:
             """The terms' weights, for each of their channels."""
-            rows = torch.tensor([term.row for term in terms for _ in range(width)])
+            rows = tuple([term.row for term in terms for _ in range(width)])
             # Not `expand`: BatchNorm's backward pass on the CPU misreads a scale of stride 0.
-            return weights[:, 0].index_select(0, rows.to(x.device, non_blocking=x.is_cuda))
+            return weights[:, 0].index_select(0, constant(rows, x.device))
 
         twice, once = of_kind(nn.Sequential), of_kind(Separable)
         inputs = [active] * len(once)

@@ -16,6 +16,7 @@ from fednas.data.decode import read_image, resized
 from fednas.errors import FedNASError
 from fednas.models.levels import forced
 from fednas.models.termwise import Termwise
+from fednas.on_device import without_tf32
 from fednas.outputs.card import Card
 from fednas.tensors import Layout, Port, Tensors
 
@@ -46,7 +47,7 @@ class Classifier:
         """A row for each image, and a column for each of `classes`."""
         device = next(self.network.parameters()).device
         # As in the ONNX file. A few images are not worth compiling kernels for.
-        with torch.no_grad(), forced(Termwise):
+        with torch.no_grad(), without_tf32(), forced(Termwise):
             logits = [self.network(batch.to(device)).cpu() for batch in self._batches(images)]
         return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
 

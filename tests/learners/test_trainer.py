@@ -42,8 +42,9 @@ def test_lightning_says_nothing_and_writes_nothing(capfd, recwarn, tmp_path, mon
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_inside_fit_stops_at_once_and_the_handlers_come_back(number):
-    steps = []
+def test_a_signal_inside_fit_stops_at_once_and_the_handlers_come_back(number, monkeypatch):
+    steps, said = [], []
+    monkeypatch.setattr(logging.StreamHandler, "emit", lambda _, record: said.append(record))
 
     class Signalled(Learner):
         def training_step(self, batch):
@@ -55,3 +56,4 @@ def test_a_signal_inside_fit_stops_at_once_and_the_handlers_come_back(number):
         trained(kind=Signalled)
     assert (stop.value.exit_code, len(steps)) == (128 + number, 1)
     assert signal.getsignal(number) == before
+    assert not said

@@ -11,10 +11,11 @@ from fednas.models.fused.maps import Maps, pack, unpack
 from fednas.models.fused.memory import pool_for
 from fednas.models.fused.tape import Leaf, Tape
 from fednas.models.operations import Bypass, FactorizedReduce, Pointwise, Separable, Zero
+from fednas.models.pooling import AveragePool
 from fednas.models.skeleton import Cell, Term
 from fednas.models.space import NODES
 
-POOLS = nn.MaxPool2d, nn.AvgPool2d
+POOLS = nn.MaxPool2d, nn.AvgPool2d, AveragePool
 
 
 class Fused:

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from fednas.models.pooling import window_means
+from fednas.models.termwise import Termwise, shuffled
+
+SIDES = st.integers(1, 30)
+
+
+@given(SIDES, SIDES, SIDES, SIDES)
+def test_window_means_are_adaptive_pooling(height, width, rows, columns):
+    x = torch.arange(2.0 * height * width, dtype=torch.float64).sin().view(1, 2, height, width)
+    expected = F.adaptive_avg_pool2d(x, (rows, columns))
+    torch.testing.assert_close(window_means(x, (rows, columns)), expected)
+
+
+@pytest.mark.parametrize("mps", [False, True])
+def test_maps_are_channels_last_except_on_mps(monkeypatch, mps):
+    monkeypatch.setattr(torch.Tensor, "is_mps", mps)
+    x = Termwise().enter(torch.rand(2, 8, 3, 3))
+    mixed = shuffled(x[:, :2], x[:, 2:], 4)
+    assert torch.equal(mixed, F.channel_shuffle(x, 4))
+    assert [each.is_contiguous() for each in (x, mixed)] == [mps] * 2
+    assert mixed.is_contiguous(memory_format=torch.channels_last) != mps
