@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
+from fednas.console import printable as printable
+
 if TYPE_CHECKING:
     from fednas.outputs.classifier import Classifier
 
@@ -24,8 +26,3 @@ def chosen_model(options: Namespace) -> "Classifier":
     from fednas.loading import load_model  # here, so that --help need not wait for torch
 
     return load_model(options.folder, options.client, data=options.data, trust=options.trust)
-
-
-def printable(name: str) -> str:
-    """A name that can neither break a line nor steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)

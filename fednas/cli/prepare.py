@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fednas.config import composed
+from fednas.heartbeat import activity
 from fednas.outputs.console import console, size
 
 USAGE = """\
@@ -31,7 +32,8 @@ def main(arguments: Sequence[str]) -> int:
         )
         if forecast.advice:
             console.print(forecast.advice)
-    images = dataset.read()
+    with activity(lambda: "Reading the data"):
+        images = dataset.read()
     count = len(images.train) + len(images.val) + len(images.test)
     clients = "" if images.owners is None else f", {len(set(images.owners) - {''}):,} clients"
     console.print(

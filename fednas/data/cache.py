@@ -3,11 +3,12 @@
 import hashlib
 import json
 import logging
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,16 @@ from platformdirs import user_cache_path
 from rich.filesize import decimal
 
 from fednas.data.images import Pixels
+from fednas.data.pixel_file import PartialPixels
+from fednas.data.progress import with_progress
 from fednas.errors import FedNASError
 
 FORMAT = 1
+CHECKSUM = ".sha256"
+SAMPLE = 64  # images
 
+DecodeRows = Callable[[range], Iterable[np.ndarray]]
+_sampling = ContextVar("sampling", default=False)
 log = logging.getLogger(__name__)
 
 
@@ -72,45 +79,73 @@ def require_space(needed: int, purpose: str) -> None:
         )
 
 
+@contextmanager
+def only_a_sample() -> Iterator[None]:
+    """Inside, a large dataset that is not in the cache gives the pixels of a few images only."""
+    token = _sampling.set(True)
+    try:
+        yield
+    finally:
+        _sampling.reset(token)
+
+
+def is_sampling() -> bool:
+    return _sampling.get()
+
+
 def cached_pixels(
     name: str, key: object, shape: tuple[int, ...], decode: Callable[[], Iterable[np.ndarray]]
 ) -> Pixels:
-    """The pixels for that JSON-able key. `decode` yields the images in order, if need be."""
-    path = cache_file(name, [key, shape], ".npy")
-    checksum = path.with_suffix(".sha256")
-    if not _is_whole(path, checksum, shape):  # a prepared cache may be read-only
+    """For images that are at hand. `decode` yields them all in order, if need be."""
+    return _cached(name, key, shape, lambda rows: islice(decode(), rows.start, None))
+
+
+def cached_rows(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) -> Pixels:
+    """For images that take time. `decode` yields just the rows that it is asked for."""
+    step = shape[0] // SAMPLE
+    if is_sampling() and step > 1 and not _is_whole(_place(name, key, shape), shape):
+        sample = range(0, SAMPLE * step, step)
+        few = SAMPLE, *shape[1:]
+        return _cached(name, [key, "sample"], few, lambda rows: decode(sample[rows.start :]))
+    return _cached(name, key, shape, decode)
+
+
+def _cached(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) -> Pixels:
+    """The pixels for that JSON-able key."""
+    path = _place(name, key, shape)
+    if not _is_whole(path, shape):  # a prepared cache may be read-only
         with locked(path.with_suffix(".lock")):
-            if not _is_whole(path, checksum, shape):
-                _fill(path, checksum, shape, decode())
-    return Pixels(path, checksum.read_text(encoding="ascii"))
+            if not _is_whole(path, shape):
+                _fill(path, shape, decode)
+    return Pixels(path, path.with_suffix(CHECKSUM).read_text(encoding="ascii"))
 
 
-def _fill(path: Path, checksum: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.unlink(missing_ok=True)
-    require_space(math.prod(shape), f"Decoding {shape[0]:,} images")
+def _place(name: str, key: object, shape: tuple[int, ...]) -> Path:
+    return cache_file(name, [key, shape], ".npy")
+
+
+def _fill(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> None:
+    """A signal leaves the work so far for next time. An error, such as a full disk, does not."""
+    partial = PartialPixels(path, shape)
+    rows = range(partial.rows, shape[0])
+    require_space(len(rows) * partial.image_bytes, f"Decoding {len(rows):,} images")
+    if partial.rows:
+        log.info("Continuing to decode after image %s of %s.", f"{rows.start:,}", f"{shape[0]:,}")
     try:
-        checksum.write_text(_write(partial, shape, images), encoding="ascii")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        images = with_progress(decode(rows), shape[0], "Decoding images", rows.start)
+        with closing(images):
+            checksum = partial.complete(images)
+        path.with_suffix(CHECKSUM).write_text(checksum, encoding="ascii")
+        partial.path.replace(path)
+    except Exception:
+        partial.discard()
+        raise
+    partial.discard()
 
 
-def _is_whole(path: Path, checksum: Path, shape: tuple[int, ...]) -> bool:
+def _is_whole(path: Path, shape: tuple[int, ...]) -> bool:
     try:
-        return np.load(path, mmap_mode="r").shape == shape and checksum.stat().st_size == 64
+        checksum_bytes = path.with_suffix(CHECKSUM).stat().st_size
+        return np.load(path, mmap_mode="r").shape == shape and checksum_bytes == 64
     except (OSError, ValueError, EOFError):
         return False
-
-
-def _write(path: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> str:
-    # Plain writes, not a memory map: on a full disk those raise an error instead of SIGBUS.
-    digest = hashlib.sha256(repr(shape).encode())
-    with path.open("wb") as file:
-        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        for _, image in zip(range(shape[0]), images, strict=True):
-            raw = image.astype(np.uint8, casting="no").reshape(shape[1:]).tobytes()
-            digest.update(raw)
-            file.write(raw)
-    return digest.hexdigest()

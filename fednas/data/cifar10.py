@@ -2,13 +2,13 @@
 
 import pickle
 from collections.abc import Callable, Iterable
-from http.client import HTTPException
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fednas.data.cache import cache_folder, cached_pixels, file_stamps, locked
+from fednas.data.cache import cache_folder, cached_rows, file_stamps, locked
 from fednas.data.decode import read_image, resized
 from fednas.data.images import ImageSet, Shard
 from fednas.data.reader import Reader
@@ -27,14 +27,16 @@ class Source(NamedTuple):
     files: list[Path]
     labels: np.ndarray
     test_count: int
-    decode: Callable[[], Iterable[np.ndarray]]
+    decode: Callable[..., Iterable[np.ndarray]]  # the rows that it is given, or else all
 
 
 class Cifar10(Reader):
+    quick_preset = "cifar10_global"
+
     def read(self) -> ImageSet:
         source = self._source(download() if self.root is None else self.existing_root())
         shape = (len(source.labels), 3, *self.size)
-        pixels = cached_pixels("cifar10", file_stamps(source.files), shape, source.decode)
+        pixels = cached_rows("cifar10", file_stamps(source.files), shape, source.decode)
         everything = Shard(np.arange(len(source.labels)), source.labels.astype(np.int64))
         boundary = len(everything) - source.test_count
         train = everything[self.within_limit(source.labels[:boundary])]
@@ -56,18 +58,21 @@ class Cifar10(Reader):
 
     def _official_batches(self, files: list[Path]) -> Source:
         images, labels = zip(*map(_read_batch, files), strict=True)
-        return Source(
-            files,
-            np.concatenate(labels),
-            len(labels[-1]),
-            lambda: (resized(image, self.size) for batch in images for image in batch),
-        )
+        decode = _each([image for batch in images for image in batch], resized, self.size)
+        return Source(files, np.concatenate(labels), len(labels[-1]), decode)
 
     def _image_folders(self, root: Path) -> Source:
         train, test = _labelled_files(root / "train"), _labelled_files(root / "test")
         files = [*train, *test]
         labels = np.array([*train.values(), *test.values()])
-        return Source(files, labels, len(test), lambda: (read_image(f, self.size) for f in files))
+        return Source(files, labels, len(test), _each(files, read_image, self.size))
+
+
+def _each(
+    items: list[Any], decode: Callable[..., np.ndarray], size: tuple[int, int]
+) -> Callable[..., Iterable[np.ndarray]]:
+    every = range(len(items))
+    return lambda rows=every: (decode(items[row], size) for row in rows)
 
 
 def _labelled_files(split: Path) -> dict[Path, int]:
@@ -119,16 +124,22 @@ def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def download() -> Path:
-    """Fetch the official archive once, through torchvision, which checks its checksums."""
+    """Fetch the official archive once. torchvision knows its checksums, and unpacks it."""
     from torchvision.datasets import CIFAR10
+
+    from fednas.data.download import DownloadError, fetch_file  # aiohttp is slow to import
 
     folder = cache_folder() / "cifar10"
     with locked(folder / "download.lock"):
+        with suppress(RuntimeError):
+            CIFAR10(folder)  # raises unless the batches are here, and whole
+            return folder
         try:
+            fetch_file(CIFAR10.url, folder / CIFAR10.filename, CIFAR10.tgz_md5)
             CIFAR10(folder, download=True)
-        except (OSError, RuntimeError, HTTPException) as error:
+        except (DownloadError, RuntimeError) as error:
             raise FedNASError(
-                f"Could not download CIFAR-10 from {CIFAR10.url} ({error}). Check the connection, "
-                "or unpack a copy and give its folder as dataset.root=PATH."
+                f"Could not download CIFAR-10. {error} The same command continues from what has "
+                "arrived. Or unpack a copy, and give its folder as dataset.root=PATH."
             ) from error
     return folder

@@ -2,28 +2,36 @@
 
 import hashlib
 import io
+import logging
 import struct
 import time
 import zipfile
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
+from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from aiohttp import ClientError, ClientResponseError, ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 
+from fednas.data.progress import progress
 from fednas.errors import FedNASError
 
 PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds before each further try
 CONNECTIONS = 8
+SILENT_SECONDS = 60  # after which a connection counts as lost
 PIECE = 2**20  # the most that a dropped connection can cost
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of its name and its extra field
 DAMAGED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError)
 
 Result = TypeVar("Result")
+log = logging.getLogger(__name__)
 
 
 class DownloadError(FedNASError):
@@ -40,6 +48,60 @@ def fetch_checked(url: str, md5: str) -> bytes:
         return content
 
     return _retried(url, fetch)
+
+
+def fetch_file(url: str, path: Path, md5: str) -> None:
+    """One large file. What has arrived is kept, so a later call continues from there."""
+    if path.is_file() and _md5(path) == md5:
+        return
+    partial = path.with_suffix(".partial")
+    partial.touch()
+    furthest = 0
+
+    def fetch() -> bool:
+        """Whether the file has ended. A try that gets further than any before has not failed."""
+        nonlocal furthest
+        furthest = max(furthest, partial.stat().st_size)
+        try:
+            _append_rest(url, partial, report)
+        except (OSError, HTTPException):
+            if partial.stat().st_size <= furthest:
+                raise
+            return False
+        return True
+
+    log.info("Downloading %s to %s.", url, path.parent)
+    with progress(f"Downloading {path.name}, in bytes") as report:
+        while not _retried(url, fetch):
+            pass
+    if _md5(partial) != md5:
+        partial.unlink()
+        raise DownloadError(f"The checksum of {url} is not the published one, so it was deleted.")
+    partial.replace(path)
+
+
+def _append_rest(url: str, partial: Path, report: Callable[[int, int], None]) -> None:
+    request = Request(url, headers={"Range": f"bytes={partial.stat().st_size}-"})
+    try:
+        answer = urlopen(request, timeout=SILENT_SECONDS)
+    except HTTPError as error:
+        if error.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # nothing is left
+            return
+        raise
+    # A server that ignores ranges sends it all again.
+    continues = answer.status == HTTPStatus.PARTIAL_CONTENT
+    with answer, partial.open("ab" if continues else "wb") as file:
+        total = file.tell() + (answer.length or 0)
+        while piece := answer.read1(PIECE):
+            file.write(piece)
+            report(file.tell(), max(total, file.tell()))
+        if file.tell() < total:
+            raise OSError("the answer was cut short")
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def save(path: Path, content: bytes) -> None:
@@ -123,7 +185,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 def _web() -> HTTPFileSystem:
-    patience = ClientTimeout(sock_connect=20, sock_read=60)
+    patience = ClientTimeout(sock_connect=20, sock_read=SILENT_SECONDS)
     # trust_env: clusters often reach the web only through the proxy that HTTPS_PROXY names.
     options = {"timeout": patience, "trust_env": True}
     return HTTPFileSystem(client_kwargs=options, skip_instance_cache=True)
@@ -134,11 +196,11 @@ def _retried(url: str, attempt: Callable[[], Result]) -> Result:
     while True:
         try:
             return attempt()
-        except (OSError, ClientError, *DAMAGED) as error:
+        except (OSError, ClientError, HTTPException, *DAMAGED) as error:
             # fsspec reports any failure to learn a size as a missing file, with the true cause.
             cause = (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
             status = 404 if isinstance(cause, FileNotFoundError) else None
-            status = cause.status if isinstance(cause, ClientResponseError) else status
+            status = cause.status if isinstance(cause, ClientResponseError | HTTPError) else status
             hopeless = status in (401, 403, 404, 410) or isinstance(cause, ValueError)
             if hopeless or (pause := next(pauses, None)) is None:
                 reason = f"the server answered {status}" if status else str(cause) or repr(cause)

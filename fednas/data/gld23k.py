@@ -32,6 +32,8 @@ class Photo(NamedTuple):
 
 
 class Gld23k(FileReader):
+    quick_preset = "gld23k_quick"
+
     min_user_images: Count = PAPER_MINIMUM
     official_test: bool = True
     splits_url: str = files.SPLITS_URL

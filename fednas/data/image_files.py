@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from fednas.data.cache import cache_file, cached_pixels, file_stamps
+from fednas.data.cache import cache_file, cached_rows, file_stamps, is_sampling
 from fednas.data.decode import Decoded, Unreadable, decode
 from fednas.data.faults import listed
 from fednas.data.images import Pixels
-from fednas.data.progress import with_progress
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -40,9 +39,14 @@ class FileReader(Reader):
         stamps = file_stamps(files)
         # Only a full pass finds the bad files, so they are remembered, and tried first next time.
         memo = cache_file(self.name, stamps, ".bad.json")
+        # A file of each depth that has been met, for a decoding that is interrupted.
+        depths = cache_file(self.name, [stamps, self.bits], ".depths.json")
+        suspects = _remembered(memo)
+        if is_sampling():  # a sample would pass over most of the files that are missing
+            suspects += [position for position, stamp in enumerate(stamps) if len(stamp) == 1]
         faults = {
             position: outcome.reason
-            for position in _remembered(memo)
+            for position in suspects
             if isinstance(outcome := self._attempt(files[position]), Unreadable)
         }
         while True:
@@ -55,11 +59,11 @@ class FileReader(Reader):
                     f"Restore or remove them{skip}."
                 )
             try:
-                pixels = cached_pixels(
+                pixels = cached_rows(
                     self.name,
                     key=[[stamps[position] for position in kept], self.bits],
                     shape=(len(kept), 3, *self.size),
-                    decode=partial(self._decode_all, files, kept, faults.__setitem__),
+                    decode=partial(self._decode_all, files, kept, faults.__setitem__, depths),
                 )
             except _FaultsFound:
                 memo.write_text(json.dumps(sorted(faults)), encoding="ascii")
@@ -75,18 +79,24 @@ class FileReader(Reader):
             return fault
 
     def _decode_all(
-        self, files: Sequence[Path], wanted: list[int], note_fault: Callable[[int, str], None]
+        self,
+        files: Sequence[Path],
+        kept: list[int],
+        note_fault: Callable[[int, str], None],
+        depths: Path,
+        rows: range,
     ) -> Iterator[np.ndarray]:
-        whole, by_bits = True, {}
+        wanted, whole, by_bits = [kept[row] for row in rows], True, dict(_remembered(depths))
         with ThreadPool(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
             outcomes = pool.imap(self._attempt, [files[position] for position in wanted])
-            shown = with_progress(outcomes, len(wanted), "Decoding images")
-            for position, outcome in zip(wanted, shown, strict=True):
+            for position, outcome in zip(wanted, outcomes, strict=True):
                 if isinstance(outcome, Unreadable):
                     note_fault(position, outcome.reason)
                     whole = False
                 elif whole:
-                    by_bits[outcome.bits] = files[position]
+                    if outcome.bits and outcome.bits not in by_bits:
+                        by_bits[outcome.bits] = str(files[position])
+                        depths.write_text(json.dumps(list(by_bits.items())), encoding="ascii")
                     yield outcome.pixels
         if not whole:
             raise _FaultsFound
@@ -98,7 +108,7 @@ class FileReader(Reader):
             )
 
 
-def _remembered(memo: Path) -> list[int]:
+def _remembered(memo: Path) -> list[Any]:
     try:
         return json.loads(memo.read_bytes())
     except (OSError, ValueError):

@@ -55,7 +55,8 @@ class OwnImages(FileReader):
         _warn_of_spellings("classes", images.classes)
         _warn_of_spellings("clients", clients)
         _warn_of_spellings("groups", groups)
-        _warn_of_copies(pixels, [entries[position] for position in chosen[readable]])
+        if len(pixels.open()) == len(readable):  # and not a dry run's sample
+            _warn_of_copies(pixels, [entries[position] for position in chosen[readable]])
         return images
 
     def _chosen(self, annotations: Annotations) -> np.ndarray:

@@ -1,27 +1,39 @@
 """Progress of long work on files: a bar in a terminal, and a line now and then in a log."""
 
-import logging
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
-SECONDS_BETWEEN_LINES = 30
+from fednas.heartbeat import activity
 
 Item = TypeVar("Item")
-log = logging.getLogger(__name__)
 
 
-def with_progress(items: Iterable[Item], total: int, work: str) -> Iterator[Item]:
-    console = Console(stderr=True)
-    if console.is_terminal:
-        yield from track(items, work, total, console=console, transient=True)
-        return
-    last_line = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            log.info("%s: %s of %s", work, f"{done:,}", f"{total:,}")
+@contextmanager
+def progress(work: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with how much is done, and the total."""
+    console, line = Console(stderr=True), work
+    # Redirecting would take a piped standard output's lines to the terminal.
+    bar = Progress(console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(work, total=None)
+
+    def report(done: int, total: int) -> None:
+        nonlocal line
+        line = f"{work}: {done:,} of {total:,}"
+        bar.update(task, completed=done, total=total)
+
+    with activity(lambda: line), bar if console.is_terminal else nullcontext():
+        yield report
+
+
+def with_progress(
+    items: Iterable[Item], total: int, work: str, done: int = 0
+) -> Generator[Item, None, None]:
+    with progress(work) as report:
+        report(done, total)
+        for count, item in enumerate(items, done + 1):
+            yield item
+            report(count, total)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -30,6 +30,8 @@ class Forecast(NamedTuple):
 class Reader(Component):
     """A dataset's settings, and the way to its images. Its fields are the `dataset.*` keys."""
 
+    quick_preset: ClassVar[str | None] = None
+
     root: str | None = None
     limit: Count | None = None
     image_size: Side | tuple[Side, Side]
@@ -41,6 +43,13 @@ class Reader(Component):
     def forecast(self) -> Forecast | None:
         """Given if `read` is about to start a long download. It downloads nothing itself."""
         return None
+
+    def quicker(self) -> str:
+        """What to tell a user whose run will take hours."""
+        if self.quick_preset is None:
+            return "For a first look, lower dataset.limit, dataset.image_size or rounds."
+        root = "" if self.root is None else ", with your dataset.root"
+        return f"For a first look: fednas experiment={self.quick_preset}{root}"
 
     @property
     def size(self) -> tuple[int, int]:

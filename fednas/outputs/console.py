@@ -3,22 +3,17 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from fednas.console import console, duration, errors
+from fednas.heartbeat import activity
 from fednas.models import genotype_text
 from fednas.models.space import CELL_KINDS, NODES
 from fednas.outputs.stored import StoredRun
-
-SECONDS_BETWEEN_LINES = 30  # in a log file, where a bar cannot redraw itself
-
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 class MessageHandler(logging.Handler):
@@ -27,10 +22,6 @@ class MessageHandler(logging.Handler):
             console.print(record.getMessage())
         else:
             errors.print(Text.assemble(("Warning: ", "yellow"), record.getMessage()))
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 def size(count: float) -> str:
@@ -48,7 +39,10 @@ class RoundBar:
         self.phase, self.first, self.rounds = phase, done, rounds
         self.clients_per_round = clients_per_round
         self.done, self.answers, self.accuracy = done, 0, "-"
-        self.started = self.last_line = time.monotonic()
+        self.scored: int | None = None  # tasks, while a round is being scored
+        self.seconds_left: float | None = None
+        self.started = time.monotonic()
+        self._marks = [(self.started, done)]  # the start, and the end of the first round
         self.progress = Progress(
             TextColumn(f"{phase:8}", style="bold"),
             BarColumn(),
@@ -56,43 +50,51 @@ class RoundBar:
             console=console,
             disable=not console.is_terminal,
         )
-        self.task = self.progress.add_task(f"round {done}/{rounds}", total=rounds, completed=done)
+        self.task = self.progress.add_task(self._line(), total=rounds, completed=done)
 
     @contextmanager
     def shown(self) -> Iterator["RoundBar"]:
-        if not console.is_terminal:
-            yield self
-            return
-        with self.progress:
+        with activity(self._log_line), self.progress if console.is_terminal else nullcontext():
             yield self
 
-    def counting(self, answers: Iterable[Any]) -> Iterator[Any]:
+    def counting(self, answers: Iterable[Any], scoring: bool = False) -> Iterator[Any]:
+        self.scored = 0 if scoring else None
         for answer in answers:
-            self.answers += 1
+            if self.scored is None:
+                self.answers += 1
+            else:
+                self.scored += 1
             self._update()
             yield answer
 
     def round_ended(self, row: Mapping[str, Any]) -> None:
-        self.done, self.answers = row["round"], 0
-        scored = "val_accuracy" in row
-        if scored:
+        self.done, self.answers, self.scored = row["round"], 0, None
+        if "val_accuracy" in row:
             self.accuracy = f"{row['val_accuracy']:.1%}"
-        line = self._update()
-        if not console.is_terminal and (
-            scored or time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES
-        ):
-            self.last_line = time.monotonic()
-            console.print(f"{self.phase:8} {line}")
+        self._update()
+        if len(self._marks) == 1:
+            self._marks.append((time.monotonic(), self.done))
+        if not console.is_terminal and "val_accuracy" in row:
+            console.print(self._log_line())
 
-    def _update(self) -> str:
+    def _update(self) -> None:
         position = min(self.rounds, self.done + min(1, self.answers / self.clients_per_round))
-        left = "?"
-        if position > self.first:
-            pace = (time.monotonic() - self.started) / (position - self.first)
-            left = duration(pace * (self.rounds - position))
+        # The first round also warms up, so it sets the pace only until another has ended.
+        since, start = self._marks[-1 if self.done > self._marks[-1][1] else 0]
+        if position > start:
+            pace = (time.monotonic() - since) / (position - start)
+            self.seconds_left = pace * (self.rounds - position)
+        self.progress.update(self.task, completed=position, description=self._line())
+
+    def _line(self) -> str:
+        left = "?" if self.seconds_left is None else duration(self.seconds_left)
         line = f"round {self.done}/{self.rounds}  val accuracy {self.accuracy}  {left} left"
-        self.progress.update(self.task, completed=position, description=line)
-        return line
+        if self.scored is not None:
+            return f"{line}  scoring: {self.scored} done"
+        return f"{line}  clients: {self.answers} done" if self.answers else line
+
+    def _log_line(self) -> str:
+        return f"{self.phase:8} {self._line()}"
 
 
 def print_summary(run: StoredRun) -> None:

@@ -87,7 +87,7 @@ class SmallGld23k:
 
 @contextmanager
 def serving(files, monkeypatch):
-    """Its `mishap(path, start)` may answer "drop", "garble", "whole" or an HTTP status."""
+    """Its `mishap(path, start)` may answer "drop", "garble", "whole", "stall" or an HTTP status."""
     monkeypatch.setenv("no_proxy", "*")
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.files, server.sent, server.mishap = files, [], lambda path, start: None
@@ -108,14 +108,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         content, asked = self.server.files.get(self.path), self.headers["Range"]
-        start, last = map(int, asked.removeprefix("bytes=").split("-")) if asked else (None, None)
+        first, _, last = (asked or "").removeprefix("bytes=").partition("-")
+        start, end = int(first) if first else None, int(last) + 1 if last else None
         mishap = 404 if content is None else self.server.mishap(self.path, start)
+        if mishap == "stall":
+            self.rfile.read(1)  # until the client gives up
+            return
+        mishap = 416 if not mishap and (start or 0) >= len(content) > 0 else mishap
         if isinstance(mishap, int):
             self.server.sent.append((self.path, 0))
             self.send_error(mishap)
             return
         ranged = asked and mishap != "whole"
-        body = content[start : last + 1] if ranged else content
+        body = content[start:end] if ranged else content
         self.send_response(206 if ranged else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
