@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-gpu lint
 
 # A whole search, retraining and test on digits. Add settings with ARGS="seed=1".
 run: $(VENV)/.installed
@@ -10,6 +10,10 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+# Needs an NVIDIA GPU, and fails without one.
+test-gpu: $(VENV)/.installed-dev
+	FEDNAS_TEST_GPU=1 $(BIN)/python -m pytest --numprocesses=4 tests/gpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -93,6 +93,7 @@ hydra:
         fednas report DIR ...          compare runs: tables, figures and report.html
         fednas export DIR              write a run's model as safetensors and ONNX
         fednas predict DIR IMAGE ...   classify images
+        fednas check                   test and time this machine's GPU or CPU
 
       Groups, chosen as group=option:
       $APP_CONFIG_GROUPS

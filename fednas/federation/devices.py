@@ -1,39 +1,44 @@
 """Which device to train on."""
 
+import logging
 import re
 
 import torch
 
 from fednas.errors import FedNASError
+from fednas.federation.drivers import each_of
+from fednas.federation.vetting import fault_of
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(wanted: str) -> torch.device:
-    """`auto` takes CUDA, then MPS if a trial step works there, then the CPU."""
+    """A GPU must pass its check. If it fails, `auto` takes the CPU, and a named one is refused."""
+    device = find_device(wanted)
+    fault = next(filter(None, map(fault_of, each_of(device))), None)
+    if fault is None:
+        return device
+    others = " device=cuda:N takes one GPU alone." * (len(each_of(device)) > 1)
+    if wanted != "auto":
+        raise FedNASError(f"device={wanted} cannot be used. {fault}{others} Or use device=cpu.")
+    log.warning("%s%s This run takes the CPU, which is far slower.", fault, others)
+    return torch.device("cpu")
+
+
+def find_device(wanted: str) -> torch.device:
+    """`auto` is CUDA, else MPS, else the CPU. The device is there, and has not been checked."""
+    # Not `is_available`, which would pass over a GPU with an old driver in silence.
+    gpus = torch.cuda.device_count() if wanted.startswith(("auto", "cuda")) else 0
     if wanted == "auto":
-        wanted = "cuda" if torch.cuda.is_available() else "mps" if _mps_works() else "cpu"
+        wanted = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
     kind, _, number = wanted.partition(":")
     if not re.fullmatch(r"(cpu|cuda|mps)(:0|:[1-9][0-9]*)?", wanted):
         raise FedNASError(f"device={wanted} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
-    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+    if kind == "cuda" and int(number or 0) >= gpus:
         raise FedNASError(
-            f"device={wanted}, but PyTorch sees {torch.cuda.device_count()} CUDA devices. "
+            f"device={wanted}, but PyTorch sees {gpus} CUDA devices. "
             "Use device=cpu, or check the driver and that torch is a CUDA build."
         )
-    if kind == "mps" and not _mps_works():
+    if kind == "mps" and not torch.backends.mps.is_available():
         raise FedNASError("device=mps, but PyTorch cannot train on MPS here. Use device=cpu.")
     return torch.device(wanted if kind == "cuda" else kind)
-
-
-def _mps_works() -> bool:
-    if not torch.backends.mps.is_available():
-        return False
-    from fednas.models.architecture import SearchNetwork
-    from fednas.models.spec import NetworkSpec
-
-    try:
-        network = SearchNetwork(NetworkSpec(1, (8, 8), 2), channels=4, cells=3).to("mps")
-        loss = network(torch.randn(2, 1, 8, 8, device="mps")).sum()
-        loss.backward()
-        return bool(loss.isfinite())
-    except (RuntimeError, TypeError):
-        return False

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from fednas.errors import FedNASError
+from fednas.federation import devices, vetting
 from fednas.federation.devices import choose_device
 
 
 @pytest.fixture
 def gpus(monkeypatch):
     def pretend(count):
+        monkeypatch.setattr(devices, "fault_of", lambda device: None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -33,8 +35,10 @@ def test_a_device_that_is_not_there_is_refused(gpus, wanted):
         choose_device(wanted)
 
 
-@pytest.mark.skipif(torch.backends.mps.is_available(), reason="MPS works here")
-def test_mps_is_passed_over_if_a_trial_step_fails(gpus, monkeypatch):
+@pytest.mark.parametrize(("fault", "chosen"), [(None, "mps"), ("it aborted", "cpu")])
+def test_mps_is_taken_only_if_it_passes_its_check(gpus, monkeypatch, fault, chosen):
     gpus(0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert choose_device("auto").type == "cpu"
+    monkeypatch.setattr(devices, "fault_of", vetting.fault_of)
+    monkeypatch.setattr(vetting, "_brief_check", lambda device: (fault, False))
+    assert choose_device("auto").type == chosen

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from fednas.errors import ClientError
+from fednas.federation.drivers import each_of
 from fednas.federation.executors import resources
 from fednas.federation.tasks import Execute, Task
 from fednas.options import Component, Count
@@ -25,10 +26,7 @@ class Workload:
     tasks_per_round: int
 
     def devices(self) -> list[torch.device]:
-        """`cuda` without a number means every GPU."""
-        if self.device.type == "cuda" and self.device.index is None:
-            return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-        return [self.device]
+        return each_of(self.device)
 
     def room(self) -> int:
         """How many workers can be busy at once: one for each core or GPU of this job's share."""

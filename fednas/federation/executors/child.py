@@ -3,7 +3,6 @@
 Nothing heavy is imported at the top, so that the process watches its driver from the start.
 """
 
-import gc
 import os
 import pickle
 import signal
@@ -16,6 +15,7 @@ from typing import IO, Any
 
 from fednas.errors import FedNASError
 from fednas.federation.executors.packing import portable, unpacked
+from fednas.importing import lasting_imports
 
 READY = b"fednas worker ready\n"
 LENGTH_BYTES = 8
@@ -42,13 +42,11 @@ def serve(device: str, threads: int) -> None:
     messages: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(from_driver, messages), daemon=True).start()
 
-    gc.disable()  # the libraries make a million objects that are never garbage
-    import torch
+    with lasting_imports():
+        import torch
 
-    from fednas.federation.worker import Worker
+        from fednas.federation.worker import Worker
 
-    gc.freeze()
-    gc.enable()
     torch.set_num_threads(threads)
     worker = Worker(torch.device(device))
     task: Any = None

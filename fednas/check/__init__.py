@@ -1,0 +1,1 @@
+"""Whether a device computes the right thing: real tasks there, against float64 on the CPU."""

@@ -1,0 +1,20 @@
+"""The check that a run takes first, as a process of its own: see `fednas.federation.vetting`."""
+
+import json
+
+import torch
+
+from fednas.check.cases import CASES
+from fednas.check.compare import compare
+from fednas.errors import FedNASError
+from fednas.federation.vetting import VERDICT
+
+
+def main(device: str) -> None:
+    """An error gives no verdict, since its cause may pass."""
+    torch.set_num_threads(1)
+    faults = (compare(case, torch.device(device)).fault for case in CASES if case.brief)
+    try:
+        print(VERDICT + json.dumps(next(filter(None, faults), None)), flush=True)
+    except FedNASError as error:
+        raise SystemExit(str(error).strip().partition("\n")[0]) from None

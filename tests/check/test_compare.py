@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import torch
+import yaml
+
+from fednas.check import cases, compare, speed
+from fednas.cli import main
+from fednas.config import CONF
+from fednas.federation.devices import choose_device
+from fednas.federation.vetting import remember
+from fednas.models.architecture import Dense
+from fednas.seeding import CPU
+from fednas.settings import locate
+from tests import pretend_gpu
+from tests.check import faults
+
+QUICK = cases.CASES[0]
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(cases, "CASES", [QUICK])
+    monkeypatch.setattr(compare, "DRAWS", 2)
+    for name, value in {"CHANNELS": 2, "CELLS": 1, "SIDE": 8, "ENOUGH_SECONDS": 0}.items():
+        monkeypatch.setattr(speed, name, value)
+
+
+def test_every_learner_search_and_network_has_a_case():
+    def unwrapped(*makers):
+        for maker in makers:
+            yield getattr(maker, "func", maker)
+            yield getattr(maker, "keywords", {}).get("relaxation", Dense)
+
+    covered = {each for case in cases.CASES for each in unwrapped(case.network, case.learner)}
+    files = [path for group in ("baseline", "search", "model") for path in CONF.glob(f"{group}/*")]
+    offered = {locate(yaml.safe_load(path.read_bytes())["_target_"]) for path in files}
+    assert len(offered) > 12
+    assert offered <= covered
+
+
+# The large networks take half a minute on a CPU, and the others' kernels have tests of their own.
+@pytest.mark.parametrize("name", ["fednas, private with local α", "fedavg, cnn", "local, derived"])
+def test_the_cpu_agrees_with_float64(name):
+    (case,) = (case for case in cases.CASES if case.name == name)
+    assert 0 < compare.compare(case, CPU).worst < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("fault", "wrong"),
+    [
+        (faults.wrong_gradient, {"gradients": 0.3, "updates": 0.3}),
+        (faults.wrong_scores, {"outputs": 0.05}),
+        (faults.wrong_statistics, {"BN statistics": None}),
+        (faults.not_a_number, dict.fromkeys(["outputs", "gradients", "updates"], math.inf)),
+    ],
+)
+def test_a_planted_fault_shows_in_its_own_quantity(quick, monkeypatch, fault, wrong):
+    fault(monkeypatch.setattr)
+    errors = compare.compare(QUICK, CPU).errors
+    assert {name for name in errors if errors[name] > compare.TOLERANCE} == set(wrong)
+    for name in filter(wrong.get, wrong):
+        assert errors[name] == pytest.approx(wrong[name], rel=0.02)
+
+
+def test_one_unlucky_draw_is_no_fault(monkeypatch):
+    draws = iter([{"gradients": 0.03}, {"gradients": 1e-6}])
+    monkeypatch.setattr(compare, "_errors", lambda *_: next(draws))
+    assert compare.compare(QUICK, CPU).fault is None
+
+
+def test_the_command_prints_a_report_and_fails_on_a_mismatch(quick, monkeypatch, capsys):
+    assert main(["check", "device=cpu"]) == 0
+    report = capsys.readouterr().out
+    for part in (
+        "FedNAS   ",
+        "Device   cpu: ",
+        "torch 2.",
+        "  ok\n",
+        "images per second",
+        "passed",
+    ):
+        assert part in report
+    faults.wrong_gradient(monkeypatch.setattr)
+    assert main(["check", "--device", "cpu", "--brief"]) == 1
+    report, error = capsys.readouterr()
+    assert "WRONG" in report
+    assert "'fedavg, derived' are off by 30%" in error
+
+
+def test_the_command_replaces_what_runs_remember(quick, monkeypatch, tmp_path):
+    pretend_gpu.everywhere(monkeypatch, tmp_path, in_children="import os; os._exit(1)")
+    remember(torch.device("cuda:0"), "an earlier fault")
+    assert choose_device("auto") == CPU
+    assert main(["check"]) == 0
+    assert choose_device("auto").type == "cuda"

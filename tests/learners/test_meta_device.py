@@ -1,0 +1,89 @@
+"""Every learner's step on the `meta` device.
+
+It takes the branches that a GPU takes, refuses a CPU tensor that is mixed in, and has no values to
+give, so any wait for the device is an error.
+"""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from fednas.check.cases import CASES
+from fednas.data.batches import Feed
+from fednas.tensors import Port
+
+META = torch.device("meta")
+
+
+class Watch(TorchFunctionMode):
+    """Lists the copies from the host, and the calls that a GPU gets wrong or runs slowly."""
+
+    def __init__(self):
+        super().__init__()
+        self.copies, self.unsafe, self.waits = [], [], 0
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if function is torch.Tensor.tolist and arguments[0].is_meta:  # a sampled search's picks
+            self.waits += 1
+            return torch.arange(arguments[0].numel()).remainder(8).view(arguments[0].shape).tolist()
+        result = function(*arguments, **keywords)
+        from_data = function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
+        given = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+        if getattr(result, "is_meta", False) and (from_data or any(x.is_cpu for x in given)):
+            self.copies.append(function)
+        if function is F.avg_pool2d and arguments[3] and arguments[0].stride(1) == 1:
+            self.unsafe.append("a padded average pool in channels_last")
+        if function is F.adaptive_avg_pool2d and arguments[1] != (1, 1):
+            self.unsafe.append("an adaptive pool whose sizes need not divide")
+        return result
+
+
+@pytest.fixture(autouse=True)
+def unfused(monkeypatch):
+    sgd = torch.optim.SGD  # which has no fused kernel for this device
+    monkeypatch.setattr(torch.optim, "SGD", lambda *a, fused, **k: sgd(*a, **k, foreach=True))
+
+
+# DenseNet has only torchvision's own layers, and takes long on this device.
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "densenet" not in case.name], ids=lambda case: case.name
+)
+def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
+    task = case.task(tmp_path, 0)
+    learner = task.blueprint.build().to(META)
+    learner.anchor = [weight.detach() for weight in learner.weights]  # Ditto's
+    learner.configure_optimizers()
+    learner._class_counts = torch.ones(case.spec.classes).numpy()
+    feed = Feed(task.pixels.open(), task.client.train, task.augmentation, 8, META, 0, 0)
+    with Watch():  # the first step sends the constants
+        learner.training_step(next(learner.batches(feed)))
+
+    with Watch() as loading:
+        batch = next(learner.batches(feed))
+    with Watch() as step:
+        learner.training_step(batch)
+
+    # Images and labels; and the draws of the crop, the shift, the flip and the cutout's two sides.
+    batches = len(tree_leaves(batch)) // 2
+    assert len(loading.copies) == batches * (2 + 5)
+    passes = 3 if "sampled" in case.name else 0
+    assert len(step.copies) == passes + ("class_weights" in case.options)
+    assert (step.waits, step.unsafe) == (passes, [])
+    assert any(weight.grad is not None and weight.grad.is_meta for weight in learner.weights)
+
+
+def test_a_port_never_copies_to_targets_of_several_types(monkeypatch):
+    types, copy = [], torch._foreach_copy_
+
+    def watched(targets, sources):
+        types.append({each.dtype for each in targets})
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", watched)
+    port = Port(torch.nn.BatchNorm2d(3).state_dict())
+    port.load(port.dump())
+    assert sorted(map(len, types)) == [1] * len(types)
+    assert set.union(*types) == {torch.float32, torch.int64}
