@@ -10,17 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fednas.data.images import Shard
 from fednas.data.splits import Client
 from fednas.federation.evaluate import scoring_clients
 from fednas.federation.phase import Phase
 from fednas.federation.tasks import Score, Train
 from fednas.federation.worker import Worker
 from fednas.findings import network_sizes
+from fednas.footprint import refuse_oversized
 from fednas.genotypes import random_genotype
+from fednas.on_device import warm_up_passes
 from fednas.plan import Plan, Stage
 
-FEWEST_IMAGES = 4
+FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
+SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
 
 
 class Estimate(NamedTuple):
@@ -31,6 +35,7 @@ class Estimate(NamedTuple):
     macs: int
     bytes_per_round: float  # up and down together
     seconds: float  # on one worker
+    checkpoint_name: str = ""
 
 
 class Pace(NamedTuple):
@@ -40,15 +45,25 @@ class Pace(NamedTuple):
     per_image: float
 
     @classmethod
-    def of(cls, work: Callable[[int], object], fewest_timed: int, most_timed: int) -> "Pace":
-        def timed(images: int) -> float:
+    def of(
+        cls, work: Callable[[int], object], fewest_timed: int, most_timed: int, tries: int = 1
+    ) -> "Pace":
+        """Each timing is the quickest of that many tries."""
+
+        def once(images: int) -> float:
             started = time.perf_counter()
             work(images)
             return time.perf_counter() - started
 
-        # The first call also builds the network and compiles its kernels.
-        least = min(timed(FEWEST_IMAGES) for _ in range(3))
-        images, enough = max(fewest_timed, 2 * FEWEST_IMAGES), max(ENOUGH_SECONDS, 3 * least)
+        def timed(images: int) -> float:
+            return min(once(images) for _ in range(tries))
+
+        least = timed(FEWEST_IMAGES)
+        if least > SLOW_SECONDS:
+            return cls(0, least / FEWEST_IMAGES)
+        if least < ENOUGH_SECONDS:
+            least = min(least, timed(FEWEST_IMAGES))
+        images, enough = max(fewest_timed, 2 * FEWEST_IMAGES), max(ENOUGH_SECONDS, 1.5 * least)
         while (seconds := timed(images)) < enough and images < most_timed:
             images *= 4
         per_image = max(0, seconds - least) / (images - FEWEST_IMAGES)
@@ -66,6 +81,8 @@ def estimates(plan: Plan, device: torch.device) -> list[Estimate]:
     if plan.searches and plan.retrains:
         stand_in = plan.retraining([random_genotype(plan.settings, plan.limits)])
         stages.append((stand_in, "derived (a random genotype stands in)"))
+    for stage, _ in stages:
+        refuse_oversized(stage.phase, plan.spec, device)
     return [_estimate(plan, stage, model, device) for stage, model in stages]
 
 
@@ -82,6 +99,7 @@ def _estimate(plan: Plan, stage: Stage, model: str, device: torch.device) -> Est
         round(fmean(size["macs"] for size in sizes)),
         2 * sent * plan.clients_per_round,
         phase.rounds * plan.sampling_rate * trial.training() + scorings * trial.scoring(),
+        stage.checkpoint_name,
     )
 
 
@@ -103,6 +121,12 @@ class _Trial:
             "shared": phase.initial_state().latest.shared.select(phase.layout(self.client)),
             "personal": None,
         }
+        self.decoded = len(phase.federation.images.pixels.open())  # in a dry run, only a sample
+        # This builds the network and compiles its kernels. A GPU warms up for each size of batch.
+        warm_up = Train(client=self._with(2), **self.inputs)
+        self.worker.perform(warm_up)
+        self.learner = self.worker.learner_for(warm_up)
+        self.tries = 1 if device.type == "cpu" else 1 + warm_up_passes(device)
 
     def training(self) -> float:
         """The seconds of a round that every client joins."""
@@ -110,27 +134,26 @@ class _Trial:
         return sum(pace(len(each.train) * self.settings.local_epochs) for each in self.clients)
 
     def scoring(self) -> float:
-        personalized = self.phase.personalized
+        personalized, shares = self.phase.personalized, self.learner.has_global_model
 
-        def score(train: int, val: int) -> Score:
-            return Score(client=self._with(train, val), personalize=personalized, **self.inputs)
+        def score(train: int, val: int, personalize: bool) -> Score:
+            return Score(client=self._with(train, val), personalize=personalize, **self.inputs)
 
-        predicting = self._pace(lambda images: score(2, images))
-        test_passes = 2 if personalized and self.phase.learner.has_global_model else 1
+        predicting = self._pace(lambda images: score(2, images, personalize=not shares))
         scored = scoring_clients(self.phase)
-        seconds = sum(predicting(len(each.val) + test_passes * len(each.test)) for each in scored)
-        if personalized:
-            adapting = self._pace(lambda images: score(images, 1))
-            seconds += adapting.per_image * sum(len(each.train) for each in self.clients)
-        return seconds
+        if not personalized:
+            return sum(predicting(len(each.val) + len(each.test)) for each in scored)
+        adapting = self._pace(lambda images: score(images, 0, personalize=True))
+        images = sum(len(each.val) + (1 + shares) * len(each.test) for each in scored)
+        return predicting.per_image * images + sum(adapting(len(each.train)) for each in scored)
 
     def _pace(self, task: Callable[[int], Train | Score]) -> Pace:
         # Two batches make one step of a search.
         most = len(self.client.train)
         fewest = min(2 * self.settings.batch_size, most)
-        return Pace.of(lambda images: self.worker.perform(task(images)), fewest, most)
+        return Pace.of(lambda images: self.worker.perform(task(images)), fewest, most, self.tries)
 
-    def _with(self, train: int, val: int = 1) -> Client:
-        held = self.client.train
-        shards = (held[np.arange(count) % len(held)] for count in (train, val, 1))
+    def _with(self, train: int, val: int = 0) -> Client:
+        held = Shard(self.client.train.rows % self.decoded, self.client.train.labels)
+        shards = (held[np.arange(count) % len(held)] for count in (train, val, 0))
         return Client(self.client.index, self.client.id, *shards)

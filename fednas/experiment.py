@@ -1,9 +1,11 @@
 """One run, from checked settings to a complete folder."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,15 @@ import torch
 
 from fednas import findings, ledger, preview, provenance
 from fednas.combinations import refuse_nonsense
+from fednas.data.cache import only_a_sample
 from fednas.data.splits import Federation, make_federation
 from fednas.federation.devices import choose_device
 from fednas.federation.executors.base import Workload
 from fednas.federation.loop import conclude, federate
 from fednas.federation.state import State
-from fednas.federation.tasks import Execute, Task
+from fednas.federation.tasks import Execute, Score, Task
+from fednas.heartbeat import activity
+from fednas.opening import show_opening, show_time
 from fednas.outputs.checkpoint import Checkpoints
 from fednas.outputs.console import RoundBar
 from fednas.outputs.folder import RunFolder
@@ -30,6 +35,8 @@ from fednas.plan import Plan, Stage
 from fednas.settings import Settings
 from fednas.stopping import stop_on_signals
 
+LONG_ROUND_SECONDS = 60
+
 log = logging.getLogger(__name__)
 
 
@@ -39,23 +46,29 @@ def run_experiment(settings: Settings) -> StoredRun:
     A dry run prints its estimates, and leaves a folder without results.
     """
     refuse_nonsense(settings)
-    device = choose_device(settings.device)
-    if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
-        log.warning("compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower.")
     folder = RunFolder(out_folder(settings))
     # Once before the data is read, so that a refusal is quick.
     folder.refuse_another_run(provenance.of_settings(settings), settings.overwrite)
     ledger.refuse_overspending(settings, folder)
-    with stop_on_signals() as check_stop, thread_count(settings.threads):
+    with (
+        stop_on_signals() as check_stop,
+        thread_count(settings.threads),
+        activity(lambda: "Preparing the run"),
+    ):
+        device = choose_device(settings.device)
+        if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
+            log.warning(
+                "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower."
+            )
         if forecast := settings.dataset.forecast():
             preview.show_forecast(settings, forecast, device)
             if settings.dry_run:
                 log.info("A dry run downloads nothing. `fednas prepare` does, with these settings.")
                 return StoredRun(folder.path)
-        plan = Plan(settings, load_federation(settings))
         if settings.dry_run:
-            _dry_run(plan, folder, device)
+            _dry_run(settings, folder, device)
             return StoredRun(folder.path)
+        plan = Plan(settings, load_federation(settings))
         with folder.locked():
             identity = provenance.of_plan(plan, device)
             folder.claim(identity, settings.overwrite)
@@ -67,7 +80,8 @@ def run_experiment(settings: Settings) -> StoredRun:
                     take_head_start(folder, identity)
                 _carry_out(plan, folder, device, check_stop)
             if settings.report:
-                ensure_report(StoredRun(folder.path))
+                with activity(lambda: "Writing the report"):
+                    ensure_report(StoredRun(folder.path))
     return StoredRun(folder.path)
 
 
@@ -76,7 +90,8 @@ def out_folder(settings: Settings) -> Path:
 
 
 def load_federation(settings: Settings) -> Federation:
-    images = settings.dataset.read()
+    with activity(lambda: "Reading the data"):
+        images = settings.dataset.read()
     return make_federation(images, settings.partition, settings.seed, settings.mode.personalized)
 
 
@@ -90,11 +105,13 @@ def thread_count(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _dry_run(plan: Plan, folder: RunFolder, device: torch.device) -> None:
+def _dry_run(settings: Settings, folder: RunFolder, device: torch.device) -> None:
+    with only_a_sample():
+        plan = Plan(settings, load_federation(settings))
+    show_opening(plan, device, folder.path)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.federation)
     preview.show_dry_run(plan, device)
-    log.info("Folder   %s", folder.path)
 
 
 def _carry_out(
@@ -102,29 +119,35 @@ def _carry_out(
 ) -> None:
     settings = plan.settings
     write_partition(folder.path, plan.federation)
+    show_opening(plan, device, folder.path)
     ledger.announce(plan)
+    time_told = preview.show_time_ahead(plan, device, folder)
     workload = Workload(device, settings.threads, plan.clients_per_round)
     with settings.logger.track(folder.path, settings.as_config()) as tracker:
         ended: list[tuple[Stage, State]] = []
         stage: Stage | None = plan.first_stage()
         with settings.executor.start(workload) as execute:
-            driver = _Driver(folder, execute, tracker, check_stop, MetricsFile(folder.path))
+            metrics = MetricsFile(folder.path)
+            driver = _Driver(settings, folder, execute, tracker, check_stop, metrics, time_told)
             while stage is not None:
                 ended.append((stage, driver.train(stage)))
                 stage = plan.next_stage(*ended[-1])
-        findings.write(plan, ended, folder)
-        tracker.log_result(StoredRun(folder.path))
+        with activity(lambda: "Writing the results"):
+            findings.write(plan, ended, folder)
+            tracker.log_result(StoredRun(folder.path))
 
 
 @dataclass
 class _Driver:
     """Folds a stage's rounds, and passes each state to the disk, the screen and the logger."""
 
+    settings: Settings
     folder: RunFolder
     execute: Execute
     tracker: Tracker
     check_stop: Callable[[], None]
     metrics: MetricsFile
+    time_told: bool
 
     def train(self, stage: Stage) -> State:
         phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
@@ -135,7 +158,10 @@ class _Driver:
         bar = RoundBar(phase.name, state.round, phase.rounds, phase.server.clients_per_round)
 
         def execute(tasks: Iterable[Task]) -> Iterator[Any]:
-            for answer in bar.counting(self.execute(tasks)):
+            tasks = iter(tasks)
+            first = list(islice(tasks, 1))
+            scoring = any(isinstance(task, Score) for task in first)
+            for answer in bar.counting(self.execute(chain(first, tasks)), scoring):
                 self.check_stop()
                 yield answer
 
@@ -164,3 +190,8 @@ class _Driver:
         self.metrics.update(phase, state.history)
         self.tracker.log_round(phase, flat_row(row))
         bar.round_ended(row)
+        # A first round also warms up, which a long one hardly notices.
+        known = bar.done > bar.first + 1 or time.monotonic() - bar.started > LONG_ROUND_SECONDS
+        if bar.seconds_left and known and not self.time_told:
+            show_time(self.settings, bar.seconds_left, f"more in the {phase} phase, at this pace")
+            self.time_told = True

@@ -18,6 +18,7 @@ from fednas.learners.ditto import Local
 from fednas.learners.local_alpha import LocalAlphaSearch
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
+from fednas.learners.training import Training
 from fednas.models import genotype_text
 from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
@@ -64,14 +65,22 @@ class Plan:
     def retrains(self) -> bool:
         return self.settings.mode.name != "personalized" and (self.searches or bool(self.given))
 
+    def trainings(self) -> dict[str, Training]:
+        """Each phase's settings, by its name and in order."""
+        found = {}
+        if self.searches or not self.retrains:
+            found["search" if self.searches else "train"] = self.settings.training()
+        if self.retrains:
+            found["retrain"] = self.settings.training(retraining=True)
+        return found
+
     @cached_property
     def noise(self) -> float:
         """The noise multiplier under privacy: one for all phases, as they share one budget."""
-        settings, privacy = self.settings, self.settings.privacy
+        privacy = self.settings.privacy
         if privacy.epsilon is None:
             return privacy.noise or 0.0
-        rounds = settings.retrain.rounds if self.retrains else 0
-        rounds += settings.rounds if self.searches or not self.retrains else 0
+        rounds = sum(training.rounds for training in self.trainings().values())
         return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
 
     def first_stage(self) -> Stage:

@@ -1,5 +1,7 @@
 """Telling the user what a run will take: in a dry run, and before a long download."""
 
+import gc
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -8,24 +10,37 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
+from fednas.console import console, duration, printable
 from fednas.data.images import ImageSet, Pixels, Shard
 from fednas.data.partition import Iid
 from fednas.data.reader import Forecast
 from fednas.data.splits import Federation, make_federation
-from fednas.estimate import estimates
+from fednas.estimate import Estimate, estimates
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import Workload
-from fednas.outputs.console import console, duration, size
+from fednas.heartbeat import activity
+from fednas.on_device import numbered
+from fednas.opening import show_time
+from fednas.outputs.console import size
+from fednas.outputs.folder import RunFolder
 from fednas.plan import Plan
 from fednas.seeding import stream
 from fednas.settings import Settings
 
 LISTED_CLIENTS = 30
 TIMED_IMAGES = 64
+# Pixels met in all of a run's training. Below this, its own first rounds tell the time soon enough.
+WORTH_TIMING = 10**8
 
 
 def show_dry_run(plan: Plan, device: torch.device) -> None:
-    console.print("A dry run: nothing is trained.\n")
+    console.print("\nA dry run: nothing is trained.")
+    images = plan.federation.images
+    if (decoded := len(images.pixels.open())) < sum(
+        map(len, (images.train, images.val, images.test))
+    ):
+        console.print(f"It decoded {decoded} of the images. The run itself checks them all.")
+    console.print()
     for line in _client_lines(plan.federation):
         console.print(line)
     console.print()
@@ -42,6 +57,34 @@ def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) 
     console.print("Timing a few steps to estimate the run itself:")
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         _show_costs(Plan(*_of_that_size(settings, forecast, Path(folder))), device)
+
+
+def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> bool:
+    """For a large run whose clients work on this machine. Gives whether it is one."""
+    images = plan.sampling_rate * sum(len(client.train) for client in plan.federation.clients)
+    epochs = sum(each.rounds * each.local_epochs for each in plan.trainings().values())
+    elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
+    if elsewhere or images * epochs * math.prod(plan.spec.image_size) < WORTH_TIMING:
+        return False
+    seconds = 0.0
+    for each in _timed(plan, device):
+        done = folder.checkpoints(each.checkpoint_name).rounds_run()
+        seconds += each.seconds * max(0, 1 - done / each.rounds)
+    _show_time(plan, device, seconds, _workers(plan, device, resources.peak_memory()))
+    gc.collect()  # the trial's learners, so that the run has their memory
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return True
+
+
+def _timed(plan: Plan, device: torch.device) -> list[Estimate]:
+    with activity(lambda: "Timing a few steps"):
+        return estimates(plan, device)
+
+
+def _show_time(plan: Plan, device: torch.device, seconds: float, workers: int) -> None:
+    detail = f"on {device}, with {workers} of the clients at a time"
+    show_time(plan.settings, seconds / workers, detail)
 
 
 def _of_that_size(
@@ -63,11 +106,12 @@ def _of_that_size(
 
 def _client_lines(federation: Federation) -> Iterator[str]:
     clients, classes = federation.clients, len(federation.images.classes)
-    width = max(len("client"), *(len(client.id) for client in clients[:LISTED_CLIENTS]))
+    names = [printable(client.id) for client in clients[:LISTED_CLIENTS]]
+    width = max(map(len, ["client", *names]))
     yield f"{'client':{width}}   train     val    test classes"
-    for client in clients[:LISTED_CLIENTS]:
+    for name, client in zip(names, clients, strict=False):
         counts = *map(len, client.shards), np.count_nonzero(client.class_counts(classes))
-        yield f"{client.id:{width}}" + "".join(f"{count:8,}" for count in counts)
+        yield f"{name:{width}}" + "".join(f"{count:8,}" for count in counts)
     if len(clients) > LISTED_CLIENTS:
         yield f"and {len(clients) - LISTED_CLIENTS:,} more, all in partition.csv"
     sizes = [len(client.train) for client in clients]
@@ -79,7 +123,7 @@ def _client_lines(federation: Federation) -> Iterator[str]:
 
 
 def _show_costs(plan: Plan, device: torch.device) -> None:
-    settings, phases = plan.settings, estimates(plan, device)
+    settings, phases = plan.settings, _timed(plan, device)
     memory = resources.peak_memory()
     workers = _workers(plan, device, memory)
     for each in phases:
@@ -89,13 +133,10 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
             f"{'':8} {each.rounds:,} rounds, {size(each.bytes_per_round)} sent a round, "
             f"about {duration(each.seconds / workers)}"
         )
-    seconds = sum(each.seconds for each in phases) / workers
-    console.print(
-        f"Time     about {duration(seconds)} on {device}, with {workers} of the clients at a time"
-    )
+    _show_time(plan, device, sum(each.seconds for each in phases), workers)
     on_gpu = ""
     if device.type == "cuda":
-        on_gpu = f" and {size(torch.cuda.max_memory_reserved(device))} of its GPU"
+        on_gpu = f" and {size(torch.cuda.max_memory_reserved(numbered(device)))} of its GPU"
     free = size(resources.free_memory())
     console.print(f"Memory   about {size(memory)}{on_gpu} for each worker; {free} is free")
     if settings.privacy.private:

@@ -4,14 +4,18 @@ from types import SimpleNamespace
 import pytest
 
 from fednas import estimate
+from fednas.data import image_files
 from fednas.data.digits import Digits
 from fednas.data.reader import Forecast
+from fednas.errors import FedNASError
 from fednas.experiment import load_federation
-from fednas.federation.tasks import Train
+from fednas.federation.executors import resources
+from fednas.federation.tasks import Blueprint, Train
 from fednas.federation.worker import Worker
 from fednas.plan import Plan
 from fednas.seeding import CPU
 from tests import support
+from tests.data.samples import write_images
 
 
 def plan_of(*overrides):
@@ -56,12 +60,11 @@ def test_the_estimate_is_exact_on_a_clock_that_counts_work(run, monkeypatch, mod
         return perform(worker, task)
 
     monkeypatch.setattr(Worker, "perform", counted)
-    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock[0] / 1000))
     (foretold,) = estimate.estimates(plan_of(*settings), CPU)
     clock[0] = 0
     run(*settings)
-    # The trial's own two training images and one test image are all that it gets wrong.
-    assert foretold.seconds == pytest.approx(clock[0], rel=0.025)
+    assert foretold.seconds == pytest.approx(clock[0] / 1000)
 
 
 def test_time_memory_and_disk_are_told_before_a_download(run, capsys, monkeypatch):
@@ -75,3 +78,43 @@ def test_time_memory_and_disk_are_told_before_a_download(run, capsys, monkeypatc
         run("baseline=fedavg")
     told = "2 GB to download.*3 GB of disk.*experiment=small.*Time +about.*Memory +about"
     assert re.search(told, capsys.readouterr().out, re.DOTALL)
+
+
+def test_a_slow_task_is_timed_only_once(monkeypatch):
+    sizes = [0]
+    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: sum(sizes) / 4))
+    assert estimate.Pace.of(sizes.append, 64, 1000)(100) == 25
+    assert sizes == [0, estimate.FEWEST_IMAGES]
+
+
+def test_a_dry_run_decodes_a_sample_and_the_run_all(run, tmp_path, monkeypatch, capsys):
+    names = [f"{label}/{n}.png" for label in "ab" for n in range(100)]
+    root, decoded, decode = write_images(tmp_path / "images", *names), [], image_files.decode
+    monkeypatch.setattr(image_files, "decode", lambda *a: decoded.append(a[0]) or decode(*a))
+    own = "dataset=folder", f"dataset.root={root}", "dataset.limit=null", "dataset.image_size=8"
+    own += "baseline=fedavg", "model=cnn", "rounds=1"
+    partition = (run(*own, "dry_run=true").folder / "partition.csv").read_text()
+    assert (len(decoded), {path.parent.name for path in decoded}) == (64, {"a", "b"})
+    assert "It decoded 64 of the images" in capsys.readouterr().out
+    assert (run(*own).folder / "partition.csv").read_text() == partition
+    assert len(decoded) == 64 + 200
+    run(*own, "dry_run=true")
+    assert "It decoded" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phase"),
+    [
+        (["model.channels=1024", "model.cells=3"], "search"),
+        (["retrain.channels=1024", "retrain.cells=50"], "retrain"),
+        (
+            ["model.channels=64", "dataset.image_size=64", "batch_size=400", "dataset.limit=null"],
+            "",
+        ),
+    ],
+)
+def test_what_will_not_fit_is_told_without_building_it(run, monkeypatch, overrides, phase):
+    monkeypatch.setattr(resources, "free_memory", lambda: 2 * 10**9)
+    monkeypatch.setattr(Blueprint, "build", lambda *_: pytest.fail("it took the memory"))
+    with pytest.raises(FedNASError, match=f"will not fit. Its {phase}.*2 GB is free.*Lower"):
+        run(*overrides, "dry_run=true")

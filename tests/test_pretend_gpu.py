@@ -1,0 +1,76 @@
+"""The real Lightning, through every path that takes a GPU."""
+
+import os
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import fednas
+from fednas.federation import devices
+from fednas.federation.executors import processes
+from fednas.federation.executors.auto import Auto
+from fednas.federation.executors.base import Workload
+from tests import pretend_gpu
+from tests.runs import FEDAVG, SMALL_SEARCH, outcome, warnings_given
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    def pretend(count):
+        monkeypatch.setattr(devices, "fault_of", lambda device: None, raising=False)
+        return pretend_gpu.everywhere(monkeypatch, tmp_path, count)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "used"),
+    [
+        (1, ["device=auto", "executor=auto"], {0}),
+        (2, ["device=cuda", "executor=inline"], {0}),
+        (2, ["device=cuda:1", "executor=auto"], {1}),
+        (1, ["device=auto", "executor=processes"], {0}),
+    ],
+)
+def test_a_run_takes_its_gpus_and_keeps_their_memory(run, gpus, count, overrides, used):
+    expected, environment = outcome(run(*FEDAVG, out="cpu")), set(os.environ)
+    calls = gpus(count)
+    assert outcome(run(*FEDAVG, *overrides)) == expected
+    assert set(calls()) == {f"set_device {index}" for index in used}
+    assert "CUDA_DEVICE_ORDER" not in set(os.environ) - environment
+
+
+def test_a_bare_cuda_deals_workers_out_over_all_gpus(gpus, monkeypatch):
+    gpus(2)
+    monkeypatch.setattr(processes, "_Process", started := Mock())
+    with Auto().start(Workload(devices.choose_device("auto"), threads=1, tasks_per_round=5)):
+        assert [str(call.args[0]) for call in started.call_args_list] == ["cuda:0", "cuda:1"]
+
+
+def test_a_dask_worker_takes_a_gpu_that_the_run_lacks(run, gpus, monkeypatch):
+    pytest.importorskip("distributed")
+    from fednas.federation import vetting
+
+    expected, calls = outcome(run(*FEDAVG, out="cpu")), gpus(1)
+    vetting.remember(torch.device("cuda"), None)
+    on_worker = "executor=dask", "executor.workers=1", "executor.device=cuda"
+    assert outcome(run(*FEDAVG, *on_worker)) == expected
+    assert set(calls()) == {"set_device 0"}
+
+
+def test_a_dry_run_times_the_gpu(run, gpus, capsys):
+    calls = gpus(1)
+    run(*FEDAVG, "device=auto", "dry_run=true")
+    assert "set_device 0" in calls()
+    assert "1.07 GB of its GPU" in capsys.readouterr().out
+
+
+def test_a_clients_model_is_rebuilt_on_the_gpu_that_scored_it(run, gpus):
+    calls = gpus(1)
+    done = run(*SMALL_SEARCH, "mode=personalized", "rounds=1", "device=auto")
+    before, client = len(calls()), done.results["clients"][1]
+    with warnings_given() as warnings:
+        model = fednas.load_model(done, client["id"])
+    assert (model.card.test_accuracy, warnings) == (client["test_accuracy"], [])
+    assert calls()[before:] == ["set_device 0"]
