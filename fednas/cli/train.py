@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import hydra
 import psutil
@@ -13,7 +13,10 @@ from omegaconf import DictConfig
 from fednas import config
 from fednas.cli.sweep import launch
 from fednas.cli.sweep.job import Sweep
+from fednas.cli.sweep.validation import validating_few
 from fednas.errors import FedNASError
+from fednas.heartbeat import activity
+from fednas.importing import lasting_imports
 
 SWEEP_SIGNS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 
@@ -22,11 +25,13 @@ def main(arguments: Sequence[str]) -> int:
     config.register()
     sweep: Sweep | None = None
     masters: list[DictConfig] = []
+    waiting = ExitStack()
 
     def start_sweep(master: DictConfig) -> None:
         nonlocal sweep
         sweep = launch.planned(master)
         masters.append(master)
+        waiting.enter_context(activity(sweep.progress))
 
     def task(composed: DictConfig) -> None:
         if sweep:
@@ -40,7 +45,8 @@ def main(arguments: Sequence[str]) -> int:
     children = set(psutil.Process().children())
     with _importable(), _as_command_line([config.quoted(each, sweeping) for each in arguments]):
         try:
-            hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
+            with waiting, validating_few():
+                hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
         except BaseException as raised:
             if sweep:
                 launch.abandon(sweep, children)
@@ -51,9 +57,10 @@ def main(arguments: Sequence[str]) -> int:
 
 def single_run(composed: DictConfig) -> None:
     # Imported here, so that --help and a mistyped key need not wait for torch.
-    from fednas.experiment import run_experiment
-    from fednas.outputs.console import print_summary
-    from fednas.settings import Settings
+    with lasting_imports():
+        from fednas.experiment import run_experiment
+        from fednas.outputs.console import print_summary
+        from fednas.settings import Settings
 
     run = run_experiment(Settings.checked(config.resolved(composed)))
     if composed.dry_run:

@@ -28,6 +28,18 @@ def computed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return flattened({key: value for key, value in config.items() if key not in FREE})
 
 
+def checksum(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def shortened(name: str, longest: int) -> str:
+    """Its first `longest` bytes. One that was cut gets 9 more, which keep it apart from others."""
+    encoded = name.encode(errors="backslashreplace")
+    if len(encoded) <= longest:
+        return name
+    return f"{encoded[:longest].decode(errors='ignore')}-{checksum(name)}"
+
+
 def folder_name(config: Mapping[str, Any]) -> str:
     """Ends in the numbers of rounds, so that runs of different lengths lie side by side."""
     settings = computed_settings(config)

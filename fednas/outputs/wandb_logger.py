@@ -14,10 +14,12 @@ from typing import Any, Literal
 from fednas.options import Positive
 from fednas.outputs import wandb_client
 from fednas.outputs.folder import CHECKPOINTS
+from fednas.outputs.identity import shortened
 from fednas.outputs.logger import Logger, Tracker
 from fednas.outputs.wandb_link import Link
 from fednas.outputs.wandb_tracker import WandbTracker, only_a_warning
 
+LONGEST_NAME = 128  # the service refuses a longer one
 QUIET = {
     "silent": True,
     "console": "off",  # capturing it would break the progress bar
@@ -89,12 +91,13 @@ class WandbLogger(Logger):
     def _init(self, folder: Path, config: Mapping[str, Any], link: Link, mode: str) -> Any:
         wandb = wandb_client.client()
         link.write(folder)
+        group = os.environ.get("WANDB_RUN_GROUP")  # W&B reads it only once in a process
         run = wandb.init(
             id=link.id,
             project=link.project,
             entity=link.entity,
-            name=folder.resolve().name,
-            group=os.environ.get("WANDB_RUN_GROUP"),  # W&B reads it only once in a process
+            name=_within_limit(folder.resolve().name),
+            group=group and _within_limit(group),
             job_type=config["baseline"]["name"],
             config=dict(config),
             dir=folder,
@@ -107,6 +110,10 @@ class WandbLogger(Logger):
         )
         replace(link, entity=run.entity or None).write(folder)
         return run
+
+
+def _within_limit(name: str) -> str:
+    return name if len(name) <= LONGEST_NAME else shortened(name, LONGEST_NAME - 9)
 
 
 def _new_id() -> str:

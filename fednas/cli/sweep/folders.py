@@ -1,6 +1,6 @@
 """A job's folder: named by what varies, and found again when the sweep has grown."""
 
-import hashlib
+import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,31 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from fednas.errors import FedNASError
-from fednas.outputs.identity import EXTENDABLE, computed_settings, flattened
+from fednas.outputs.identity import EXTENDABLE, checksum, computed_settings, flattened, shortened
 from fednas.outputs.stored import CONFIG, StoredRun
 
-LONGEST_VALUE, LONGEST_NAME = 40, 160
+# Windows allows a path 260 characters, and a run's own files take up to 110 of them.
+LONGEST_VALUE, LONGEST_NAME = 40, 80
+LONGEST_EARLIER_NAME = 160  # which the folders of stored sweeps may have
 
 
-def job_name(values: Mapping[str, Any]) -> str:
+def job_name(values: Mapping[str, Any], longest: int = LONGEST_NAME) -> str:
     """Such as `baseline=ditto,lr=0.01`. It is one folder on every system, whatever the values."""
     name = ",".join(f"{_plain(key)}={_plain(_text(value))}" for key, value in values.items())
-    if len(name.encode()) > LONGEST_NAME:
-        return f"{name.encode()[:LONGEST_NAME].decode(errors='ignore')}-{checksum(name)}"
-    return name or "run"
+    return shortened(name, longest) or "run"
 
 
 def job_folder(sweep: Path, values: Mapping[str, Any], config: Mapping[str, Any]) -> Path:
     """The folder that holds this run already, under whatever name, or else its own."""
-    own = sweep / job_name(values)
+    own = sweep / job_name(values, LONGEST_EARLIER_NAME)
+    if not os.path.isdir(own):
+        own = sweep / job_name(values)
     if _holds(own, values, config):
         return own
     earlier = [folder for folder in sorted(sweep.iterdir()) if _holds(folder, values, config)]
     return max(earlier, key=_lengths, default=own)
-
-
-def checksum(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
 def _text(value: Any) -> str:

@@ -20,8 +20,9 @@ from omegaconf import DictConfig
 
 from fednas import cli, config
 from fednas.cli.sweep.folders import job_folder, job_name
+from fednas.console import console, errors
 from fednas.errors import FedNASError
-from fednas.outputs.console import console, errors
+from fednas.importing import lasting_imports
 from fednas.outputs.files import write_json
 from fednas.stopping import Stopped
 
@@ -63,6 +64,9 @@ class Sweep:
         outcome = {"launch": self.launch, "job": name, "status": status, "detail": detail}
         write_json(self.folder / OUTCOMES / f"{name}.json", {"format": FORMAT} | outcome)
 
+    def progress(self) -> str:
+        return f"{len(self.outcomes()):,} of {self.size:,} jobs have ended"
+
     def outcomes(self) -> list[dict[str, Any]]:
         """Those of this command's jobs that have ended."""
         found = []
@@ -74,8 +78,9 @@ class Sweep:
 
     def _carry_out(self, composed: DictConfig, given: dict[str, Any]) -> tuple[str, str]:
         # Imported here, so that a login node need not load torch to submit jobs.
-        from fednas.experiment import run_experiment
-        from fednas.settings import Settings
+        with lasting_imports():
+            from fednas.experiment import run_experiment
+            from fednas.settings import Settings
 
         settings = Settings.checked(config.resolved(composed))
         out = job_folder(self.folder, {key: given[key] for key in self.axes}, settings.as_config())

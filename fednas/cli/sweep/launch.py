@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -15,12 +16,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from fednas.cli.sweep.folders import checksum
 from fednas.cli.sweep.job import Sweep
+from fednas.console import console, errors, printable
 from fednas.errors import FedNASError
-from fednas.outputs.console import console, errors
-from fednas.outputs.identity import EXTENDABLE, FREE
+from fednas.heartbeat import activity
+from fednas.outputs.identity import EXTENDABLE, FREE, checksum
 from fednas.outputs.stored import CONFIG
+
+MOST_JOBS = 10_000
 
 on_start: ContextVar[Callable[[DictConfig], None]] = ContextVar("on_start")
 
@@ -58,6 +61,11 @@ def planned(master: DictConfig) -> Sweep:
     # A preset's axis stays in the names when it is narrowed, so that its parts can share a folder.
     axes = tuple(dict.fromkeys(each.key_or_group for each in overrides if each.is_sweep_override()))
     size = math.prod(_length(each) for each in swept.values())
+    if size > MOST_JOBS:
+        raise FedNASError(
+            f"This sweep has more than {MOST_JOBS:,} jobs, which is the limit. Give fewer values "
+            f"for {', '.join(swept)}, or run it in parts with the same out=."
+        )
 
     # More rounds, more values or another launcher lead to the same folder.
     fixed = {key for key in latest if key.partition(".")[0] not in FREE} - {*axes, *EXTENDABLE}
@@ -71,6 +79,7 @@ def planned(master: DictConfig) -> Sweep:
     with read_write(hydra):
         hydra.sweep.dir = str(folder).replace("${", r"\${")
     at_once = _jobs_at_once(launcher, hydra.launcher, size)
+    console.print(f"A sweep of {size:,} job{'s' * (size != 1)}, in {printable(str(folder))}.")
     return Sweep(folder, axes, size, preset_axes, launcher, at_once, uuid4().hex, os.getpid())
 
 
@@ -86,7 +95,8 @@ def concluded(sweep: Sweep, master: DictConfig) -> int:
     if master.report and counts["finished"] + counts["diverged"]:
         from fednas.cli.report import after_sweep
 
-        after_sweep(sweep.folder, OmegaConf.select(master, "logger.name") == "wandb")
+        with activity(lambda: "Writing the report"):
+            after_sweep(sweep.folder, OmegaConf.select(master, "logger.name") == "wandb")
     if counts["failed"]:
         raise FedNASError(
             f"{counts['failed']} of {len(outcomes)} jobs failed. Mend the cause and run the same "
@@ -109,7 +119,9 @@ def abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
 
 
 def _length(override: Any) -> int:
-    return len(list(override.sweep_iterator())) if override.is_discrete_sweep() else 1
+    """Counts no further than the limit, since a range may be endless in effect."""
+    values = override.sweep_iterator() if override.is_discrete_sweep() else [None]
+    return len(list(islice(values, MOST_JOBS + 1)))
 
 
 def _folder(master: DictConfig, fixed_overrides: list[str]) -> Path:

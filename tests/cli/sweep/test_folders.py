@@ -1,3 +1,4 @@
+import hashlib
 import re
 
 import pytest
@@ -18,7 +19,7 @@ def test_any_two_values_get_two_portable_folders(values, axes):
     names = {job_name({f"key{axis}": value for axis in range(axes)}) for value in values}
     assert len(names) == 2
     for name in names:
-        assert len(name.encode()) < 255
+        assert len(name.encode()) < 90
         assert not re.search(r'[<>:"/\\|?*\x00-\x1f]|[. ]$', name)
 
 
@@ -42,3 +43,15 @@ def test_a_job_finds_its_run_under_another_name(tmp_path, values, changes, folde
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.yaml").write_text(yaml.safe_dump(content))
     assert job_folder(tmp_path, values, config | changes) == tmp_path / folder
+
+
+@pytest.mark.parametrize("axes", [5, 9])
+def test_a_stored_sweeps_longer_name_stays_the_jobs_own(tmp_path, axes):
+    """Also if it holds other settings, so that the job is refused and not run a second time."""
+    values = {f"search.train_weight{axis}": 1 for axis in range(axes)}
+    name = ",".join(f"{key}=1" for key in values)
+    if len(name) > 160:
+        name = f"{name[:160]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    assert len(job_folder(tmp_path, values, {}).name) == 89
+    (tmp_path / name).mkdir()
+    assert job_folder(tmp_path, values, {}).name == name

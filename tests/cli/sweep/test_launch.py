@@ -3,10 +3,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from fednas import config, experiment
 from fednas.cli import main
 from fednas.outputs.stored import StoredRun
+from fednas.stopping import Stopped
 from tests import support
 from tests.federation.executors import misbehaving
 
@@ -132,3 +134,35 @@ def test_a_learner_in_the_working_folder_is_found(calls, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
     assert main(["-m", "baseline=fedavg", "baseline._target_=beside_me.Own"]) == 0
     assert calls.runs[0].baseline.learner_class.__name__ == "Own"
+
+
+def test_a_long_sweep_tells_its_size_and_starts_at_once(monkeypatch, tmp_path, capsys):
+    composed, compose = [], ConfigLoaderImpl.load_sweep_config
+
+    def counted(*arguments, **keywords):
+        composed.append(arguments)
+        return compose(*arguments, **keywords)
+
+    def first_job(settings):
+        raise Stopped(2)
+
+    monkeypatch.setattr(ConfigLoaderImpl, "load_sweep_config", counted)
+    monkeypatch.setattr(experiment, "run_experiment", first_job)
+    assert main(["-m", "baseline=fedavg,random", "seed=range(100)", f"out={tmp_path}"]) == 130
+    assert capsys.readouterr().out.startswith("A sweep of 200 jobs")
+    assert len(composed) == 3  # one for each baseline, and the first job itself
+
+
+def test_a_wrong_choice_in_a_late_job_is_refused_before_the_first(calls, tmp_path, capsys):
+    assert main(["-m", "baseline=fedavg,dito", "seed=range(100)", f"out={tmp_path}"]) == 1
+    assert "There is no baseline=dito" in capsys.readouterr().err
+    assert not calls.runs
+
+
+@pytest.mark.parametrize(
+    "axes", [["seed=range(10000000000)"], ["seed=range(101)", "lr=range(100)"]]
+)
+def test_too_many_jobs_are_refused_at_once(tmp_path, capsys, axes):
+    assert main(["-m", *axes, f"out={tmp_path / 'sweep'}"]) == 1
+    assert "more than 10,000 jobs" in capsys.readouterr().err
+    assert not (tmp_path / "sweep").exists()

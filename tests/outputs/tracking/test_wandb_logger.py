@@ -210,3 +210,11 @@ def test_a_failure_never_ends_training(run, monkeypatch, messages, broken):
         patch.setattr(broken, fail)
         assert run(*FEDAVG, "rounds=4").results["status"] == "finished"
     assert 1 <= sum("it broke" in line for line in messages) <= 2
+
+
+def test_long_names_keep_within_the_services_limit(run, service, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_GROUP", "g" * 129)
+    ended = run("logger=wandb", "baseline=fedavg", "rounds=1", out="n" * 129)
+    started = read_back(*offline_files(ended.folder))["run"][0]
+    for name, letter in ((started["run_group"], "g"), (started["display_name"], "n")):
+        assert (len(name), name[:120]) == (128, letter * 119 + "-")
