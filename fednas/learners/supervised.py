@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fednas.data.batches import Batch, Feed
+from fednas.learners.graphs import Replayed
 from fednas.learners.norms import measure_norms
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
@@ -131,6 +132,8 @@ class Learner(LightningModule):
         """Scoring is never compiled and stays in float32, as it does for an exported model."""
         if self.settings.compile:
             return torch.compile(self.network)
+        if self.weights[0].is_cuda and hasattr(self.network, "pass_key"):
+            return Replayed(self.network)
         return self.network
 
     def precision(self) -> AbstractContextManager[Any]:
