@@ -20,16 +20,17 @@ import numpy as np
 import torch
 
 from fednas.config import composed
+from fednas.config.settings import Settings
+from fednas.console import console
 from fednas.data.images import ImageSet, Pixels, Shard
 from fednas.data.reader import Reader
-from fednas.experiment import load_federation, run_experiment
 from fednas.federation.executors import resources
 from fednas.federation.worker import Worker
-from fednas.outputs.checkpoint import Checkpoints
-from fednas.outputs.console import console
-from fednas.outputs.logger import Logger, Tracker
-from fednas.plan import Plan
-from fednas.settings import Settings
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
+from fednas.running.experiment import run_experiment
+from fednas.store.checkpoint import Checkpoints
+from fednas.tracking.logger import Logger, Tracker
 
 COMMON = "dataset=cifar10 partition=iid device=cpu logger=none report=false local_epochs=1 lr=0.01"
 ENDLESS = "rounds=1000 eval_every=1000"

@@ -29,9 +29,9 @@ from fednas.learners.supervised import Learner
 from fednas.learners.training import Precision, Training
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
-from fednas.models.genotype import PUBLISHED
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
+from fednas.spaces.genotype import PUBLISHED
 from tests.models import plain
 
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}

@@ -18,20 +18,20 @@ from hydra.version import VersionBase
 from omegaconf.basecontainer import BaseContainer
 
 from fednas import config
-from fednas.data import tensors
+from fednas.config.settings import Settings
+from fednas.data import own_tensors
 from fednas.errors import FedNASError
-from fednas.experiment import run_experiment
-from fednas.outputs.identity import flattened
-from fednas.outputs.stored import StoredRun
-from fednas.settings import Settings
+from fednas.running.experiment import run_experiment
 from fednas.stopping import Stopped
+from fednas.store.identity import flattened
+from fednas.store.stored import StoredRun
 
 
 def run(
     *overrides: str,
-    clients: tensors.ByClient | None = None,
-    val: tensors.ByClient | tensors.Labelled | None = None,
-    test: tensors.ByClient | tensors.Labelled | None = None,
+    clients: own_tensors.ByClient | None = None,
+    val: own_tensors.ByClient | own_tensors.Labelled | None = None,
+    test: own_tensors.ByClient | own_tensors.Labelled | None = None,
     classes: Sequence[str] | None = None,
     **settings: Any,
 ) -> StoredRun:
@@ -49,7 +49,7 @@ def run(
     if clients is not None:
         if any(each.partition("=")[0] in ("dataset", "dataset.root") for each in given):
             raise FedNASError("clients= is the dataset. Remove dataset and dataset.root.")
-        name, (height, width) = tensors.store(clients, val, test, classes)
+        name, (height, width) = own_tensors.store(clients, val, test, classes)
         own = ["dataset=tensors", f"dataset.root={name}", f"dataset.image_size=[{height},{width}]"]
         given = own + given
     elif any(each is not None for each in (val, test, classes)):

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import support
+from tests.runs import warnings_given
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 settings.register_profile(
@@ -48,6 +49,12 @@ def real_data():
     if not folder:
         pytest.skip("FEDNAS_TEST_DATA does not name a folder with the real data")
     return Path(folder)
+
+
+@pytest.fixture
+def warnings():
+    with warnings_given() as messages:
+        yield messages
 
 
 @pytest.fixture

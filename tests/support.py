@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from fednas.config import composed
-from fednas.experiment import run_experiment
-from fednas.settings import Settings
+from fednas.config.settings import Settings
+from fednas.running.experiment import run_experiment
 
 REPOSITORY = Path(__file__).parents[1]
 TINY = (

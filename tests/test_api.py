@@ -22,8 +22,8 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
-from fednas.experiment import thread_count
-from fednas.outputs.checkpoint import Checkpoints
+from fednas.federation.threads import thread_count
+from fednas.store.checkpoint import Checkpoints
 from tests import support
 
 QUICK = ("baseline=fedavg", "device=cpu", "executor=inline", "logger=none", "report=false")

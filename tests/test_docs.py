@@ -8,7 +8,7 @@ import yaml
 
 from fednas.cli import SUBCOMMANDS
 from fednas.config import CONF, EXPERIMENTS
-from fednas.outputs.identity import flattened
+from fednas.store.identity import flattened
 from tests.support import REPOSITORY
 
 PAGES = {

@@ -7,7 +7,7 @@ import shlex
 import numpy as np
 import pytest
 
-from fednas.outputs.stored import StoredRun
+from fednas.store.stored import StoredRun
 from tests import support
 from tests.data.samples import encoded
 from tests.learners.least_squares import FEATURES, Problem, on_a_line, plain_sgd

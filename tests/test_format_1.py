@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from fednas.config import composed
-from fednas.experiment import run_experiment
-from fednas.models import genotype_text
-from fednas.outputs.checkpoint import Checkpoints
-from fednas.outputs.results import state_sha256
-from fednas.outputs.stored import StoredRun
-from fednas.settings import Settings
+from fednas.config.settings import Settings
+from fednas.running.experiment import run_experiment
+from fednas.spaces import genotype_text
+from fednas.store.checkpoint import Checkpoints
+from fednas.store.results import state_sha256
+from fednas.store.stored import StoredRun
 from tests.runs import contents, rounds_trained, tasks_performed
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"

@@ -8,7 +8,7 @@ from itertools import count
 
 from fednas.cli import main
 
-SLOW_IMPORTS = [__name__, "fednas.experiment", "sklearn.datasets", "torch._dynamo"]
+SLOW_IMPORTS = [__name__, "fednas.running.experiment", "sklearn.datasets", "torch._dynamo"]
 
 
 def run_until(arguments, log, signal_number, write, delay=None):

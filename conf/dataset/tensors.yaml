@@ -4,7 +4,7 @@ defaults:
   - override /model@_global_.model: cnn
 
 name: tensors
-_target_: fednas.data.tensors.OwnTensors
+_target_: fednas.data.own_tensors.OwnTensors
 root: null
 limit: null
 image_size: 32

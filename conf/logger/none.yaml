@@ -1,2 +1,2 @@
 name: none
-_target_: fednas.outputs.logger.Logger
+_target_: fednas.tracking.logger.Logger

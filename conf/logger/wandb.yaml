@@ -1,5 +1,5 @@
 name: wandb
-_target_: fednas.outputs.wandb_logger.WandbLogger
+_target_: fednas.tracking.wandb_logger.WandbLogger
 mode: auto # online if logged in, unless the data is your own; or online, or offline
 project: null # WANDB_PROJECT, or else fednas
 entity: null # WANDB_ENTITY, or else your default

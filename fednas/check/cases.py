@@ -22,9 +22,9 @@ from fednas.learners.training import Training
 from fednas.models import baselines
 from fednas.models.architecture import Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
-from fednas.models.genotype import Edge, Genotype
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import stream
+from fednas.spaces.genotype import Edge, Genotype
 
 IMAGES = 8
 SMALL = NetworkSpec(3, (12, 10), 4)

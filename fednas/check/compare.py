@@ -15,7 +15,7 @@ from fednas.federation.tasks import Train, Update
 from fednas.federation.worker import Worker
 from fednas.models.architecture import is_architecture
 from fednas.models.levels import forced
-from fednas.models.termwise import Termwise
+from fednas.models.levels.termwise import Termwise
 from fednas.on_device import warm_up_passes, without_tf32
 from fednas.seeding import CPU
 from fednas.tensors import Tensors

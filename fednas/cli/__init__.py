@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from fednas.console import errors
+from fednas.console import MessageHandler, errors
 from fednas.errors import OUT_OF_MEMORY, FedNASError, is_out_of_memory
-from fednas.outputs.console import MessageHandler
 from fednas.stopping import Stopped, stop_on_signals
 
 # Each is a module here with `main(arguments)`, imported on use so that start-up stays short.

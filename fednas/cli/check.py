@@ -33,9 +33,9 @@ def main(arguments: Sequence[str]) -> int:
     )
 
     # Imported here, so that --help need not wait for torch.
-    from fednas.experiment import thread_count
     from fednas.federation.devices import find_device
     from fednas.federation.drivers import each_of
+    from fednas.federation.threads import thread_count
 
     devices = each_of(find_device(options.device))
     packages = ", ".join(f"{name} {version(name)}" for name in ("lightning", "numba", "numpy"))

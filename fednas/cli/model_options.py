@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fednas.console import printable as printable
 
 if TYPE_CHECKING:
-    from fednas.outputs.classifier import Classifier
+    from fednas.inference.classifier import Classifier
 
 
 def model_parser(command: str, description: str) -> ArgumentParser:
@@ -23,6 +23,6 @@ def model_parser(command: str, description: str) -> ArgumentParser:
 
 
 def chosen_model(options: Namespace) -> "Classifier":
-    from fednas.loading import load_model  # here, so that --help need not wait for torch
+    from fednas.inference.loading import load_model  # here, so that --help need not wait for torch
 
     return load_model(options.folder, options.client, data=options.data, trust=options.trust)

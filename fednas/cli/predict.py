@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fednas.cli.model_options import chosen_model, model_parser, printable
+from fednas.console import errors
 from fednas.errors import FedNASError
-from fednas.outputs.console import errors
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from fednas.outputs.classifier import Classifier
+    from fednas.inference.classifier import Classifier
 
 IMAGES_AT_ONCE = 64
 
@@ -70,7 +70,7 @@ def _classified(model: "Classifier", paths: list[Path]) -> Iterator[tuple[Path, 
 
 
 def _files(given: str) -> list[Path]:
-    from fednas.data.decode import SUFFIXES
+    from fednas.data.files.decode import SUFFIXES
 
     path = Path(os.path.expanduser(given))
     if os.path.isfile(path):

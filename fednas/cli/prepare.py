@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from fednas.config import composed
+from fednas.console import console, size
 from fednas.heartbeat import activity
-from fednas.outputs.console import console, size
 
 USAGE = """\
 usage: fednas prepare key=value ...
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     config = composed(arguments)
 
     # Imported here, so that a mistyped key need not wait for torch.
-    from fednas.settings import Settings
+    from fednas.config.settings import Settings
 
     dataset = Settings.checked(config).dataset
     if forecast := dataset.forecast():

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from rich.text import Text
 
+from fednas.console import console
 from fednas.errors import FedNASError
-from fednas.outputs import wandb_client, wandb_report
-from fednas.outputs.console import console
-from fednas.outputs.report import PAGE, write_report
-from fednas.outputs.report.cautions import cautions
-from fednas.outputs.report.comparison import Comparison, compare
-from fednas.outputs.report.finding import Found, find_runs
-from fednas.outputs.report.table import one_line
-from fednas.outputs.report.tables import comparison_table
-from fednas.outputs.wandb_tracker import only_a_warning
+from fednas.report import PAGE, write_report
+from fednas.report.cautions import cautions
+from fednas.report.comparison import Comparison, compare
+from fednas.report.discovery import Found, find_runs
+from fednas.report.table_formats import one_line
+from fednas.report.tables import comparison_table
+from fednas.tracking import wandb_client, wandb_report
+from fednas.tracking.wandb_tracker import only_a_warning
 
 DEFAULT_OUT = Path("report")  # for several folders
 WIDTH_IN_A_FILE = 1000

@@ -58,9 +58,9 @@ def main(arguments: Sequence[str]) -> int:
 def single_run(composed: DictConfig) -> None:
     # Imported here, so that --help and a mistyped key need not wait for torch.
     with lasting_imports():
-        from fednas.experiment import run_experiment
-        from fednas.outputs.console import print_summary
-        from fednas.settings import Settings
+        from fednas.cli.summary import print_summary
+        from fednas.config.settings import Settings
+        from fednas.running.experiment import run_experiment
 
     run = run_experiment(Settings.checked(config.resolved(composed)))
     if composed.dry_run:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fednas.data.cache import cache_folder, cached_rows, file_stamps, locked
-from fednas.data.decode import read_image, resized
+from fednas.data.files.cache import cache_folder, cached_rows, file_stamps, locked
+from fednas.data.files.decode import read_image, resized
 from fednas.data.images import ImageSet, Shard
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
@@ -127,7 +127,10 @@ def download() -> Path:
     """Fetch the official archive once. torchvision knows its checksums, and unpacks it."""
     from torchvision.datasets import CIFAR10
 
-    from fednas.data.download import DownloadError, fetch_file  # aiohttp is slow to import
+    from fednas.data.files.download import (
+        DownloadError,
+        fetch_file,  # aiohttp is slow to import
+    )
 
     folder = cache_folder() / "cifar10"
     with locked(folder / "download.lock"):

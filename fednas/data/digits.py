@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fednas.data.cache import cached_pixels
-from fednas.data.decode import resized
+from fednas.data.files.cache import cached_pixels
+from fednas.data.files.decode import resized
 from fednas.data.images import ImageSet, Shard
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fednas.data.annotations import SPLIT_NAMES
-from fednas.data.decode import DICOM_ADVICE, SUFFIXES, is_dicom
 from fednas.data.faults import listed
+from fednas.data.files.decode import DICOM_ADVICE, SUFFIXES, is_dicom
 from fednas.data.own import Entry, OwnImages
 from fednas.errors import FedNASError
 

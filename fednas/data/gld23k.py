@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fednas.data import gld23k_files as files
-from fednas.data.image_files import FileReader
+from fednas.data.files import gld23k_files as files
+from fednas.data.files.image_files import FileReader
 from fednas.data.images import ImageSet, Shard
 from fednas.data.reader import Forecast
 from fednas.errors import FedNASError

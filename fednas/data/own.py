@@ -14,7 +14,7 @@ import numpy as np
 
 from fednas.data.annotations import Annotations
 from fednas.data.faults import listed
-from fednas.data.image_files import FileReader
+from fednas.data.files.image_files import FileReader
 from fednas.data.images import ImageSet, Pixels, positions_by_name
 from fednas.errors import FedNASError
 

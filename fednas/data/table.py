@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fednas.data.annotations import SPLIT_NAMES
 from fednas.data.faults import listed
+from fednas.data.files.spreadsheet import Row, folded, read_sheet
 from fednas.data.own import Entry, OwnImages
-from fednas.data.spreadsheet import Row, folded, read_sheet
 from fednas.errors import FedNASError
 from fednas.options import Options
 

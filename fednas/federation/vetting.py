@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from fednas.data.cache import cache_file
+from fednas.atomic import write_bytes
+from fednas.data.files.cache import cache_file
 from fednas.errors import FedNASError
 from fednas.federation import drivers
 from fednas.heartbeat import activity
-from fednas.outputs.files import write_json
 
 FORMAT = 1
 PATIENCE_SECONDS = 900
@@ -49,7 +49,7 @@ def fault_of(device: torch.device) -> str | None:
 
 def remember(device: torch.device, fault: str | None) -> None:
     with suppress(FedNASError):  # with a read-only cache, each run takes the check
-        write_json(_memo(device), {"format": FORMAT, "fault": fault})
+        write_bytes(_memo(device), json.dumps({"format": FORMAT, "fault": fault}).encode())
 
 
 def _memo(device: torch.device) -> Path:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fednas.data.batches import Batch, Feed
 from fednas.learners.supervised import Learner, collector_paused
 from fednas.learners.training import Training
-from fednas.models import genotype_text
 from fednas.models.architecture import SearchNetwork
-from fednas.models.genotype import Genotype
-from fednas.models.limits import Limits
 from fednas.models.space import CELL_KINDS
+from fednas.spaces import genotype_text
+from fednas.spaces.genotype import Genotype
+from fednas.spaces.limits import Limits
 from fednas.tensors import Tensors
 
 ADAM_BETAS = (0.5, 0.999)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
-from fednas.models.genotype import Genotype
 from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
 from fednas.models.pooling import AdaptiveAveragePool
@@ -15,6 +14,11 @@ from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
 from fednas.models.space import edge_name
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.seeding import seeded_torch, stream
+
+
+class Genotype(Protocol):
+    def edges(self, kind: str) -> Iterable[tuple[str, int, int]]:
+        """(operation, source, node) for every edge of that kind of cell."""
 
 
 class DerivedCell(Cell):

@@ -7,11 +7,11 @@ import yaml
 from fednas.check import cases, compare, speed
 from fednas.cli import main
 from fednas.config import CONF
+from fednas.config.settings import locate
 from fednas.federation.devices import choose_device
 from fednas.federation.vetting import remember
 from fednas.models.architecture import Dense
 from fednas.seeding import CPU
-from fednas.settings import locate
 from tests import pretend_gpu
 from tests.check import faults
 

@@ -6,10 +6,10 @@ import os
 
 import pytest
 
-from fednas import experiment
 from fednas.cli import main
 from fednas.errors import FedNASError
-from fednas.outputs.folder import RunFolder
+from fednas.running import experiment
+from fednas.store.folder import RunFolder
 from tests import support
 from tests.runs import FEDAVG
 

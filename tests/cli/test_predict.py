@@ -4,9 +4,9 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
+from fednas.config.settings import Settings
 from fednas.data.digits import Digits
 from fednas.errors import FedNASError
-from fednas.settings import Settings
 from tests import support
 
 

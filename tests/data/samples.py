@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
-from fednas.data import download, gld23k_files
+from fednas.data.files import download, gld23k_files
 
 
 def noise(name, side=8):

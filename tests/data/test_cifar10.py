@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
-from fednas.data import download
 from fednas.data.cifar10 import BATCHES, CLASSES, Cifar10
+from fednas.data.files import download
 from fednas.errors import FedNASError
 from tests.data.samples import serving, write
 

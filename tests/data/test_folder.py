@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 from fednas.config import composed
-from fednas.data import image_files
+from fednas.config.settings import Settings
+from fednas.data.files import image_files
 from fednas.data.folder import Folder
 from fednas.errors import FedNASError
-from fednas.experiment import run_experiment
-from fednas.settings import Settings
+from fednas.running.experiment import run_experiment
 from tests.data.samples import encoded, noise, write, write_images
 
 

@@ -8,13 +8,13 @@ import pytest
 
 from fednas.cli import main
 from fednas.config import composed
-from fednas.data import download
-from fednas.data.decode import read_image
+from fednas.config.settings import Settings
+from fednas.data.files import download
+from fednas.data.files.decode import read_image
 from fednas.data.gld23k import Gld23k
 from fednas.errors import FedNASError
-from fednas.outputs.identity import Identity
-from fednas.outputs.stored import StoredRun
-from fednas.settings import Settings
+from fednas.store.identity import Identity
+from fednas.store.stored import StoredRun
 from tests.data.samples import SmallGld23k, encoded, write
 
 SMALL = SmallGld23k()

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from fednas.data.tensors import OwnTensors, store
+from fednas.data.own_tensors import OwnTensors, store
 from fednas.errors import FedNASError
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 8, 10), dtype=np.uint8)

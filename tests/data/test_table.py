@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fednas.data import spreadsheet
+from fednas.data.files import spreadsheet
 from fednas.data.folder import Folder
 from fednas.data.own import Entry
 from fednas.data.table import Table

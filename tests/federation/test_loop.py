@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fednas.experiment import load_federation
 from fednas.federation import loop
 from fednas.federation.loop import conclude, federate
 from fednas.federation.tasks import Train
 from fednas.federation.worker import Worker
-from fednas.plan import Plan
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
 from fednas.seeding import CPU
 from tests import support
 from tests.runs import FEDAVG

@@ -7,11 +7,11 @@ from torch import nn
 
 from fednas.learners.norms import measure_norms
 from fednas.learners.supervised import Learner
-from fednas.models import genotype_text
 from fednas.models.architecture import Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
+from fednas.spaces import genotype_text
 from tests.learners import plain
 
 SPEC = NetworkSpec(1, (8, 8), plain.CLASSES)

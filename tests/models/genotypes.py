@@ -1,4 +1,4 @@
-from fednas.models.genotype import Genotype
+from fednas.spaces.genotype import Genotype
 
 # Every operation at stride 1, and every one at stride 2.
 _CELL = [

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fednas.models.genotype import Genotype
 from fednas.models.space import EDGES, INPUTS, NODES, OPERATIONS, edge_name
 from fednas.models.spec import NetworkSpec
 from fednas.models.supernet import Mixing
+from fednas.spaces.genotype import Genotype
 
 MakeNorm = Callable[[int], nn.Module]
 STEM_MULTIPLIER = 3

@@ -11,10 +11,10 @@ from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.training import Training
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
-from fednas.models.genotype import PUBLISHED
 from fednas.models.size import count_macs, count_parameters
 from fednas.models.space import EDGES, OPERATIONS, edge_name
 from fednas.models.spec import NetworkSpec
+from fednas.spaces.genotype import PUBLISHED
 from fednas.tensors import Port
 from tests.models import plain
 from tests.models.genotypes import EVERY_OPERATION

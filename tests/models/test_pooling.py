@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from fednas.models.levels.termwise import Termwise, shuffled
 from fednas.models.pooling import window_means
-from fednas.models.termwise import Termwise, shuffled
 
 SIDES = st.integers(1, 30)
 
@@ -20,6 +20,7 @@ def test_window_means_are_adaptive_pooling(height, width, rows, columns):
 @pytest.mark.parametrize("mps", [False, True])
 def test_maps_are_channels_last_except_on_mps(monkeypatch, mps):
     monkeypatch.setattr(torch.Tensor, "is_mps", mps)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     x = Termwise().enter(torch.rand(2, 8, 3, 3))
     mixed = shuffled(x[:, :2], x[:, 2:], 4)
     assert torch.equal(mixed, F.channel_shuffle(x, 4))

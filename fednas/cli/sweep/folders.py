@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from fednas.errors import FedNASError
-from fednas.outputs.identity import EXTENDABLE, checksum, computed_settings, flattened, shortened
-from fednas.outputs.stored import CONFIG, StoredRun
+from fednas.store.identity import (
+    EXTENDABLE,
+    NEUTRAL,
+    checksum,
+    computed_settings,
+    flattened,
+    shortened,
+)
+from fednas.store.stored import CONFIG, StoredRun
 
 # Windows allows a path 260 characters, and a run's own files take up to 110 of them.
 LONGEST_VALUE, LONGEST_NAME = 40, 80
@@ -50,7 +57,7 @@ def _holds(folder: Path, axes: Mapping[str, Any], config: Mapping[str, Any]) -> 
     before = _stored_config(folder)
     if not before:
         return False
-    old, new = flattened(before), flattened(config)
+    old, new = (NEUTRAL | flattened(each) | computed_settings(each) for each in (before, config))
     # An axis such as `threads` changes no result, and its jobs are still to be kept apart.
     varied = {key for key in new if key in axes or key.removesuffix(".name") in axes}
     return all(

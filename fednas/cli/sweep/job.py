@@ -23,8 +23,8 @@ from fednas.cli.sweep.folders import job_folder, job_name
 from fednas.console import console, errors
 from fednas.errors import FedNASError
 from fednas.importing import lasting_imports
-from fednas.outputs.files import write_json
 from fednas.stopping import Stopped
+from fednas.store.files import write_json
 
 FORMAT = 1
 OUTCOMES = ".jobs"
@@ -79,8 +79,8 @@ class Sweep:
     def _carry_out(self, composed: DictConfig, given: dict[str, Any]) -> tuple[str, str]:
         # Imported here, so that a login node need not load torch to submit jobs.
         with lasting_imports():
-            from fednas.experiment import run_experiment
-            from fednas.settings import Settings
+            from fednas.config.settings import Settings
+            from fednas.running.experiment import run_experiment
 
         settings = Settings.checked(config.resolved(composed))
         out = job_folder(self.folder, {key: given[key] for key in self.axes}, settings.as_config())

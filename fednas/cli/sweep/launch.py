@@ -20,8 +20,8 @@ from fednas.cli.sweep.job import Sweep
 from fednas.console import console, errors, printable
 from fednas.errors import FedNASError
 from fednas.heartbeat import activity
-from fednas.outputs.identity import EXTENDABLE, FREE, checksum
-from fednas.outputs.stored import CONFIG
+from fednas.store.identity import EXTENDABLE, FREE, checksum
+from fednas.store.stored import CONFIG
 
 MOST_JOBS = 10_000
 

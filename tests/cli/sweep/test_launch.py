@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from fednas import config, experiment
+from fednas import config
 from fednas.cli import main
-from fednas.outputs.stored import StoredRun
+from fednas.running import experiment
 from fednas.stopping import Stopped
+from fednas.store.stored import StoredRun
 from tests import support
 from tests.federation.executors import misbehaving
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from fednas.outputs.stored import StoredRun
+from fednas.store.stored import StoredRun
 from tests import support
 from tests.federation.executors import misbehaving
 

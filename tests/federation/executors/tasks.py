@@ -2,9 +2,9 @@
 
 import torch
 
-from fednas.experiment import load_federation
 from fednas.federation.executors.base import Workload
-from fednas.plan import Plan
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
 from tests import support
 
 CPU = torch.device("cpu")

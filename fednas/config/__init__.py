@@ -1,0 +1,126 @@
+"""Hydra's side of the configuration: where `conf/` is, and how its result becomes settings."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fednas.errors import FedNASError
+from fednas.store.identity import flattened
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ and experiments/ inside the package; a clone has them beside it.
+HOME = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
+CONF, EXPERIMENTS = HOME / "conf", HOME / "experiments"
+TEXT_KEYS = (
+    *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
+    *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
+)
+NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
+
+
+def register() -> None:
+    """Teach Hydra our presets and resolvers. It is safe to call again."""
+    for preset in EXPERIMENTS.glob("*.yaml"):
+        node = OmegaConf.load(preset)
+        ConfigStore.instance().store(preset.stem, node, group="experiment", package="_global_")
+    OmegaConf.register_new_resolver("by", _by, replace=True)
+    OmegaConf.register_new_resolver("min", min, replace=True)
+
+
+def _by(choice: str, table: Mapping[str, Any]) -> Any:
+    """`${by:${baseline.name},{ditto: 0.001, else: 0.01}}` picks a value by a name."""
+    return table[choice] if choice in table else table["else"]
+
+
+def composed(overrides: Sequence[str]) -> dict[str, Any]:
+    """The resolved configuration that the command line would make of these overrides."""
+    register()
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            return resolved(compose("config", [quoted(override) for override in overrides]))
+    except Exception as error:
+        if is_config_error(error):
+            raise explained(error) from error
+        raise
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return plain
+
+
+def quoted(argument: str, sweeping: bool = False) -> str:
+    """Quote a path, a genotype or a column's name, which Hydra's parser would reject or alter."""
+    key, equals, value = argument.partition("=")
+    if not equals or key.lstrip("+") not in TEXT_KEYS or value == "null":
+        return argument
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        return argument
+    is_list = sweeping and key != "out" and not re.search(r"Genotype|^\s*\{", value)
+    values = value.split(",") if is_list and not Path(value).expanduser().exists() else [value]
+    return f"{key}={','.join(map(_literal, values))}"
+
+
+def _literal(text: str) -> str:
+    # OmegaConf would read `${` as a reference, and the backslashes before it as escapes.
+    text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def is_config_error(error: BaseException) -> bool:
+    from_hydra = isinstance(error, HydraException | OmegaConfBaseException)
+    return from_hydra or str(error).startswith(NOT_A_CHOICE)
+
+
+def explained(error: BaseException) -> FedNASError:
+    """Hydra's error, without its search paths and links."""
+    message = str(error).strip()
+    first_line = message.splitlines()[0] if message else type(error).__name__
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and choice.startswith(("joblib", "submitit")):
+            return FedNASError(f"That launcher is an optional install. {_install_hint()}")
+        return FedNASError(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
+    if isinstance(error, OverrideParseException):
+        return FedNASError(
+            f"Cannot read {error.override!r}. Write settings as key=value, "
+            "and quote a value with spaces or brackets: \"key='a value'\"."
+        )
+    if unknown := re.match(r"Could not override '([^']+)'", message):
+        close = difflib.get_close_matches(unknown[1], _known_keys(), n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}? " if close and close[0] != unknown[1] else ""
+        return FedNASError(
+            f"{unknown[1]} is not a setting of this run. {hint}--cfg job lists the settings."
+        )
+    if message.startswith(NOT_A_CHOICE):
+        return FedNASError(
+            "A group takes a choice's name, such as logger=none, and not null or a number. "
+            "--help lists the choices."
+        )
+    if message.startswith("Ambiguous value"):
+        return FedNASError(f"{first_line}. To run once for each value, add -m.")
+    return FedNASError(f"{first_line.rstrip('.')}. --cfg job lists the settings.")
+
+
+def _install_hint() -> str:
+    what = '"fednas[launchers]"' if HOME == PACKAGE else "-r requirements/launchers.txt"
+    return f"Run: pip install {what}"
+
+
+def _known_keys() -> list[str]:
+    keys = {"experiment"}
+    for path in CONF.rglob("*.yaml"):
+        group = path.relative_to(CONF).parts[0]
+        is_global = path.parent == CONF or "@package _global_" in path.read_text(encoding="utf-8")
+        content: Any = OmegaConf.to_container(OmegaConf.load(path))
+        keys |= {group, *flattened(content, "" if is_global else f"{group}.")}
+    return sorted(keys)

@@ -1,0 +1,113 @@
+"""Settings that are each valid, and together make no sense."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from fednas.config.settings import Settings, locate
+from fednas.errors import FedNASError
+from fednas.learners.meta import MetaLearner
+from fednas.learners.search import SearchLearner
+from fednas.models.space import IDENTITY, ZERO
+
+
+def refuse_nonsense(settings: Settings) -> None:
+    checks = (
+        _method_problems,
+        _speed_problems,
+        _transfer_problems,
+        _limit_problems,
+        _privacy_problems,
+    )
+    for problem in chain.from_iterable(check(settings) for check in checks):
+        raise FedNASError(problem)
+
+
+def _method_problems(settings: Settings) -> Iterator[str]:
+    mode, model, baseline = settings.mode.name, settings.model.name, settings.baseline.name
+    learner = settings.baseline.learner_class
+    searches = issubclass(learner, SearchLearner)
+    given = settings.genotype is not None
+
+    if mode == "transfer" and not searches:
+        yield (
+            f"mode=transfer trains the clients' searched genotypes. Remove baseline={baseline}. "
+            "To train each client alone, add retrain.share_weights=false."
+        )
+    if learner.only_personalized and mode != "personalized":
+        yield f"baseline={baseline} gives each client its own model. Add mode=personalized."
+    if baseline == "random" and (given or mode == "retrain"):
+        yield "baseline=random draws its own genotype. Remove it, or genotype= and mode=retrain."
+    if baseline == "random" and model != "derived":
+        yield f"baseline=random trains a derived network. Remove model={model}."
+
+    if mode == "retrain":
+        if not given:
+            yield "mode=retrain needs a genotype, such as genotype=FedNAS_V1 or genotype=RUN_DIR."
+        if searches and model not in ("supernet", "derived"):
+            yield f"mode=retrain trains the genotype's network. Remove model={model}."
+        return
+
+    if searches and model != "supernet":
+        yield f"baseline={baseline} searches a supernet. For model={model}, add baseline=fedavg."
+    if not searches and model == "supernet":
+        yield f"baseline={baseline} has no step for α. Remove model=supernet, or the baseline."
+    if given and model != "derived" and mode != "transfer":
+        yield (
+            f"A genotype has no use with model={model}. To train it, use mode=retrain, "
+            "or model=derived with a baseline such as fedavg."
+        )
+    if not given and model == "derived" and baseline != "random":
+        yield "model=derived needs a genotype, such as genotype=FedNAS_V1."
+    groups = locate(settings.search.target).channel_groups
+    if not searches and settings.search.name != "dense":
+        yield f"baseline={baseline} does not search. Remove search={settings.search.name}."
+    if searches and settings.model.channels % groups:
+        yield f"search={settings.search.name} needs model.channels to be a multiple of {groups}."
+
+
+def _speed_problems(settings: Settings) -> Iterator[str]:
+    baseline = settings.baseline
+    if settings.compile and issubclass(baseline.learner_class, MetaLearner):
+        yield f"baseline={baseline.name} swaps weights in every step. Remove compile=true."
+    if settings.compile and settings.search.name == "sampled":
+        yield "search=sampled has a new graph in every step. Remove compile=true."
+    if getattr(baseline, "hessian_free", False) and settings.precision != "float32":
+        yield "baseline.hessian_free needs steps too fine for bfloat16. Use precision=float32."
+
+
+def _transfer_problems(settings: Settings) -> Iterator[str]:
+    transfers = settings.mode.name == "transfer"
+    if not transfers and not settings.retrain.share_weights:
+        yield "retrain.share_weights=false belongs to mode=transfer. Add that, or remove it."
+    if transfers and settings.privacy.private:
+        yield (
+            "privacy=dp cannot cover mode=transfer: the tensors that a client sends reveal its "
+            "genotype. Use mode=personalized, or privacy=none."
+        )
+
+
+def _limit_problems(settings: Settings) -> Iterator[str]:
+    search = settings.search
+    budgets = [name for name in ("max_parameters", "max_macs") if getattr(search, name)]
+    if len(budgets) > 1:
+        yield "Give one budget: search.max_parameters or search.max_macs."
+    limits = budgets + ["max_identities"] * (search.max_identities is not None)
+    if limits and settings.model.name not in ("supernet", "derived") and not settings.genotype:
+        yield f"search.{limits[0]} limits a genotype, and model={settings.model.name} has none."
+    if search.max_identities is not None and set(search.candidates) <= {ZERO, IDENTITY}:
+        yield f"search.max_identities needs a candidate besides {IDENTITY}. Add one."
+    if search.warmup_rounds >= settings.rounds:
+        yield (
+            f"search.warmup_rounds={search.warmup_rounds} leaves none of the {settings.rounds} "
+            "rounds for α. Lower it, or raise rounds."
+        )
+
+
+def _privacy_problems(settings: Settings) -> Iterator[str]:
+    privacy, learner = settings.privacy, settings.baseline.learner_class
+    if privacy.private and not learner.has_global_model:
+        yield f"baseline={settings.baseline.name} sends nothing to protect. Use privacy=none."
+    if privacy.local_alpha and (learner is not SearchLearner or settings.genotype):
+        yield "privacy.local_alpha belongs to the search of baseline=fednas. Remove it."
+    if privacy.local_alpha and not settings.mode.personalized:
+        yield "privacy.local_alpha leaves the server no α to derive from. Add mode=personalized."

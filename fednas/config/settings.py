@@ -1,0 +1,233 @@
+"""A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal, Self, get_type_hints
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
+
+from fednas.data.partition import Partition
+from fednas.data.reader import Reader
+from fednas.errors import FedNASError
+from fednas.federation.executors.base import Executor
+from fednas.federation.privacy import Privacy
+from fednas.learners.supervised import Learner
+from fednas.learners.training import Precision, Schedule, Training
+from fednas.models.space import OPERATIONS, ZERO
+from fednas.options import (
+    BelowOne,
+    Component,
+    Count,
+    CountOrZero,
+    NonNegative,
+    Options,
+    Positive,
+)
+from fednas.tracking.logger import Logger
+
+Channels = Annotated[Count, Field(ge=2, le=1024)]
+Cells = Annotated[Count, Field(le=200)]
+FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
+PLAIN_REASONS = {
+    **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "should be a whole number"),
+    **dict.fromkeys(("float_parsing", "float_type"), "should be a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "should be true or false"),
+    "tuple_type": "should be a list, written as [a,b]",
+    "model_type": "is a group of settings; set its keys one by one",
+}
+
+
+def locate(target: str, base: type = object) -> Any:
+    """Import what a `_target_` names."""
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"cannot import _target_ {target!r} ({error}); check the name and PYTHONPATH"
+        ) from error
+    if base is not object and not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"_target_ {target!r} must name a subclass of {base.__name__}")
+    return found
+
+
+def _by_target(base: type[Component]) -> BeforeValidator:
+    def build(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return locate(str(given.get("_target_", "")), base).model_validate(given)
+
+    return BeforeValidator(build)
+
+
+class Mode(Options):
+    name: Literal["global", "personalized", "retrain", "transfer"]
+
+    @property
+    def personalized(self) -> bool:
+        """Whether each client ends with a model of its own."""
+        return self.name in ("personalized", "transfer")
+
+
+class Baseline(Component):
+    """Its further keys are the arguments of the learner, checked against their annotations."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def learner_class(self) -> type[Learner]:
+        return locate(self.target, Learner)
+
+    def learner(self) -> Callable[..., Learner]:
+        constructor = self.learner_class.__init__
+        hints = get_type_hints(constructor, include_extras=True)
+        fields: dict[str, Any] = {
+            name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
+            for name, each in list(inspect.signature(constructor).parameters.items())[1:]
+            if name not in FILLED_IN_BY_THE_RUN
+            and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        }
+        arguments = create_model("Arguments", __base__=Options, **fields)
+        return partial(self.learner_class, **dict(arguments.model_validate(self.model_extra)))
+
+    @model_validator(mode="after")
+    def _arguments_fit(self) -> Self:
+        self.learner()
+        return self
+
+
+class Model(Component):
+    channels: Channels
+    cells: Cells
+
+    @model_validator(mode="after")
+    def _target_exists(self) -> Self:
+        locate(self.target)
+        return self
+
+
+class Search(Component):
+    candidates: tuple[str, ...] = OPERATIONS
+    alpha_weight_decay: NonNegative = 1e-3
+    train_weight: NonNegative = 1.0
+    halves: bool = True
+    warmup_rounds: CountOrZero = 0
+    max_identities: CountOrZero | None = None
+    max_parameters: Count | None = None
+    max_macs: Count | None = None
+    cost_weight: NonNegative = 1.0
+
+    @model_validator(mode="after")
+    def _target_exists(self) -> Self:
+        locate(self.target)
+        return self
+
+    @field_validator("candidates")
+    @classmethod
+    def _known_operations(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if set(names) - set(OPERATIONS) or not set(names) - {ZERO} or len(set(names)) < 2:
+            raise ValueError(f"should list two or more of {', '.join(OPERATIONS)}")
+        return tuple(name for name in OPERATIONS if name in names)
+
+
+class Retrain(Options):
+    rounds: Count
+    local_epochs: Count
+    lr: Positive
+    channels: Channels
+    cells: Cells
+    drop_path: BelowOne = 0.0
+    ramp_drop_path: bool = False
+    auxiliary: bool = False
+    share_weights: bool = True
+
+
+class Settings(Options):
+    """A key added here needs a default that keeps the old behaviour: stored runs lack it."""
+
+    dataset: Annotated[SerializeAsAny[Reader], _by_target(Reader)]
+    partition: Annotated[SerializeAsAny[Partition], _by_target(Partition)]
+    mode: Mode
+    baseline: Baseline
+    model: Model
+    search: Search
+    retrain: Retrain
+    privacy: Privacy
+    executor: Annotated[SerializeAsAny[Executor], _by_target(Executor)]
+    logger: Annotated[SerializeAsAny[Logger], _by_target(Logger)]
+
+    seed: CountOrZero
+    rounds: Count
+    local_epochs: Count
+    clients_per_round: Count | None
+    batch_size: Count
+    lr: Positive
+    alpha_lr: NonNegative
+    schedule: Schedule
+    min_lr: NonNegative
+    momentum: BelowOne
+    weight_decay: NonNegative
+    clip: Positive | None
+    class_weights: bool
+    adapt_epochs: CountOrZero
+    refresh_norms: bool = False
+    precision: Precision
+    compile: bool
+    eval_every: Count
+    select: Literal["accuracy", "balanced_accuracy", "last"]
+    genotype: str | None
+
+    device: str
+    threads: Annotated[Count, Field(le=4096)]
+    out: Annotated[str, Field(min_length=1)] | None
+    overwrite: bool
+    dry_run: bool
+    report: bool
+
+    @classmethod
+    def checked(cls, config: Any) -> Self:
+        try:
+            return cls.model_validate(config)
+        except ValidationError as error:
+            raise FedNASError(_explained(error)) from None
+
+    def as_config(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+    def training(self, retraining: bool = False) -> Training:
+        values = {name: getattr(self, name) for name in Training.model_fields}
+        if retraining:
+            values |= self.retrain.model_dump(include=set(Training.model_fields))
+        return Training(**values)
+
+
+def _explained(error: ValidationError) -> str:
+    lines: dict[str, str] = {}
+    for fault in error.errors():
+        # A union reports once for each member, under a name such as `tuple[int, int]`.
+        parts = [p for p in fault["loc"] if isinstance(p, str) and p.isidentifier()]
+        key = ".".join(part for part in parts if part not in ("int", "str", "float"))
+        reason = fault["msg"].removeprefix("Value error, ")
+        reason = re.sub(r"^(Input|String) should", "should", reason)
+        reason = PLAIN_REASONS.get(fault["type"], reason)
+        if fault["type"] == "extra_forbidden":
+            line = f"{key} is not a setting. Remove it; --cfg job lists the settings."
+        elif fault["type"] == "missing":
+            line = f"{key} is missing. Give it a value."
+        elif isinstance(fault["input"], dict):
+            line = f"{key}: {reason}."
+        else:
+            line = f"{key}={fault['input']!s:.80}: {reason}."
+        lines.setdefault(key, line)
+    return "\n".join(lines.values())

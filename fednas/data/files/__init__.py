@@ -1,0 +1,1 @@
+"""Downloading, decoding, tables and the cache."""

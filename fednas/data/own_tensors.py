@@ -1,0 +1,180 @@
+"""The caller's own tensors. They go into the cache under a name that their content gives them.
+
+From there, workers can map them like any dataset, and a later process can find them again.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from fednas.atomic import write_bytes
+from fednas.data.annotations import Annotations
+from fednas.data.arrays import as_labels, as_pixels
+from fednas.data.files.cache import cache_folder, cached_pixels
+from fednas.data.files.decode import resized
+from fednas.data.images import ImageSet, Pixels, natural_order
+from fednas.data.reader import Reader
+from fednas.errors import FedNASError
+
+FORMAT = 1
+MOST_UNNAMED_CLASSES = 100_000
+EXAMPLE = 'clients={"a": (images, labels), "b": (images, labels)}'
+
+Labelled = tuple[Any, Any]  # images and their labels
+ByClient = Mapping[Any, Labelled] | Sequence[Labelled]
+
+
+class _Part(NamedTuple):
+    split: str
+    owner: str
+    where: str  # names the part in an error
+    pixels: np.ndarray
+    labels: np.ndarray
+
+
+def store(
+    clients: ByClient,
+    val: ByClient | Labelled | None = None,
+    test: ByClient | Labelled | None = None,
+    classes: Sequence[str] | None = None,
+) -> tuple[str, tuple[int, int]]:
+    """Check the tensors and keep them. Gives their `dataset.root`, and their height and width."""
+    parts = [*_parts("train", clients), *_parts("val", val), *_parts("test", test)]
+    _check_together(parts)
+    names, labels = _classes_and_labels(parts, classes)
+    index = {
+        "format": FORMAT,
+        "classes": names,
+        "parts": [[part.split, part.owner, len(part.labels)] for part in parts],
+        "labels": labels,
+    }
+    shape = (len(labels), *parts[0].pixels.shape[1:])
+    digest = hashlib.sha256(json.dumps(index).encode())
+    for image in chain.from_iterable(part.pixels for part in parts):
+        digest.update(image.tobytes())
+    pixels = cached_pixels(
+        "tensors", digest.hexdigest(), shape, lambda: chain.from_iterable(p.pixels for p in parts)
+    )
+    path = pixels.path.with_suffix(".json")
+    with FileLock(pixels.path.with_suffix(".lock")):
+        write_bytes(path, json.dumps(index | {"sha256": pixels.sha256}).encode())
+    return path.name, (shape[2], shape[3])
+
+
+class OwnTensors(Reader):
+    def read(self) -> ImageSet:
+        if self.root is None:
+            raise FedNASError(f"dataset=tensors is for Python: fednas.run({EXAMPLE}).")
+        annotations, given = _read_stored(cache_folder() / Path(self.root).expanduser())
+        images, pixels = given.open(), given
+        if images.shape[2:] != self.size:
+            shape = (*images.shape[:2], *self.size)
+            pixels = cached_pixels(
+                "tensors",
+                given.sha256,
+                shape,
+                lambda: (resized(each, self.size) for each in images),
+            )
+        assert annotations.owners is not None
+        trained = annotations.splits == "train"
+        kept = self.within_limit(annotations.labels[trained], annotations.owners[trained])
+        rows = np.append(np.flatnonzero(trained)[kept], np.flatnonzero(~trained))
+        return annotations.image_set(pixels, rows)
+
+
+def _read_stored(path: Path) -> tuple[Annotations, Pixels]:
+    try:
+        index = json.loads(path.read_bytes())
+        if index["format"] != FORMAT:
+            raise ValueError("another format")
+        pixels = Pixels(path.with_suffix(".npy"), index["sha256"])
+        pixels.open()
+        *columns, counts = zip(*index["parts"], strict=True)
+        splits, owners = (np.repeat(np.array(each, dtype=object), counts) for each in columns)
+        labels = np.array(index["labels"], dtype=np.int64)
+        return Annotations(tuple(index["classes"]), labels, splits, owners), pixels
+    except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+        raise FedNASError(
+            f"The tensors in {path} are gone or damaged. Give them to fednas.run again: "
+            "it puts them back, and leaves a finished run as it is."
+        ) from error
+
+
+def _parts(split: str, given: ByClient | Labelled | None) -> list[_Part]:
+    if given is None:
+        return []
+    if split != "train" and not isinstance(given, Mapping):
+        return [_part(split, "", given)]
+    if not isinstance(given, Mapping | list | tuple) or not given:
+        raise FedNASError(f"Give each client's images and labels, as in {EXAMPLE}.")
+    pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
+    by_id = {str(name): pair for name, pair in pairs}
+    if len(by_id) < len(given) or "" in by_id:
+        raise FedNASError("A client's id is empty, or the same as another's as text. Rename it.")
+    return [_part(split, name, by_id[name]) for name in sorted(by_id, key=natural_order)]
+
+
+def _part(split: str, owner: str, pair: Any) -> _Part:
+    where = f"client {owner!r}" if split == "train" else f"{split}="
+    where += f" for client {owner!r}" if owner and split != "train" else ""
+    pair = getattr(pair, "tensors", pair)  # a TensorDataset
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise FedNASError(f"Give a pair (images, labels) for {where}, as in {EXAMPLE}.")
+    pixels = as_pixels(pair[0], f"The images of {where}")
+    labels = as_labels(pair[1], f"The labels of {where}")
+    if len(pixels) != len(labels) or not len(labels):
+        raise FedNASError(
+            f"There are {len(pixels):,} images and {len(labels):,} labels for {where}. "
+            "Give some images, and one label for each."
+        )
+    return _Part(split, owner, where, pixels, labels)
+
+
+def _check_together(parts: list[_Part]) -> None:
+    first, trainers = parts[0], {part.owner for part in parts if part.split == "train"}
+    for part in parts:
+        if part.pixels.shape[1:] != first.pixels.shape[1:]:
+            raise FedNASError(
+                f"An image of {part.where} has shape {part.pixels.shape[1:]}, and one of "
+                f"{first.where} {first.pixels.shape[1:]}. Bring all images to one shape."
+            )
+        if part.labels.dtype.kind != first.labels.dtype.kind:
+            raise FedNASError(
+                f"Of {first.where} and {part.where}, one has names as labels and the other "
+                "numbers. Use one kind for all."
+            )
+        if part.owner and part.owner not in trainers:
+            raise FedNASError(f"There is {part.where}, who is not in clients=. Check the id.")
+
+
+def _classes_and_labels(
+    parts: list[_Part], classes: Sequence[str] | None
+) -> tuple[list[str], list[int]]:
+    """A number stays the index of its class, whether or not every class occurs."""
+    found = set(chain.from_iterable(part.labels.tolist() for part in parts))
+    numbered = parts[0].labels.dtype.kind == "i"
+    if len(found) < 2:
+        raise FedNASError(f"Every image has the label {min(found)!r}. Give two classes or more.")
+    if classes is not None:
+        in_order = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | set)
+        names = [str(name) for name in classes] if in_order else []
+        if not names or len(set(names)) < len(names):
+            raise FedNASError("classes= must be a list of names, in order, with each name once.")
+    elif numbered:
+        names = [str(label) for label in range(min(max(found) + 1, MOST_UNNAMED_CLASSES))]
+    else:
+        names = sorted(found, key=natural_order)
+    index: dict[Any, int] = {i if numbered else name: i for i, name in enumerate(names)}
+    for part in parts:
+        if strays := set(part.labels.tolist()) - index.keys():
+            raise FedNASError(
+                f"The label {min(strays)!r} of {part.where} is not one of the {len(names):,} "
+                "classes. Number the classes from 0, or name them all in classes=."
+            )
+    return names, [index[label] for part in parts for label in part.labels.tolist()]

@@ -1,0 +1,1 @@
+"""Loading, rebuilding and exporting a trained model."""

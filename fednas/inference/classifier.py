@@ -1,0 +1,109 @@
+"""A trained network, together with its class names and preprocessing."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fednas.data.arrays import as_pixels
+from fednas.data.augment import Augmentation
+from fednas.data.files.decode import read_image, resized
+from fednas.errors import FedNASError
+from fednas.inference.card import Card
+from fednas.models.levels import forced
+from fednas.models.levels.termwise import Termwise
+from fednas.on_device import without_tf32
+from fednas.tensors import Layout, Port, Tensors
+
+BATCH_SIZE = 64
+
+
+class Classifier:
+    """Its methods take images as a file, a list of files, or one array of many images."""
+
+    def __init__(self, card: Card, weights: Mapping[str, Tensor], trust: bool = False) -> None:
+        self.card, self.classes = card, card.classes
+        self.network = card.build(trust).eval()
+        live = self.network.state_dict()
+        # A run may have trained more than predicts, such as an auxiliary head.
+        used = {name: weights[name] for name in live if name in weights}
+        if Layout.of(used) != Layout.of(live):
+            raise FedNASError(
+                f"The stored weights do not fit the network {card.network.name!r} as it is "
+                "described. Restore the model's files, and any code of your own that it uses."
+            )
+        Port(live).load(Tensors.of(used))
+
+    def predict(self, images: Any) -> list[str]:
+        """The likeliest class of each image."""
+        return [self.classes[index] for index in self.probabilities(images).argmax(1)]
+
+    def probabilities(self, images: Any) -> np.ndarray:
+        """A row for each image, and a column for each of `classes`."""
+        device = next(self.network.parameters()).device
+        # As in the ONNX file. A few images are not worth compiling kernels for.
+        with torch.no_grad(), without_tf32(), forced(Termwise):
+            logits = [self.network(batch.to(device)).cpu() for batch in self._batches(images)]
+        return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
+
+    def preprocess(self, images: Any) -> Tensor:
+        """What `network` and the ONNX file take."""
+        steps = self.card.preprocessing
+        return torch.cat([torch.empty(0, steps.channels, *steps.size), *self._batches(images)])
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write model.json, model.safetensors and model.onnx."""
+        from fednas.inference.export import write_export
+
+        return write_export(self.card, self.network, Path(folder).expanduser())
+
+    def __repr__(self) -> str:
+        card = self.card
+        owner = "global" if card.client is None else f"client {card.client!r}"
+        return f"<Classifier: {card.network.name}, {owner}, {len(self.classes)} classes>"
+
+    def _batches(self, images: Any) -> Iterator[Tensor]:
+        steps = self.card.preprocessing
+        normalise = Augmentation(mean=steps.mean, std=steps.std).normalise
+        if _is_path(images):
+            images = [images]
+        are_files = isinstance(images, list | tuple) and all(map(_is_path, images))
+        fitted = self._read if are_files else self._fit
+        if not are_files:
+            images = self._checked(as_pixels(images, "The images"))
+        for start in range(0, len(images), BATCH_SIZE):
+            pixels = np.stack([fitted(image) for image in images[start : start + BATCH_SIZE]])
+            yield normalise(torch.from_numpy(pixels))
+
+    def _checked(self, pixels: np.ndarray) -> np.ndarray:
+        found, needed = pixels.shape[1], self.card.preprocessing.channels
+        if found != needed:
+            raise FedNASError(
+                f"The model takes images × {needed} × height × width, and these images are "
+                f"{' × '.join(map(str, pixels.shape))}. For one image, give image[None]."
+            )
+        return pixels
+
+    def _fit(self, pixels: np.ndarray) -> np.ndarray:
+        return resized(pixels, self.card.preprocessing.size)
+
+    def _read(self, path: str | os.PathLike[str]) -> np.ndarray:
+        steps = self.card.preprocessing
+        if steps.channels not in (1, 3):
+            raise FedNASError(
+                f"The model takes {steps.channels} channels, which no image file gives. "
+                "Pass arrays to fednas.load_model(...).predict."
+            )
+        colour = read_image(Path(path).expanduser(), steps.size, steps.bits)
+        if steps.channels == 3:
+            return colour
+        return np.asarray(Image.fromarray(colour.transpose(1, 2, 0)).convert("L"))[None]
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)

@@ -1,0 +1,79 @@
+"""An exported model's folder: a card, the weights, and the same network as ONNX."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+import torch
+from torch import Tensor, nn
+
+import fednas
+from fednas.errors import FedNASError
+from fednas.inference.card import Card
+from fednas.store.files import require_format, write_bytes, write_json
+from fednas.tensors import Tensors
+
+FORMAT = 1
+CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
+
+
+def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
+    from fednas.inference.export_onnx import to_onnx  # takes seconds to import
+
+    refuse_foreign_files(folder)
+    arrays = Tensors.of(network.state_dict()).arrays()
+    weights = safetensors.numpy.save(arrays)
+    head = {"format": FORMAT, "fednas": fednas.__version__} | card.to_json()
+    files = {WEIGHTS: weights, ONNX: to_onnx(card, network, json.dumps(head))}
+    # The card goes first: it marks the folder as ours, and its checksums expose a write cut short.
+    checksums = {name: _sha256(content) for name, content in files.items()}
+    write_json(folder / CARD, head | {"sha256": checksums})
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    return folder
+
+
+def read_export(folder: Path) -> tuple[Card, dict[str, Tensor]]:
+    fields = _card_fields(folder)
+    if fields is None:
+        raise FedNASError(f"{folder / CARD} is damaged, or not from FedNAS. Export it again.")
+    require_format(fields.get("format"), FORMAT, folder / CARD)
+    card = Card.from_json(
+        {k: v for k, v in fields.items() if k in Card.model_fields}, folder / CARD
+    )
+    path = folder / WEIGHTS
+    try:
+        content = path.read_bytes()
+        if _sha256(content) != fields["sha256"][WEIGHTS]:
+            raise ValueError("another checksum")
+        arrays = safetensors.numpy.load(content)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
+        raise FedNASError(f"{path} is missing or damaged. Copy or export it again.") from None
+    return card, {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def refuse_foreign_files(folder: Path) -> None:
+    """An earlier export may be replaced, and nothing else."""
+    if folder.exists() and not folder.is_dir():
+        raise FedNASError(f"{folder} is a file, and an export is a folder. Choose another --out.")
+    taken = [name for name in (CARD, WEIGHTS, ONNX) if (folder / name).exists()]
+    if taken and _card_fields(folder) is None:
+        raise FedNASError(
+            f"{folder} is no FedNAS export, and its {taken[0]} would be replaced. "
+            "Choose another --out."
+        )
+
+
+def _card_fields(folder: Path) -> dict[str, Any] | None:
+    try:
+        fields = json.loads((folder / CARD).read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) and "fednas" in fields else None
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,99 @@
+"""The model in a run's folder or in an exported one. Both may come from a stranger."""
+
+import logging
+import os
+from pathlib import Path
+
+from fednas.errors import FedNASError
+from fednas.inference import export
+from fednas.inference.card import Card
+from fednas.inference.classifier import Classifier
+from fednas.store import stored
+from fednas.store.folder import RunFolder
+from fednas.store.stored import StoredRun
+
+CLIENTS_SHOWN = 8
+
+log = logging.getLogger(__name__)
+
+
+def load_model(
+    source: str | os.PathLike[str] | StoredRun,
+    client: str | int | None = None,
+    *,
+    data: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+) -> Classifier:
+    """A run's selected model, one client's own model as it was scored, or an exported model.
+
+    A client's model is made again from the run's data; `data` says where that has moved to.
+    `trust` lets the folder name Python code that is not part of FedNAS.
+    """
+    folder = source.folder if isinstance(source, StoredRun) else Path(source).expanduser()
+    client = None if client is None else str(client)
+    if folder.is_file() and folder.name in (export.CARD, export.WEIGHTS, export.ONNX):
+        return _exported(folder.parent, client, trust)
+    if (folder / stored.RESULTS).is_file():
+        return _of_run(StoredRun(folder), client, data, trust)
+    if (folder / export.CARD).is_file():
+        return _exported(folder, client, trust)
+    raise FedNASError(_why_no_model(folder))
+
+
+def _exported(folder: Path, client: str | None, trust: bool) -> Classifier:
+    card, weights = export.read_export(folder)
+    if client not in (None, card.client):
+        held = "the global model" if card.client is None else f"client {card.client!r}"
+        raise FedNASError(
+            f"{folder} is an export of {held}. For client {client!r}, give the run's folder."
+        )
+    return Classifier(card, weights, trust)
+
+
+def _of_run(
+    run: StoredRun, client: str | None, data: str | os.PathLike[str] | None, trust: bool
+) -> Classifier:
+    try:
+        scored, shared = run.results["test_accuracy"] is not None, run.results["global_model"]
+        ids = [each["id"] for each in run.results["clients"]]
+        personalized = all("test_accuracy" in each for each in run.results["clients"])
+        shelf = shared and RunFolder(run.folder).checkpoints(Path(shared["checkpoint"]).name)
+        card = shared and Card.from_json(shared["card"], run.folder / stored.RESULTS)
+    except (KeyError, TypeError) as error:
+        raise FedNASError(
+            f"{run.folder / stored.RESULTS} does not describe a model. Delete it and run the "
+            "same command, which writes it again."
+        ) from error
+    if not scored:
+        raise FedNASError(f"{run.folder} diverged before it had a model. Run with a lower lr.")
+    choices = ", ".join(map(repr, ids[:CLIENTS_SHOWN])) + (", …" if ids[CLIENTS_SHOWN:] else "")
+    if client is None and not shared:
+        raise FedNASError(
+            f"{run.folder} has a model for each client, and no global one. "
+            f"Choose with --client: {choices}."
+        )
+    if client is None:
+        if personalized:
+            log.warning("This is the global model. For a client's own, add --client: %s.", choices)
+        selected = shelf.load_final().selected
+        return Classifier(card, selected.snapshot.shared if selected else {}, trust)
+    if shared and not personalized:
+        raise FedNASError(
+            f"{run.folder} has one model for all clients. Remove --client, or train with "
+            "mode=personalized."
+        )
+    if client not in ids:
+        raise FedNASError(f"{run.folder} has no client {client!r}. Choose from {choices}.")
+    from fednas.inference.replay import client_model  # brings in Lightning, which takes seconds
+
+    return client_model(run, ids.index(client), data, trust)
+
+
+def _why_no_model(folder: Path) -> str:
+    wanted = "Give a finished run's folder, or one that fednas export wrote"
+    if not folder.is_dir():
+        return f"There is no folder {folder}. {wanted}."
+    if RunFolder(folder).holds_a_run:
+        return f"The run in {folder} has not finished. Run its command again to finish it."
+    inside = min(folder.glob(f"*/{stored.RESULTS}"), default=None)
+    return f"{folder} holds no model. {wanted}{f', such as {inside.parent}' if inside else ''}."

@@ -1,0 +1,124 @@
+"""A client's own model, made again by the very task that scored it."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import yaml
+
+from fednas.config import CONF
+from fednas.config.settings import Settings
+from fednas.errors import FedNASError
+from fednas.federation.devices import choose_device
+from fednas.federation.metrics import accuracies
+from fednas.federation.state import State
+from fednas.federation.tasks import Predictions
+from fednas.federation.threads import thread_count
+from fednas.federation.worker import Worker
+from fednas.inference.card import Card, Untrusted
+from fednas.inference.classifier import Classifier
+from fednas.moved import current_name
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan, Stage
+from fednas.store import stored
+from fednas.store.folder import RunFolder
+from fednas.store.identity import flattened
+from fednas.store.stored import StoredRun
+
+NEEDS_DATA = "A client's model is made again from the run's data."
+MOVED = "If the data has moved, say where with --data PATH (in Python, data=PATH)."
+
+log = logging.getLogger(__name__)
+
+
+def client_model(
+    run: StoredRun, index: int, data: str | os.PathLike[str] | None, trust: bool
+) -> Classifier:
+    settings, folder = _settings(run, data, trust), RunFolder(run.folder)
+    plan = _plan(settings, run)
+    with thread_count(settings.threads), torch.inference_mode(False), torch.enable_grad():
+        stage, state = _last_stage(plan, folder)
+        assert state.selected is not None
+        client, shelf = plan.federation.clients[index], folder.checkpoints(stage.checkpoint_name)
+        task = stage.phase.score_task(client, state.selected.snapshot, shelf)
+        worker = Worker(_device(folder))
+        predictions = worker.perform(task)
+    assert isinstance(predictions, Predictions)
+    reported = run.results["clients"][index].get("test_accuracy")
+    accuracy = None if reported is None else accuracies(predictions.test, client.test.labels)[0]
+    if accuracy != reported:
+        log.warning(
+            "Client %r scores %s here, and scored %s in the run. Adaptation gives the same bits "
+            "only on the same kind of CPU, with the same versions of FedNAS and PyTorch.",
+            *(client.id, f"{accuracy:.2%}", f"{reported:.2%}"),
+        )
+    card = Card.of(task.blueprint.network, plan.federation.images.classes, settings.dataset)
+    facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
+    weights = worker.learner_for(task).network.state_dict()
+    return Classifier(card.model_copy(update=facts), weights, trust)
+
+
+def _settings(run: StoredRun, data: str | os.PathLike[str] | None, trust: bool) -> Settings:
+    """The run's settings, less whatever would reach beyond its folder and its data."""
+    config = run.config | {"executor": _choice("executor/inline"), "logger": _choice("logger/none")}
+    if not trust:
+        choices = (path.read_text(encoding="utf-8") for path in CONF.rglob("*.yaml"))
+        ours = [target for text in choices for target in _targets(yaml.safe_load(text))]
+        for target in _targets(config):
+            if current_name(str(target)) not in ours:
+                raise Untrusted(target)
+    if data is not None and isinstance(config.get("dataset"), dict):
+        config["dataset"] = config["dataset"] | {"root": os.path.abspath(os.path.expanduser(data))}
+    if config.get("genotype"):  # its source may be gone, and the results hold one or each client's
+        for_all = run.results["genotype"]
+        config["genotype"] = json.dumps(for_all) if for_all else str(run.folder.absolute())
+    try:
+        return Settings.checked(config)
+    except FedNASError as error:
+        raise FedNASError(f"Cannot use {run.folder / stored.CONFIG}: {error}") from None
+
+
+def _choice(name: str) -> dict[str, Any]:
+    return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+def _targets(config: Any) -> Iterator[object]:
+    """What checking these settings would import."""
+    for key, value in flattened(config or {}).items():
+        if key.endswith("_target_"):
+            yield value
+
+
+def _plan(settings: Settings, run: StoredRun) -> Plan:
+    try:
+        if settings.dataset.forecast() is not None:
+            raise FedNASError("It is not here: fednas prepare, with its settings, downloads it.")
+        federation = load_federation(settings)
+    except FedNASError as error:
+        raise FedNASError(f"{NEEDS_DATA} {error}\n{MOVED}") from None
+    if federation.fingerprint() != run.results["splits_sha256"]:
+        raise FedNASError(
+            f"{NEEDS_DATA} The images, labels or splits of "
+            f"{settings.dataset.root or settings.dataset.name} are not those of the run.\n{MOVED}"
+        )
+    return Plan(settings, federation)
+
+
+def _last_stage(plan: Plan, folder: RunFolder) -> tuple[Stage, State]:
+    stage = plan.first_stage()
+    while True:
+        state = folder.checkpoints(stage.checkpoint_name).load_final()
+        if (following := plan.next_stage(stage, state)) is None:
+            return stage, state
+        stage = following
+
+
+def _device(folder: RunFolder) -> torch.device:
+    """The kind that scored the model, if this computer has one."""
+    try:
+        return choose_device(folder.identity().environment.get("device", "cpu"))
+    except FedNASError:
+        return torch.device("cpu")

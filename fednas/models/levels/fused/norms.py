@@ -1,0 +1,151 @@
+"""BatchNorm, one-group GroupNorm, a term's weight and drop path, all as one scale and shift.
+
+    weight·(γ·(z − mean)·rstd + β) = scale·z + shift
+
+`scale` and `shift` have a number for each channel c and image n. Whichever kernel reads z next
+applies them, so the normalised maps are never stored. Both are zero for the images that only fill
+up the last tile, which therefore stay zero everywhere.
+"""
+
+import math
+
+from numpy import ndarray
+
+from fednas.models.levels.fused.compiling import kernel
+from fednas.models.levels.fused.simd import (
+    LANES,
+    add,
+    add_dot,
+    add_sum,
+    fma,
+    load,
+    per_image,
+    store,
+)
+
+# Where the mean and variance come from.
+FIXED, PER_CHANNEL, PER_IMAGE = range(3)
+
+
+@kernel
+def forward(
+    sums: ndarray,
+    pixels: int,
+    images: int,
+    source: int,
+    running_mean: ndarray,
+    running_var: ndarray,
+    momentum: float,
+    eps: float,
+    gamma: ndarray,
+    beta: ndarray,
+    weight: ndarray,
+    moments: ndarray,
+    scale: ndarray,
+    shift: ndarray,
+) -> None:
+    """Fills `scale` and `shift`, and `moments`, which starts as zeros, with each mean and rstd."""
+    channels = len(gamma)
+    count = pixels * (channels if source == PER_IMAGE else images)
+    for c in range(0 if source == FIXED else channels):
+        for n in range(images):
+            group = n if source == PER_IMAGE else c
+            moments[group, 0] += sums[c, 0, n // LANES, n % LANES]
+            moments[group, 1] += sums[c, 1, n // LANES, n % LANES]
+    for group in range(len(moments)):
+        mean = moments[group, 0] / count
+        variance = moments[group, 1] / count - mean * mean
+        variance = 0.0 if variance < 0 else variance
+        if source == FIXED:
+            mean, variance = running_mean[group], running_var[group]
+        elif momentum > 0:
+            unbiased = variance * count / (count - 1 if count > 1 else 1)
+            running_mean[group] += momentum * (mean - running_mean[group])
+            running_var[group] += momentum * (unbiased - running_var[group])
+        moments[group, 0], moments[group, 1] = mean, 1 / math.sqrt(variance + eps)
+    for c in range(channels):
+        for n in range(images):
+            group = n if source == PER_IMAGE else c
+            slope = gamma[c] * moments[group, 1]
+            scale[c, n // LANES, n % LANES] = weight[n] * slope
+            shift[c, n // LANES, n % LANES] = weight[n] * (beta[c] - slope * moments[group, 0])
+
+
+@kernel
+def add_scaled(z: ndarray, scale: ndarray, shift: ndarray, node: ndarray, accumulate: bool) -> None:
+    channels, tiles, blocks, _ = z.shape
+    for c in range(channels):
+        for t in range(tiles):
+            slope, level = per_image(scale, (c, t)), per_image(shift, (c, t))
+            for b in range(blocks):
+                value = fma(load(z, (c, t, b)), slope, level)
+                store(node, (c, t, b), add(value, load(node, (c, t, b))) if accumulate else value)
+
+
+@kernel
+def add_gradient_sums(g: ndarray, z: ndarray, sums: ndarray) -> None:
+    """Adds each image's Σg and Σg·z to `sums`, where g is the gradient of scale·z + shift."""
+    channels, tiles, blocks, _ = z.shape
+    for c in range(channels):
+        for t in range(tiles):
+            for b in range(blocks):
+                value = load(g, (c, t, b))
+                add_sum(sums, (c, 0, t), value)
+                add_dot(sums, (c, 1, t), value, load(z, (c, t, b)))
+
+
+@kernel
+def backward(
+    sums: ndarray,
+    pixels: int,
+    images: int,
+    source: int,
+    gamma: ndarray,
+    beta: ndarray,
+    weight: ndarray,
+    moments: ndarray,
+    d_moments: ndarray,
+    d_gamma: ndarray,
+    d_beta: ndarray,
+    d_weight: ndarray,
+) -> None:
+    """Adds to the small gradients that are not empty, and turns `sums` into `propagate`'s terms."""
+    channels = len(gamma)
+    count = pixels * (channels if source == PER_IMAGE else images)
+    for c in range(channels):
+        for n in range(images):
+            group = n if source == PER_IMAGE else c
+            plain = sums[c, 0, n // LANES, n % LANES]
+            normed = sums[c, 1, n // LANES, n % LANES] - moments[group, 0] * plain
+            normed *= moments[group, 1]
+            if len(d_weight):
+                d_weight[n] += gamma[c] * normed + beta[c] * plain
+            if len(d_gamma):
+                d_gamma[c] += weight[n] * normed
+            if len(d_beta):
+                d_beta[c] += weight[n] * plain
+            d_moments[group, 0] += weight[n] * gamma[c] * plain
+            d_moments[group, 1] += weight[n] * gamma[c] * normed
+    share = 0.0 if source == FIXED else 1 / count
+    for c in range(channels):
+        for n in range(images):
+            group = n if source == PER_IMAGE else c
+            mean, rstd = moments[group, 0], moments[group, 1]
+            slope = -rstd * rstd * d_moments[group, 1] * share
+            sums[c, 0, n // LANES, n % LANES] = -rstd * d_moments[group, 0] * share - slope * mean
+            sums[c, 1, n // LANES, n % LANES] = slope
+
+
+@kernel
+def propagate(
+    g: ndarray, z: ndarray, scale: ndarray, terms: ndarray, dz: ndarray, accumulate: bool
+) -> None:
+    """dz = scale·g, plus what reaches z through the mean and the variance."""
+    channels, tiles, blocks, _ = z.shape
+    for c in range(channels):
+        for t in range(tiles):
+            direct = per_image(scale, (c, t))
+            level, slope = per_image(terms, (c, 0, t)), per_image(terms, (c, 1, t))
+            for b in range(blocks):
+                value = fma(load(g, (c, t, b)), direct, fma(load(z, (c, t, b)), slope, level))
+                store(dz, (c, t, b), add(value, load(dz, (c, t, b))) if accumulate else value)

@@ -1,0 +1,227 @@
+"""A vector type for Numba. A kernel reads like scalar code, but each value is a whole block.
+
+A block is eight pixels of eight images, with the images innermost. Arrays of blocks end in an axis
+of `BLOCK` numbers, and arrays with a number per image end in one of `LANES`. LLVM maps a block onto
+whichever vector registers the CPU has. Nothing here may be reordered or approximated, so a result
+does not depend on how the compiler arranged the code. Indices are not checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from fednas.models.levels.fused.memory import CACHE_LINE
+
+LANES = 8  # images in a tile
+PIXELS = 8  # pixels in a block
+BLOCK = PIXELS * LANES
+
+Value = Any  # an LLVM value, or inside a kernel a block
+
+
+class Block(types.Type):
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype = dtype
+        super().__init__(f"Block({dtype})")
+
+
+@register_model(Block)
+class _BlockModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, block: Block) -> None:
+        number = manager.lookup(block.dtype).get_value_type()
+        super().__init__(manager, block, ir.VectorType(number, BLOCK))
+
+
+class _Array:
+    """An array argument, as the code generator sees it."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Value) -> None:
+        self.context, self.builder, self.kind = context, builder, kind
+        self.struct = context.make_array(kind)(context, builder, value)
+
+    def address(self, index: list[Value]) -> Value:
+        index = index + [cgutils.intp_t(0)] * (self.kind.ndim - len(index))
+        return cgutils.get_item_pointer(self.context, self.builder, self.kind, self.struct, index)
+
+    def vector(self, index: list[Value], width: int) -> Value:
+        """The address of `width` numbers in a row."""
+        number = self.context.get_value_type(self.kind.dtype)
+        return self.builder.bitcast(self.address(index), ir.VectorType(number, width).as_pointer())
+
+
+def _operation(result: Callable[[Any], Any]) -> Callable[[Callable[..., Value]], Any]:
+    """Makes `emit(builder, *arguments)` callable in kernels, as `name(*arguments)`.
+
+    `result` gives the result's type from the first argument's dtype.
+    """
+
+    def wrap(emit: Callable[..., Value]) -> Any:
+        def unpacked(context: Any, builder: Any, kind: Any, value: Value) -> Any:
+            if isinstance(kind, types.Array):
+                return _Array(context, builder, kind, value)
+            if isinstance(kind, types.Tuple | types.UniTuple | types.StarArgTuple):
+                items = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+                return [unpacked(context, builder, *item) for item in items]
+            if isinstance(kind, types.Integer):
+                return context.cast(builder, value, kind, types.intp)
+            return value
+
+        def generate(context: Any, builder: Any, signature: Any, values: list[Value]) -> Value:
+            value = emit(builder, *unpacked(context, builder, signature.args[0], values[0]))
+            return context.get_dummy_value() if value is None else value
+
+        def typed(_: Any, *kinds: Any) -> Any:
+            return result(kinds[0].dtype)(types.StarArgTuple.from_types(kinds)), generate
+
+        typed.__name__, typed.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(typed)
+
+    return wrap
+
+
+_gives_block = _operation(Block)
+_gives_nothing = _operation(lambda _: types.none)
+_gives_places = _operation(lambda _: types.UniTuple(types.intp, PIXELS))
+
+
+def _pick(builder: Any, first: Value, second: Value, positions: list[int]) -> Value:
+    mask = ir.Constant(ir.VectorType(cgutils.int32_t, len(positions)), positions)
+    return builder.shuffle_vector(first, second, mask)
+
+
+def _split(builder: Any, block: Value) -> list[Value]:
+    starts = range(0, BLOCK, LANES)
+    return [_pick(builder, block, block, list(range(start, start + LANES))) for start in starts]
+
+
+def _join(builder: Any, pixels: list[Value]) -> Value:
+    while len(pixels) > 1:
+        both = list(range(2 * pixels[0].type.count))
+        pairs = zip(pixels[::2], pixels[1::2], strict=True)
+        pixels = [_pick(builder, first, second, both) for first, second in pairs]
+    return pixels[0]
+
+
+def _fma(builder: Any, a: Value, b: Value, c: Value) -> Value:
+    name = f"llvm.fmuladd.v{a.type.count}{a.type.element.intrinsic_name}"
+    kind = ir.FunctionType(a.type, [a.type] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a, b, c])
+
+
+def _pixels(builder: Any, plane: _Array, places: list[Value], offset: Value) -> list[Value]:
+    return [builder.gep(plane.vector([place], LANES), [offset]) for place in places]
+
+
+# Memory. An index is a tuple that leaves out the array's last axis.
+
+
+@_gives_block
+def load(builder: Any, blocks: _Array, index: list[Value]) -> Value:
+    return builder.load(blocks.vector(index, BLOCK), align=4)
+
+
+@_gives_nothing
+def store(builder: Any, blocks: _Array, index: list[Value], block: Value) -> None:
+    builder.store(block, blocks.vector(index, BLOCK), align=4)
+
+
+@_gives_nothing
+def prefetch(builder: Any, blocks: _Array, index: list[Value]) -> None:
+    """Start to bring a block from main memory. It changes nothing but the time."""
+    start = builder.bitcast(blocks.address(index), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    how = [cgutils.int32_t(flag) for flag in (0, 2, 1)]  # to read, into an outer cache, as data
+    for line in range(0, BLOCK * blocks.kind.dtype.bitwidth // 8, CACHE_LINE):
+        builder.call(hint, [builder.gep(start, [cgutils.intp_t(line)]), *how])
+
+
+@_gives_block
+def per_image(builder: Any, lanes: _Array, index: list[Value]) -> Value:
+    """A number for each image, the same at every pixel."""
+    return _join(builder, [builder.load(lanes.vector(index, LANES), align=4)] * PIXELS)
+
+
+@_gives_block
+def splat(builder: Any, numbers: _Array, index: list[Value]) -> Value:
+    """One number everywhere. This index includes the last axis."""
+    number = builder.load(numbers.address(index))
+    empty = ir.Constant(ir.VectorType(number.type, 1), None)
+    single = builder.insert_element(empty, number, cgutils.int32_t(0))
+    return _pick(builder, single, single, [0] * BLOCK)
+
+
+@_gives_places
+def places(builder: Any, table: _Array, block: Value) -> Value:
+    """Where a block's pixels lie in a plane."""
+    row = [builder.load(table.address([block, cgutils.intp_t(pixel)])) for pixel in range(PIXELS)]
+    return cgutils.pack_array(builder, row)
+
+
+@_gives_block
+def gather(builder: Any, plane: _Array, places: list[Value], offset: Value) -> Value:
+    """The block of the pixels at `places + offset`."""
+    addresses = _pixels(builder, plane, places, offset)
+    return _join(builder, [builder.load(address, align=4) for address in addresses])
+
+
+@_gives_nothing
+def scatter(builder: Any, plane: _Array, places: list[Value], offset: Value, block: Value) -> None:
+    addresses = _pixels(builder, plane, places, offset)
+    for address, pixel in zip(addresses, _split(builder, block), strict=True):
+        builder.store(pixel, address, align=4)
+
+
+@_gives_nothing
+def add_sum(builder: Any, lanes: _Array, index: list[Value], block: Value) -> None:
+    """Add each image's sum over the block's pixels to `lanes[index]`."""
+    address, terms = lanes.vector(index, LANES), _split(builder, block)
+    while len(terms) > 1:
+        terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
+    builder.store(builder.fadd(builder.load(address, align=4), terms[0]), address, align=4)
+
+
+@_gives_nothing
+def add_dot(builder: Any, lanes: _Array, index: list[Value], a: Value, b: Value) -> None:
+    """Add each image's sum of a·b over the block's pixels to `lanes[index]`."""
+    address = lanes.vector(index, LANES)
+    first, *rest = zip(_split(builder, a), _split(builder, b), strict=True)
+    # Two chains, since each step of one must wait for the step before.
+    chains = [builder.fmul(*first), builder.load(address, align=4)]
+    for pair in rest:
+        chains = [_fma(builder, *pair, chains[1]), chains[0]]
+    builder.store(builder.fadd(*chains), address, align=4)
+
+
+# Arithmetic.
+
+
+@_gives_block
+def zeros(builder: Any, like: _Array) -> Value:
+    return ir.Constant(ir.VectorType(like.context.get_value_type(like.kind.dtype), BLOCK), None)
+
+
+@_gives_block
+def add(builder: Any, a: Value, b: Value) -> Value:
+    return builder.fadd(a, b)
+
+
+@_gives_block
+def multiply(builder: Any, a: Value, b: Value) -> Value:
+    return builder.fmul(a, b)
+
+
+@_gives_block
+def fma(builder: Any, a: Value, b: Value, c: Value) -> Value:
+    """a·b + c"""
+    return _fma(builder, a, b, c)
+
+
+@_gives_block
+def if_less(builder: Any, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
+    """`then` where a < b, and `otherwise` elsewhere, as well as where either is NaN."""
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)

@@ -1,0 +1,71 @@
+"""Tables that turn every sliding window, of any size, stride and dilation, into one simple loop.
+
+A kernel copies one channel into a *plane*: a row of pixels that has a margin around the image. A
+window is then a centre in that plane plus a list of offsets, and needs no check for the borders.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fednas.models.levels.fused.memory import aligned_zeros
+from fednas.models.levels.fused.simd import BLOCK, LANES, PIXELS
+
+Size = tuple[int, int]
+
+
+class Stencil(NamedTuple):
+    plane: np.ndarray  # places × LANES; zero wherever no source pixel goes
+    sources: np.ndarray  # blocks × PIXELS: where each pixel that is read goes in the plane
+    centres: np.ndarray  # blocks × PIXELS: where the window of each pixel that is written lies
+    starts: np.ndarray  # block b uses the entries from starts[b] to starts[b + 1] of the next two
+    taps: np.ndarray  # a position in the flattened window
+    offsets: np.ndarray  # its distance from the centre
+
+
+class Window(NamedTuple):
+    size: Size  # of the output
+    forward: Stencil
+    backward: Stencil  # from the output's gradient to the input's
+    shares: np.ndarray  # blocks × BLOCK: one over the number of real pixels in each window
+
+
+def blocks_in(size: Size) -> int:
+    return -(-size[0] * size[1] // PIXELS)
+
+
+@lru_cache(maxsize=256)
+def window(size: Size, reach: range, stride: int, dtype: np.dtype) -> Window:
+    """Output pixel (i, j) reads the input at (stride·i + a, stride·j + b), for a, b in `reach`."""
+    margin = max(map(abs, reach))
+    pitch = size[1] + margin  # neighbouring rows share a margin
+    span = margin * pitch + margin  # the largest offset
+    inputs = span + pitch * np.arange(size[0])[:, None] + np.arange(size[1])
+    outputs = inputs[::stride, ::stride]
+    offsets = (pitch * np.array(reach)[:, None] + np.array(reach)).ravel()
+    # The pixels that fill up a last block read only margin, and go where no window reads.
+    blank = inputs.max() + span + 1
+    unread = blank + span + 1
+
+    def in_blocks(pixels: np.ndarray, filler: int) -> np.ndarray:
+        filled = np.pad(pixels.ravel(), (0, -pixels.size % PIXELS), constant_values=filler)
+        return filled.reshape(-1, PIXELS).astype(np.intp)
+
+    def hits(sources: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return np.isin(in_blocks(targets, blank)[..., None] + offsets, sources)
+
+    def stencil(sources: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> Stencil:
+        # A block skips the taps at which all its pixels would read zeros.
+        blocks, taps = np.nonzero(hits(sources, targets, offsets).any(1))
+        centres = in_blocks(targets, blank)
+        starts = np.searchsorted(blocks, np.arange(len(centres) + 1)).astype(np.uint32)
+        plane = aligned_zeros((unread + 1, LANES), dtype)
+        return Stencil(
+            plane, in_blocks(sources, unread), centres, starts, taps.copy(), offsets[taps]
+        )
+
+    counts = hits(inputs, outputs, offsets).sum(-1)
+    shares = ((counts > 0) / counts.clip(1)).astype(dtype).repeat(LANES).reshape(-1, BLOCK)
+    forward, backward = stencil(inputs, outputs, offsets), stencil(outputs, inputs, -offsets)
+    return Window((outputs.shape[0], outputs.shape[1]), forward, backward, shares)

@@ -1,0 +1,177 @@
+"""The four steps that cells are made of. Each runs a kernel and notes how to undo it.
+
+PyTorch's autograd sees a whole tape as one operation. A node of its own for every step would cost
+more than a small step does, and could not add up gradients in place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fednas.models.levels.fused import convolutions, norms, pools
+from fednas.models.levels.fused.maps import Maps
+from fednas.models.levels.fused.memory import Pool, constant, scratch
+from fednas.models.levels.fused.simd import BLOCK, LANES
+from fednas.models.levels.fused.stencils import Size, Window, blocks_in, window
+
+
+class Leaf(NamedTuple):
+    """Numbers from outside the tape. The gradient is empty if it is not wanted."""
+
+    values: np.ndarray
+    gradient: np.ndarray
+
+    def row(self, index: int) -> "Leaf":
+        gradient = self.gradient
+        return Leaf(self.values[index], gradient[index] if len(gradient) else gradient.ravel())
+
+
+class Tape:
+    def __init__(self, images: int, pool: Pool) -> None:
+        self.images, self.tiles = images, -(-images // LANES)
+        self.pool, self.dtype = pool, pool.dtype
+        self.recording = torch.is_grad_enabled()
+        self.steps: list[Callable[[], None]] = []
+        self.leaves: list[tuple[Tensor, np.ndarray]] = []  # each with its gradient
+        self.counters: list[Tensor] = []  # of the BatchNorms that saw this batch
+        self._fixed: dict[tuple[float, ...], Leaf] = {}
+        self._unwanted = [np.empty((0,) * axes, self.dtype) for axes in range(5)]
+
+    def leaf(self, tensor: Tensor, *shape: int) -> Leaf:
+        values = np.ascontiguousarray(tensor.numpy(force=True), self.dtype)
+        if not (self.recording and tensor.requires_grad):
+            return Leaf(values.reshape(shape), self._unwanted[len(shape)])
+        gradient = np.zeros(values.shape, self.dtype)
+        self.leaves.append((tensor, gradient))
+        return Leaf(values.reshape(shape), gradient.reshape(shape))
+
+    def fixed(self, value: float, *shape: int) -> Leaf:
+        if (key := (value, *shape)) not in self._fixed:
+            self._fixed[key] = Leaf(constant(value, shape, self.dtype), self._unwanted[len(shape)])
+        return self._fixed[key]
+
+    def new_maps(self, channels: int, size: Size, tracked: bool = False) -> Maps:
+        loan = self.pool.lend((channels, self.tiles, blocks_in(size), BLOCK))
+        return Maps(loan.array, size, tracked, loan)
+
+    def convolve(
+        self, x: Maps, stride: int, depthwise: Tensor | None, *parts: tuple[range, Tensor]
+    ) -> Maps:
+        """ReLU, depthwise, pointwise. Each part is a window's reach and its output's weights."""
+        channels = len(x.values)
+        spatial = (
+            self.fixed(1, channels, 1) if depthwise is None else self.leaf(depthwise, channels, -1)
+        )
+        windows = [window(x.size, reach, stride, self.dtype) for reach, _ in parts]
+        mixers = [self.leaf(weight, -1, channels) for _, weight in parts]
+        z = self.new_maps(sum(len(mixer.values) for mixer in mixers), windows[0].size)
+        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
+        start = 0
+        for each, mixer in zip(windows, mixers, strict=True):
+            rows = slice(start, start := start + len(mixer.values))
+            self._convolve_into(z, rows, x, each, spatial, mixer)
+        return z
+
+    def _convolve_into(
+        self, z: Maps, rows: slice, x: Maps, window: Window, depthwise: Leaf, pointwise: Leaf
+    ) -> None:
+        (outputs, channels), blocks = pointwise.values.shape, z.values.shape[2]
+        # The odd lengths keep the rows from all competing for the same few cache lines.
+        y = scratch("y", (blocks, channels | 1, BLOCK), self.dtype)
+        reading = x.values, *x.affine, window.forward
+        assert z.sums is not None
+        convolutions.forward(
+            *reading, depthwise.values, pointwise.values, y, z.values[rows], z.sums[rows]
+        )
+
+        def backward() -> None:
+            if (dz := z.gradient) is None:
+                return
+            dy = scratch("dy", (channels, blocks | 1, BLOCK), self.dtype)
+            column = scratch("column", (1, outputs, BLOCK), self.dtype)
+            dx = x.sink(self.pool) if x.tracked else (self._unwanted[4], False)
+            gradients = depthwise.gradient, pointwise.gradient
+            lanes = [np.zeros((*gradient.shape, LANES), self.dtype) for gradient in gradients]
+            weights = depthwise.values, pointwise.values.T.copy()
+            convolutions.backward(
+                *reading, window.backward, *weights, y, dy, column, dz[rows], *dx, *lanes
+            )
+            for each, gradient in zip(lanes, gradients, strict=True):
+                if len(gradient):
+                    convolutions.add_lanes(each, gradient)
+
+        if x.tracked or len(depthwise.gradient) or len(pointwise.gradient):
+            z.tracked = True
+            self.steps.append(backward)
+
+    def pooled(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
+        size, stencil, _, shares = window(x.size, reach, stride, self.dtype)
+        z = self.new_maps(len(x.values), size, x.tracked)
+        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
+        reading = x.values, stencil, shares, maximum, scratch("x", stencil.plane.shape, self.dtype)
+        pools.forward(*reading, z.values, z.sums)
+
+        def backward() -> None:
+            if z.gradient is not None:
+                d_plane = scratch("dx", stencil.plane.shape, self.dtype)
+                pools.backward(*reading, d_plane, z.values, z.gradient, *x.sink(self.pool))
+
+        if z.tracked:
+            self.steps.append(backward)
+        return z
+
+    def normalised(self, z: Maps, norm: Any, weight: Leaf | None = None) -> Maps:
+        """weight·norm(z), with a weight for each image. No pixel is touched yet."""
+        channels = len(z.values)
+        weight = weight or self.fixed(1, self.images)
+        gamma, beta = self.fixed(1, channels), self.fixed(0, channels)
+        # With no norm at all, the mean is 0 and the variance 1.
+        source, mean, variance, momentum, eps = norms.FIXED, beta.values, gamma.values, 0.0, 0.0
+        if isinstance(norm, nn.GroupNorm):
+            source, eps = norms.PER_IMAGE, norm.eps
+        elif norm is not None:
+            source, eps = norms.PER_CHANNEL if norm.training else norms.FIXED, norm.eps
+            buffers = norm._buffers  # several times quicker than as attributes
+            mean, variance = buffers["running_mean"].numpy(), buffers["running_var"].numpy()
+            if norm.training and norm.track_running_stats:
+                momentum = float(norm.momentum)
+                self.counters.append(buffers["num_batches_tracked"])
+        if norm is not None and norm.affine:
+            gamma, beta = self.leaf(norm.weight, channels), self.leaf(norm.bias, channels)
+        counts = z.size[0] * z.size[1], self.images, source
+        factors = gamma.values, beta.values, weight.values
+        gradients = gamma.gradient, beta.gradient, weight.gradient
+        moments = np.zeros((self.images if source == norms.PER_IMAGE else channels, 2))
+        shape = channels, self.tiles, LANES
+        scale, shift = np.zeros(shape, self.dtype), np.zeros(shape, self.dtype)
+        sums = self._unwanted[4] if z.sums is None else z.sums
+        norms.forward(sums, *counts, mean, variance, momentum, eps, *factors, moments, scale, shift)
+        result = z.scaled(scale, shift, z.tracked or any(map(len, gradients)))
+
+        def backward() -> None:
+            if (g := result.gradient) is None:
+                return
+            sums = np.zeros((channels, 2, self.tiles, LANES), self.dtype)
+            norms.add_gradient_sums(g, z.values, sums)
+            norms.backward(sums, *counts, *factors, moments, np.zeros(moments.shape), *gradients)
+            if z.tracked:
+                norms.propagate(g, z.values, scale, sums, *z.sink(self.pool))
+
+        if result.tracked:
+            self.steps.append(backward)
+        return result
+
+    def add(self, node: Maps, term: Maps, accumulate: bool = True) -> None:
+        """node += term, where the term comes from `normalised` and has no other use."""
+        norms.add_scaled(term.values, *term.affine, node.values, accumulate)
+        if term.tracked:
+            node.track()
+            self.steps.append(lambda: term.share_gradient(node))
+
+    def rewind(self) -> None:
+        """Fill the leaves' gradients. Each step's memory is released as soon as it has run."""
+        while self.steps:
+            self.steps.pop()()

@@ -1,1 +1,0 @@
-"""What a run leaves behind, on disk and on screen."""

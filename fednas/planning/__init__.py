@@ -1,0 +1,1 @@
+"""From settings to the stages of a run."""

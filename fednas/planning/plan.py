@@ -1,0 +1,189 @@
+"""From settings to phases. This is the one place that knows what each mode consists of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from fednas.config.settings import Settings, locate
+from fednas.data.splits import Federation
+from fednas.errors import FedNASError
+from fednas.federation.accounting import noise_for
+from fednas.federation.phase import Phase
+from fednas.federation.privacy import PrivateServer
+from fednas.federation.server import Server
+from fednas.federation.state import State
+from fednas.federation.tasks import Blueprint
+from fednas.learners.ditto import Local
+from fednas.learners.local_alpha import LocalAlphaSearch
+from fednas.learners.search import SearchLearner, SearchRules
+from fednas.learners.supervised import Learner
+from fednas.learners.training import Training
+from fednas.models.architecture import SearchNetwork
+from fednas.models.derived import DerivedNetwork
+from fednas.models.spec import NetworkSpec, Norm
+from fednas.planning.given_genotypes import given_genotypes, limits_of
+from fednas.spaces import genotype_text
+from fednas.spaces.genotype import Genotype
+
+DERIVED_OPTIONS = {"channels", "cells", "drop_path", "ramp_drop_path", "auxiliary"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A phase, with the genotype that each client trains, if its network has one."""
+
+    phase: Phase
+    checkpoint_name: str
+    genotypes: Sequence[Genotype] = ()
+
+
+class Plan:
+    def __init__(self, settings: Settings, federation: Federation) -> None:
+        self.settings, self.federation = settings, federation
+        channels, height, width = federation.images.pixels.open().shape[1:]
+        settings.dataset.augment.require_channels(channels)
+        # BN's running statistics are an average of clients' images, which privacy must not send.
+        norm: Norm = "group" if settings.privacy.private else "batch"
+        self.spec = NetworkSpec(channels, (height, width), len(federation.images.classes), norm)
+        clients = len(federation.clients)
+        self.clients_per_round = settings.clients_per_round or clients
+        if self.clients_per_round > clients:
+            raise FedNASError(
+                f"clients_per_round={self.clients_per_round}, but there are {clients} clients. "
+                f"Use clients_per_round={clients} or fewer."
+            )
+        self.sampling_rate = self.clients_per_round / clients
+        self.limits = limits_of(settings, self.spec)
+        self.given = given_genotypes(settings, federation, self.limits)
+
+    @property
+    def searches(self) -> bool:
+        return self.settings.model.name == "supernet" and not self.given
+
+    @property
+    def retrains(self) -> bool:
+        return self.settings.mode.name != "personalized" and (self.searches or bool(self.given))
+
+    def trainings(self) -> dict[str, Training]:
+        """Each phase's settings, by its name and in order."""
+        found = {}
+        if self.searches or not self.retrains:
+            found["search" if self.searches else "train"] = self.settings.training()
+        if self.retrains:
+            found["retrain"] = self.settings.training(retraining=True)
+        return found
+
+    @cached_property
+    def noise(self) -> float:
+        """The noise multiplier under privacy: one for all phases, as they share one budget."""
+        privacy = self.settings.privacy
+        if privacy.epsilon is None:
+            return privacy.noise or 0.0
+        rounds = sum(training.rounds for training in self.trainings().values())
+        return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
+
+    def first_stage(self) -> Stage:
+        if self.searches:
+            return self._search()
+        return self.retraining(self.given) if self.retrains else self._fixed_network()
+
+    def next_stage(self, stage: Stage, state: State) -> Stage | None:
+        """What follows a stage that has ended in that state."""
+        if stage.phase.name != "search" or not self.retrains or state.diverged:
+            return None
+        if state.selected and stage.phase.personalized:
+            clients = state.selected.scores["clients"]
+            return self.retraining([genotype_text.from_json(client) for client in clients])
+        genotype = searched_genotype(stage.phase, state)
+        return self.retraining([genotype]) if genotype else None
+
+    def retraining(self, genotypes: Sequence[Genotype]) -> Stage:
+        """Trains one genotype on all clients, or one on each."""
+        settings = self.settings
+        learner = settings.baseline.learner()
+        if issubclass(settings.baseline.learner_class, SearchLearner):
+            learner = Learner if settings.retrain.share_weights else Local
+        options = settings.retrain.model_dump(include=DERIVED_OPTIONS)
+        training = settings.training(retraining=True)
+        blueprints = {
+            genotype: Blueprint(
+                partial(DerivedNetwork, self.spec, genotype=genotype, **options),
+                learner,
+                training,
+                settings.seed,
+            )
+            for genotype in genotypes
+        }
+        # A longer search leads to another retraining, which leaves the earlier one in place.
+        name = f"retrain-after-{settings.rounds}" if self.searches else "retrain"
+        phase = self._phase("retrain", name, [blueprints[each] for each in genotypes])
+        return Stage(phase, name, self._by_client(genotypes))
+
+    def _search(self) -> Stage:
+        settings, search, model = self.settings, self.settings.search, self.settings.model
+        rules = SearchRules(
+            settings.alpha_lr,
+            search.alpha_weight_decay,
+            search.train_weight,
+            search.warmup_rounds,
+            self.limits,
+            search.cost_weight,
+            search.halves,
+        )
+        relaxation = locate(search.target)
+        network = partial(
+            SearchNetwork, self.spec, model.channels, model.cells, search.candidates, relaxation
+        )
+        searcher: Callable[..., Learner] = settings.baseline.learner()
+        if settings.privacy.local_alpha:
+            searcher = LocalAlphaSearch
+        learner = partial(searcher, search=rules)
+        blueprint = Blueprint(network, learner, settings.training(), settings.seed)
+        tested = settings.mode.personalized
+        return Stage(self._phase("search", "search", [blueprint], tested), "search")
+
+    def _fixed_network(self) -> Stage:
+        settings, model = self.settings, self.settings.model
+        network = partial(locate(model.target), self.spec)
+        if self.given:
+            network = partial(network, model.channels, model.cells, self.given[0])
+        learner = settings.baseline.learner()
+        blueprint = Blueprint(network, learner, settings.training(), settings.seed)
+        phase = self._phase("train", "train", [blueprint])
+        return Stage(phase, "train", self._by_client(self.given))
+
+    def _phase(
+        self, name: str, stage: str, blueprints: list[Blueprint], tested: bool = True
+    ) -> Phase:
+        settings = self.settings
+        # Under privacy, choosing a round by clients' scores would bypass the noise.
+        selects = tested and not settings.privacy.private
+        return Phase(
+            name,
+            self.federation,
+            settings.dataset.augment,
+            self._by_client(blueprints),
+            self._server(stage),
+            personalized=settings.mode.personalized,
+            eval_every=settings.eval_every,
+            select=settings.select if selects else "last",
+            tested=tested,
+        )
+
+    def _server(self, stage: str) -> Server:
+        privacy, common = self.settings.privacy, (self.settings.seed, self.clients_per_round)
+        if not privacy.private:
+            return Server(*common)
+        return PrivateServer(*common, self.noise, privacy.clip, privacy.alpha_share, stage)
+
+    def _by_client(self, one_or_each: Sequence[Any]) -> list[Any]:
+        repeats = len(self.federation.clients) if len(one_or_each) == 1 else 1
+        return list(one_or_each) * repeats
+
+
+def searched_genotype(phase: Phase, state: State) -> Genotype | None:
+    """The genotype of the global α: the last round's, or the selected one's if that is tested."""
+    assert isinstance(phase.learner, SearchLearner)
+    snapshot = state.selected.snapshot if state.selected else state.latest
+    return phase.learner.global_genotype(snapshot.shared)

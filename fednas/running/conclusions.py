@@ -1,0 +1,111 @@
+"""What a run found, written once its last stage has ended."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from fednas.federation.state import State
+from fednas.inference.card import Card
+from fednas.models.size import count_macs, count_parameters
+from fednas.planning.plan import Plan, Stage, searched_genotype
+from fednas.running import ledger
+from fednas.spaces import genotype_text
+from fednas.spaces.genotype import Genotype
+from fednas.store import stored
+from fednas.store.files import write_json
+from fednas.store.folder import RunFolder
+from fednas.store.results import summarize
+
+COLLAPSED_IDENTITIES = 5  # of a normal cell's 8 edges
+STILL_ALPHA = 0.01  # ten times the deviation of α's random start
+
+log = logging.getLogger(__name__)
+
+
+def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -> None:
+    stage, state = ended[-1]
+    shelf = folder.checkpoints(stage.checkpoint_name)
+    results = summarize([(each.phase, its_state) for each, its_state in ended], shelf)
+    genotype = _genotype(stage, state)
+    _describe_networks(plan, stage, results)
+    results |= ledger.spent(plan, folder)
+    results["global_model"] = _global_model(plan, stage, state, results)
+    results["genotype"] = genotype and genotype_text.to_json(genotype)
+    results["warnings"] = list(_search_warnings(plan, ended[0][1]))
+    for warning in results["warnings"]:
+        log.warning("%s", warning)
+    if genotype:
+        write_json(folder.path / stored.GENOTYPE, results["genotype"])
+    write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
+
+
+def _genotype(stage: Stage, state: State) -> Genotype | None:
+    if stage.phase.name == "search":
+        return None if state.diverged else searched_genotype(stage.phase, state)
+    return stage.genotypes[0] if len(set(stage.genotypes)) == 1 else None
+
+
+def _describe_networks(plan: Plan, stage: Stage, results: dict[str, Any]) -> None:
+    """The network that was scored. Where clients' networks differ, its sizes are their means."""
+    sizes = network_sizes(plan, stage)
+    results["model"] = "derived" if stage.genotypes else plan.settings.model.name
+    results |= {name: round(fmean(each[name] for each in sizes)) for name in sizes[0]}
+    if plan.settings.mode.name == "transfer" and stage.genotypes:
+        for client, size, genotype in zip(results["clients"], sizes, stage.genotypes, strict=True):
+            client |= size | {"genotype": genotype_text.to_json(genotype)}
+
+
+def network_sizes(plan: Plan, stage: Stage) -> list[dict[str, int]]:
+    """By client."""
+    sizes = {}
+    for key, blueprint in {each.key: each for each in stage.phase.blueprints}.items():
+        network = blueprint.build().network
+        sizes[key] = {
+            "parameters": count_parameters(network),
+            "macs": count_macs(network, plan.spec),
+        }
+    return [sizes[each.key] for each in stage.phase.blueprints]
+
+
+def _global_model(
+    plan: Plan, stage: Stage, state: State, results: dict[str, Any]
+) -> dict[str, Any] | None:
+    """How to load the server's model without the data, if the server has a whole one."""
+    phase = stage.phase
+    if results["test_accuracy"] is None or len(set(stage.genotypes)) > 1:
+        return None
+    if not phase.learner.network.state_dict().keys() <= set(state.latest.shared):
+        return None
+    classes = plan.federation.images.classes
+    card = Card.of(phase.blueprints[0].network, classes, plan.settings.dataset)
+    accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
+    facts = {"round": results["selected_round"], "test_accuracy": accuracy}
+    return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}
+
+
+def _search_warnings(plan: Plan, search: State) -> Iterator[str]:
+    last = search.history[-1]
+    if search.diverged or "identities" not in last:
+        return
+    if last["identities"] >= COLLAPSED_IDENTITIES:
+        yield (
+            f"The search has collapsed: {last['identities']} of the normal cell's 8 edges are "
+            "identities. Set search.max_identities=2, or search.warmup_rounds."
+        )
+    if plan.settings.alpha_lr == 0:
+        return
+    spread = last["alpha_spread"]
+    # Privacy's noise spreads α too, without any help from the data.
+    noise = plan.noise * plan.settings.privacy.clip / plan.clients_per_round * search.round**0.5
+    if spread < STILL_ALPHA:
+        yield (
+            f"α has hardly moved (its spread is {spread:.4f}, from 0.001), so the genotype is "
+            "mostly noise. Raise alpha_lr or rounds."
+        )
+    elif spread < math.sqrt(2) * noise:
+        yield (
+            f"α's spread is {spread:.4f}, and privacy's noise alone gives about {noise:.4f}, so "
+            "the genotype is mostly noise. Raise alpha_lr, privacy.alpha_share or the clients."
+        )

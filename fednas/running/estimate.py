@@ -1,0 +1,159 @@
+"""What a run will cost, from a few timed steps on this machine."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fednas.data.images import Shard
+from fednas.data.splits import Client
+from fednas.federation.evaluate import scoring_clients
+from fednas.federation.phase import Phase
+from fednas.federation.tasks import Score, Train
+from fednas.federation.worker import Worker
+from fednas.on_device import warm_up_passes
+from fednas.planning.given_genotypes import random_genotype
+from fednas.planning.plan import Plan, Stage
+from fednas.running.conclusions import network_sizes
+from fednas.running.footprint import refuse_oversized
+
+FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
+ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
+SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
+
+
+class Estimate(NamedTuple):
+    phase: str
+    rounds: int
+    model: str
+    parameters: int
+    macs: int
+    bytes_per_round: float  # up and down together
+    seconds: float  # on one worker
+    checkpoint_name: str = ""
+
+
+class Pace(NamedTuple):
+    """A task's seconds."""
+
+    fixed: float
+    per_image: float
+
+    @classmethod
+    def of(
+        cls, work: Callable[[int], object], fewest_timed: int, most_timed: int, tries: int = 1
+    ) -> "Pace":
+        """Each timing is the quickest of that many tries."""
+
+        def once(images: int) -> float:
+            started = time.perf_counter()
+            work(images)
+            return time.perf_counter() - started
+
+        def timed(images: int) -> float:
+            return min(once(images) for _ in range(tries))
+
+        least = timed(FEWEST_IMAGES)
+        if least > SLOW_SECONDS:
+            return cls(0, least / FEWEST_IMAGES)
+        if least < ENOUGH_SECONDS:
+            least = min(least, timed(FEWEST_IMAGES))
+        images, enough = max(fewest_timed, 2 * FEWEST_IMAGES), max(ENOUGH_SECONDS, 1.5 * least)
+        while (seconds := timed(images)) < enough and images < most_timed:
+            images *= 4
+        per_image = max(0, seconds - least) / (images - FEWEST_IMAGES)
+        return cls(seconds - images * per_image, per_image)
+
+    def __call__(self, images: int) -> float:
+        return max(0, self.fixed) + self.per_image * images
+
+
+def estimates(plan: Plan, device: torch.device) -> list[Estimate]:
+    """One for each phase. A random genotype stands in for one that is still to be found."""
+    first = plan.first_stage()
+    model = "derived" if first.genotypes else plan.settings.model.name
+    stages = [(first, model)]
+    if plan.searches and plan.retrains:
+        stand_in = plan.retraining([random_genotype(plan.settings, plan.limits)])
+        stages.append((stand_in, "derived (a random genotype stands in)"))
+    for stage, _ in stages:
+        refuse_oversized(stage.phase, plan.spec, device)
+    return [_estimate(plan, stage, model, device) for stage, model in stages]
+
+
+def _estimate(plan: Plan, stage: Stage, model: str, device: torch.device) -> Estimate:
+    phase, sizes = stage.phase, network_sizes(plan, stage)
+    sent = fmean(phase.layout(client).nbytes for client in phase.federation.clients)
+    trial = _Trial(phase, device)
+    scorings = math.ceil(phase.rounds / phase.eval_every)
+    return Estimate(
+        phase.name,
+        phase.rounds,
+        model,
+        round(fmean(size["parameters"] for size in sizes)),
+        round(fmean(size["macs"] for size in sizes)),
+        2 * sent * plan.clients_per_round,
+        phase.rounds * plan.sampling_rate * trial.training() + scorings * trial.scoring(),
+        stage.checkpoint_name,
+    )
+
+
+class _Trial:
+    """Times real tasks on a few of one client's training images, and throws the answers away."""
+
+    def __init__(self, phase: Phase, device: torch.device) -> None:
+        self.phase, self.worker = phase, Worker(device)
+        self.clients = phase.federation.clients
+        self.client = max(self.clients, key=lambda client: len(client.train))
+        blueprint = phase.blueprints[self.client.index]
+        self.settings = blueprint.settings
+        one_epoch = self.settings.model_copy(update={"local_epochs": 1})
+        self.inputs: dict[str, Any] = {
+            "blueprint": replace(blueprint, settings=one_epoch),
+            "pixels": phase.federation.images.pixels,
+            "augmentation": phase.augmentation,
+            "round": phase.rounds,  # past any warm-up
+            "shared": phase.initial_state().latest.shared.select(phase.layout(self.client)),
+            "personal": None,
+        }
+        self.decoded = len(phase.federation.images.pixels.open())  # in a dry run, only a sample
+        # This builds the network and compiles its kernels. A GPU warms up for each size of batch.
+        warm_up = Train(client=self._with(2), **self.inputs)
+        self.worker.perform(warm_up)
+        self.learner = self.worker.learner_for(warm_up)
+        self.tries = 1 if device.type == "cpu" else 1 + warm_up_passes(device)
+
+    def training(self) -> float:
+        """The seconds of a round that every client joins."""
+        pace = self._pace(lambda images: Train(client=self._with(images), **self.inputs))
+        return sum(pace(len(each.train) * self.settings.local_epochs) for each in self.clients)
+
+    def scoring(self) -> float:
+        personalized, shares = self.phase.personalized, self.learner.has_global_model
+
+        def score(train: int, val: int, personalize: bool) -> Score:
+            return Score(client=self._with(train, val), personalize=personalize, **self.inputs)
+
+        predicting = self._pace(lambda images: score(2, images, personalize=not shares))
+        scored = scoring_clients(self.phase)
+        if not personalized:
+            return sum(predicting(len(each.val) + len(each.test)) for each in scored)
+        adapting = self._pace(lambda images: score(images, 0, personalize=True))
+        images = sum(len(each.val) + (1 + shares) * len(each.test) for each in scored)
+        return predicting.per_image * images + sum(adapting(len(each.train)) for each in scored)
+
+    def _pace(self, task: Callable[[int], Train | Score]) -> Pace:
+        # Two batches make one step of a search.
+        most = len(self.client.train)
+        fewest = min(2 * self.settings.batch_size, most)
+        return Pace.of(lambda images: self.worker.perform(task(images)), fewest, most, self.tries)
+
+    def _with(self, train: int, val: int = 0) -> Client:
+        held = Shard(self.client.train.rows % self.decoded, self.client.train.labels)
+        shards = (held[np.arange(count) % len(held)] for count in (train, val, 0))
+        return Client(self.client.index, self.client.id, *shards)

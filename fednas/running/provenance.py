@@ -1,0 +1,83 @@
+"""What a run is made from: its settings, the content of its inputs, and the software."""
+
+import hashlib
+import inspect
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fednas.config.settings import Settings, locate
+from fednas.planning.plan import Plan
+from fednas.store.identity import Identity, flattened
+
+# Raise a device's number with every change to what the built-in code computes there, rounding
+# included. A run that began with another number then warns, and gives no head start.
+NUMERICS = {"cpu": 1, "cuda": 2, "mps": 2}
+LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
+
+
+def of_settings(settings: Settings) -> Identity:
+    config = settings.as_config()
+    chosen = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return Identity(config, defaulted=frozenset(flattened(config).keys() - flattened(chosen)))
+
+
+def of_plan(plan: Plan, device: torch.device) -> Identity:
+    settings = plan.settings
+    return replace(
+        of_settings(settings),
+        content={
+            "data": plan.federation.fingerprint(),
+            "genotype": _digest("\n".join(map(str, plan.given))),
+        },
+        environment={
+            "device": device.type,
+            "threads": str(settings.threads),
+            "torch": str(torch.__version__),
+            "numerics": str(NUMERICS[device.type]),
+            **_own_code(settings),
+        },
+        totals=_totals(plan),
+    )
+
+
+def _totals(plan: Plan) -> dict[str, list[str]]:
+    """Whatever reads `Training.rounds` or `Training.progress` must be listed here."""
+    settings = plan.settings
+    cosine = ["schedule=cosine_rounds"] if settings.schedule == "cosine_rounds" else []
+    totals = {}
+    if plan.searches or not plan.retrains:
+        sampled = settings.search.name == "sampled"
+        totals["rounds"] = cosine + (["search=sampled's temperature"] if sampled else [])
+    if plan.retrains:
+        ramped = settings.retrain.ramp_drop_path and settings.retrain.drop_path > 0
+        totals["retrain.rounds"] = cosine + (["retrain.ramp_drop_path"] if ramped else [])
+    return totals
+
+
+def _own_code(settings: Settings) -> dict[str, str]:
+    """Checksums of the user's code. FedNAS's own counts by `NUMERICS`, so that files may move."""
+    parts = {
+        "learner code": [settings.baseline.learner_class],
+        "network code": [locate(settings.model.target), locate(settings.search.target)],
+    }
+    sources = {name: "".join(map(_source, code)) for name, code in parts.items()}
+    return {name: _digest(source)[:12] for name, source in sources.items() if source}
+
+
+def _source(code: Any) -> str:
+    """The text of its module, and for a class of those that it inherits from, libraries apart."""
+    sources = []
+    for each in getattr(code, "__mro__", [code]):
+        if each.__module__.partition(".")[0] not in LIBRARIES:
+            try:
+                sources.append(inspect.getsource(inspect.getmodule(each) or each))
+            except (OSError, TypeError):  # defined in a notebook or at the prompt
+                sources.append(getattr(each, "__qualname__", ""))
+    return "".join(sources)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,101 @@
+"""Genotypes as text: our JSON, DARTS's printed form and published names. Nothing is evaluated."""
+
+import ast
+import codecs
+import json
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fednas.errors import FedNASError
+from fednas.models.space import CELL_KINDS, NODES
+from fednas.spaces.genotype import PUBLISHED, Genotype
+
+FORMAT = 1
+MAX_BYTES = 64 * 1024
+PRINTED_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
+FORMS = f"a genotype.json, {' or '.join(PUBLISHED)}, or DARTS's printed Genotype(...)"
+TOO_LARGE = f"A genotype may be {MAX_BYTES // 1024} KB at most, and this is larger. Give {FORMS}."
+
+
+def to_json(genotype: Genotype) -> dict[str, Any]:
+    cells = {kind: [list(edge) for edge in getattr(genotype, kind)] for kind in CELL_KINDS}
+    return {"format": FORMAT, **cells}
+
+
+def from_json(fields: Any) -> Genotype:
+    """Read a genotype's fields, or those of a results file that holds one."""
+    if isinstance(fields, dict) and "genotype" in fields:
+        fields = fields["genotype"]
+    if not isinstance(fields, dict) or not all(kind in fields for kind in CELL_KINDS):
+        raise FedNASError(f"A genotype needs a normal and a reduce cell. Give {FORMS}.")
+    if fields.get("format", FORMAT) != FORMAT:
+        raise FedNASError(
+            f"This genotype has format {fields['format']!r:.20}, and this FedNAS reads "
+            f"format {FORMAT}. Upgrade FedNAS."
+        )
+    for kind in CELL_KINDS:
+        if fields.get(f"{kind}_concat", NODES) not in (NODES, list(NODES)):
+            raise FedNASError(f"{kind}_concat must be {list(NODES)}: a cell joins all its nodes.")
+    return Genotype(fields["normal"], fields["reduce"])
+
+
+def parse(text: str) -> Genotype:
+    """Read JSON, or the printed form with or without a `NAME =` before it."""
+    if len(text) > MAX_BYTES:
+        raise FedNASError(TOO_LARGE)
+    try:
+        is_json = text.lstrip().startswith("{")
+        return from_json(json.loads(text) if is_json else _printed_fields(text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise FedNASError(f"Cannot read the genotype {text[:60]!r}. Give {FORMS}.") from error
+
+
+def load(given: str) -> Genotype:
+    """Read whichever form the `genotype` setting holds."""
+    for name, genotype in PUBLISHED.items():
+        if given.strip().lower() == name.lower():
+            return genotype
+    path = os.path.expanduser(given)
+    if os.path.isdir(path):
+        path = os.path.join(path, "genotype.json")
+    if os.path.isfile(path):
+        text = read_text(Path(path))
+        try:
+            return parse(text)
+        except FedNASError as error:
+            raise FedNASError(f"{path}: {error}") from error
+    if "Genotype" in given or given.lstrip().startswith("{"):
+        return parse(given)
+    raise FedNASError(f"There is no genotype file {path[:200]!r}. Give {FORMS}.")
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise FedNASError(f"{path}: {TOO_LARGE}")
+    raw = path.read_bytes()
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
+    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def _printed_fields(text: str) -> dict[str | None, Any]:
+    """What comes before the call is passed over: a name, an import, a log line's time."""
+    call = re.search(r"\bGenotype\s*\(.*", text.strip(), re.DOTALL)
+    with warnings.catch_warnings(action="ignore"):  # Python's remarks on odd literals
+        tree = ast.parse(call[0] if call else "", mode="eval")
+    match tree.body:
+        case ast.Call(func=ast.Name(id="Genotype"), args=values, keywords=keywords):
+            nodes: dict[str | None, ast.expr] = dict(zip(PRINTED_FIELDS, values, strict=False))
+            nodes.update((keyword.arg, keyword.value) for keyword in keywords)
+            return {name: _literal(node) for name, node in nodes.items()}
+    raise ValueError("not a call of Genotype")
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Call(func=ast.Name(id="range"), args=bounds):
+            # One more than a cell has is enough to refuse a huge range without building it.
+            return list(range(*map(ast.literal_eval, bounds))[: len(NODES) + 1])
+    return ast.literal_eval(node)

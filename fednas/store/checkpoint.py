@@ -1,0 +1,203 @@
+"""A phase's checkpoints: small JSON manifests that name immutable files.
+
+A manifest is written last, so it never names a file that is not there. Files are named by their
+checksum, so a round writes only the models that changed, and the newest rows of its history.
+"""
+
+import hashlib
+import json
+import logging
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+import torch
+
+from fednas.errors import FedNASError
+from fednas.federation.state import Row, Selection, Snapshot, State
+from fednas.store.files import PARTIAL, require_format, write_bytes
+from fednas.tensors import Tensors
+
+FORMAT = 1
+KEPT_ROUNDS = 2
+ROWS_PER_PAGE = 50
+FINAL = "final.json"
+TENSORS, PAGE = ".safetensors", ".rows"
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(FedNASError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is missing or damaged. Restore it, or use overwrite=true.")
+        self.path = path
+
+
+class Checkpoints:
+    """Also the shelf for personal tensors."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._shared_files: dict[int, str] = {}  # by round
+        self._pages: list[str] = []  # the files that hold the history's older rows
+        self._named_by: dict[Path, set[str]] = {}  # the files that each manifest needs
+
+    def put(self, client: int, round: int, tensors: Tensors) -> str:
+        return self._write_tensors(f"client-{client}-round-{round}", tensors)
+
+    def get(self, reference: str) -> Tensors:
+        arrays = safetensors.numpy.load(self._verified(reference))
+        return Tensors.of({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def save(self, state: State) -> None:
+        self._write_manifest(self.folder / f"round-{state.round:06d}.json", state)
+        # Later manifests are damaged ones that a resumed run has passed over.
+        manifests = self._manifests()
+        kept = [path for path in manifests if _round_of(path) <= state.round][:KEPT_ROUNDS]
+        self._keep_only(kept)
+
+    def save_final(self, state: State) -> None:
+        """The concluded state, whose selection may be the last round."""
+        self._write_manifest(self.folder / FINAL, state)
+
+    def load(self) -> State | None:
+        """The newest whole checkpoint, or None if training must start over."""
+        manifests = self._manifests()
+        for path in manifests:
+            try:
+                return self._read_state(path)
+            except Damaged as error:
+                log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
+        if manifests:
+            # The next save would delete them, though a backup may yet make them whole.
+            heap = self.folder.with_name("damaged")
+            heap.mkdir(exist_ok=True)
+            places = (heap / f"{self.folder.name}-{number}" for number in count(1))
+            aside = next(place for place in places if not place.exists())
+            self.folder.rename(aside)
+            log.warning("No round is whole, so this phase starts over. The rest is in %s.", aside)
+        return None
+
+    def load_ended(self, rounds: int) -> State | None:
+        """The concluded state, if the phase has run all those rounds and its files are whole."""
+        if not (self.folder / FINAL).exists():
+            return None
+        try:
+            state = self.load_final()
+        except Damaged as error:
+            log.warning("Passing over the end of a phase: %s is damaged.", error.path)
+            return None
+        return state if state.round == rounds else None
+
+    def load_final(self) -> State:
+        return self._read_state(self.folder / FINAL)
+
+    def rounds_run(self) -> int:
+        return max(map(_round_of, self._manifests()), default=0)
+
+    def _manifests(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("round-" + "[0-9]" * 6 + ".json"), reverse=True)
+
+    def _write_tensors(self, stem: str, tensors: Tensors) -> str:
+        return self._write_file(stem, TENSORS, safetensors.numpy.save(tensors.arrays()))
+
+    def _write_file(self, stem: str, suffix: str, content: bytes) -> str:
+        name = f"{stem}-{_checksum(content)}{suffix}"
+        write_bytes(self.folder / name, content)
+        return name
+
+    def _verified(self, name: str) -> bytes:
+        path = self.folder / Path(name).name
+        content = path.read_bytes() if path.is_file() else b""
+        if not path.stem.endswith(f"-{_checksum(content)}"):
+            raise Damaged(path)
+        return content
+
+    def _write_manifest(self, path: Path, state: State) -> None:
+        selected = state.selected
+        body = {
+            "latest": self._snapshot_entry(state.latest),
+            "selected": selected and self._snapshot_entry(selected.snapshot),
+            "scores": selected and selected.scores,
+            **self._history_entry(state.history),
+            "seconds": state.seconds,
+            "diverged": state.diverged,
+        }
+        text = json.dumps(body)
+        head = f'{{"format": {FORMAT}, "checksum": "{_checksum(text.encode())}", "state": '
+        write_bytes(path, f"{head}{text}}}".encode())
+        self._named_by[path] = _files_of(body)
+
+    def _snapshot_entry(self, snapshot: Snapshot) -> dict[str, Any]:
+        round = snapshot.round
+        if round not in self._shared_files:
+            self._shared_files[round] = self._write_tensors(f"shared-{round}", snapshot.shared)
+        personal = {str(client): name for client, name in sorted(snapshot.personal.items())}
+        return {"round": round, "shared": self._shared_files[round], "personal": personal}
+
+    def _history_entry(self, history: tuple[Row, ...]) -> dict[str, Any]:
+        """The last row stays in the manifest, as `conclude` may yet add its scores."""
+        paged = max(0, len(history) - 1) // ROWS_PER_PAGE * ROWS_PER_PAGE
+        for start in range(len(self._pages) * ROWS_PER_PAGE, paged, ROWS_PER_PAGE):
+            content = json.dumps(history[start : start + ROWS_PER_PAGE]).encode()
+            self._pages.append(self._write_file(f"history-{start + 1}", PAGE, content))
+        return {"pages": self._pages[: paged // ROWS_PER_PAGE], "history": history[paged:]}
+
+    def _read_body(self, path: Path) -> dict[str, Any]:
+        try:
+            manifest = json.loads(path.read_bytes())
+            require_format(manifest["format"], FORMAT, path)
+            if _checksum(json.dumps(manifest["state"]).encode()) != manifest["checksum"]:
+                raise Damaged(path)
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(path) from error
+        return manifest["state"]
+
+    def _read_state(self, path: Path) -> State:
+        body = self._read_body(path)
+        for name in _files_of(body):
+            self._verified(name)
+        selected = body["selected"] and Selection(self._snapshot(body["selected"]), body["scores"])
+        self._pages = list(body["pages"])
+        older = (row for page in self._pages for row in json.loads(self._verified(page)))
+        history = (*older, *body["history"])
+        latest = self._snapshot(body["latest"])
+        return State(latest, selected, history, body["seconds"], body["diverged"])
+
+    def _snapshot(self, entry: dict[str, Any]) -> Snapshot:
+        self._shared_files[entry["round"]] = entry["shared"]
+        personal = {int(client): name for client, name in entry["personal"].items()}
+        return Snapshot(entry["round"], self.get(entry["shared"]), personal)
+
+    def _keep_only(self, manifests: list[Path]) -> None:
+        for path in {*self._manifests(), self.folder / FINAL} - set(manifests):
+            path.unlink(missing_ok=True)
+        self._named_by = {path: self._needed_by(path) for path in manifests}
+        needed = set().union(*self._named_by.values())
+        self._shared_files = {r: name for r, name in self._shared_files.items() if name in needed}
+        self._pages = [name for name in self._pages if name in needed]
+        for path in self.folder.iterdir():
+            if path.suffix in (TENSORS, PAGE, PARTIAL) and path.name not in needed:
+                path.unlink()
+
+    def _needed_by(self, manifest: Path) -> set[str]:
+        try:
+            return self._named_by.get(manifest) or _files_of(self._read_body(manifest))
+        except Damaged:
+            return set()
+
+
+def _files_of(body: dict[str, Any]) -> set[str]:
+    entries = filter(None, (body["latest"], body["selected"]))
+    models = (name for entry in entries for name in (entry["shared"], *entry["personal"].values()))
+    return {*models, *body["pages"]}
+
+
+def _round_of(manifest: Path) -> int:
+    return int(manifest.stem.removeprefix("round-"))
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,68 @@
+"""A run's text files: JSON and CSV, each written whole or not at all."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fednas.atomic import PARTIAL as PARTIAL
+from fednas.atomic import cannot_write, write_bytes
+from fednas.errors import FedNASError
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, _encoded(text))
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    write_text(path, _csv_text(rows))
+
+
+def append_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """Not atomic: for a file that is written whole again after a crash."""
+    try:
+        with path.open("ab") as file:
+            file.write(_encoded(_csv_text(rows)))
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def read_csv(path: Path) -> list[list[str]]:
+    """The cells as `write_csv` was given them."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [[cell.removeprefix("'") for cell in row] for row in csv.reader(file)]
+
+
+def require_format(found: object, known: int, path: Path) -> None:
+    if found != known:
+        raise FedNASError(
+            f"{path} has format {found!r:.20}, and this FedNAS reads format {known}. "
+            "Upgrade FedNAS."
+        )
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", errors="backslashreplace")
+
+
+def _csv_text(rows: Iterable[Sequence[Any]]) -> str:
+    lines = []
+    for row in rows:
+        # The writer quotes a carriage return only if its line ending has one.
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\r\n").writerow(map(_as_text, row))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
+
+
+def _as_text(cell: Any) -> Any:
+    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell

@@ -1,0 +1,168 @@
+"""A run's folder: one run at a time, and only ever the same run."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fednas.errors import FedNASError
+from fednas.store import stored
+from fednas.store.checkpoint import Checkpoints
+from fednas.store.files import require_format, write_bytes, write_json, write_text
+from fednas.store.identity import Identity
+from fednas.store.stored import StoredRun
+
+RECORD = "run.json"
+LOCK = ".lock"
+CHECKPOINTS = "checkpoint"
+EARLIER = "earlier"
+FINDINGS = (stored.RESULTS, stored.METRICS, stored.GENOTYPE, "report.html")
+OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG)
+RESULT_FOLDERS = ("figures", "tables", "export")
+OUR_FOLDERS = (CHECKPOINTS, EARLIER, *RESULT_FOLDERS)
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def holds_a_run(self) -> bool:
+        """A damaged record counts. Another program's file of that name does not."""
+        try:
+            return "format" in json.loads((self.path / RECORD).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, TypeError):
+            return False
+        except ValueError:
+            return True
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / stored.RESULTS).is_file()
+
+    @property
+    def has_progress(self) -> bool:
+        """A run that failed in its first round has nothing to protect from mended settings."""
+        return any((self.path / name).exists() for name in (CHECKPOINTS, EARLIER, *FINDINGS))
+
+    def checkpoints(self, name: str) -> Checkpoints:
+        return Checkpoints(self.path / CHECKPOINTS / name)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system holds the lock, and frees it when a run is killed."""
+        lock = FileLock(self.path / LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise FedNASError(
+                f"Another run is using {self.path}. Wait for it to end, or choose another out=."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if os.path.isfile(self.path) else error.strerror
+            raise FedNASError(
+                f"Cannot write to {self.path}: {cause}. Choose another out=."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def refuse_another_run(self, identity: Identity, overwrite: bool) -> None:
+        """Raise unless this run may use the folder. Writes nothing."""
+        if not self.holds_a_run:
+            ours = {RECORD, *OUR_FILES, *OUR_FOLDERS} - {stored.PARTITION}  # a dry run leaves that
+            if taken := sorted(name for name in ours if (self.path / name).exists()):
+                raise FedNASError(
+                    f"{self.path} is no FedNAS run, and its {taken[0]} would be replaced. "
+                    "Choose another out=."
+                )
+        elif not overwrite and (differences := identity.differences_from(self.identity())):
+            raise FedNASError(
+                f"{self.path} holds a different run:\n"
+                + "".join(f"  {difference}\n" for difference in differences)
+                + "Choose another out=, or discard that run with overwrite=true."
+            )
+
+    def claim(self, identity: Identity, overwrite: bool) -> None:
+        """Start, continue or extend the run. Each step may be cut short and done again."""
+        self.refuse_another_run(identity, overwrite)
+        if self.holds_a_run and overwrite:
+            self._clear()
+        elif self.has_progress:
+            self._continue_as(identity)
+            return
+        record = {"content": identity.content, "environment": identity.environment}
+        write_json(self.path / RECORD, {"format": stored.FORMAT} | record)
+        self._write_config(identity.config)
+
+    def identity(self) -> Identity:
+        path = self.path / RECORD
+        if not self.has_progress:
+            return Identity({})
+        try:
+            record = json.loads(path.read_bytes())
+            require_format(record["format"], stored.FORMAT, path)
+            return Identity(StoredRun(self.path).config, record["content"], record["environment"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise FedNASError(f"{path} is damaged. Restore it, or use overwrite=true.") from error
+
+    def _continue_as(self, identity: Identity) -> None:
+        before = self.identity()
+        for change in identity.environment_changes_from(before):
+            log.warning("This run began with %s, so its bits may differ.", change)
+        for key in identity.raised_from(before):
+            if key in identity.totals:
+                self._set_result_aside()
+            else:
+                used = " and ".join(identity.totals)
+                log.warning("Raising %s changes nothing: this run goes by %s.", key, used)
+        for schedule in identity.stretched_from(before):
+            log.warning(
+                "%s depends on the number of rounds. Rounds that have run followed the shorter "
+                "schedule, so the result will differ from that of a new run of this length.",
+                schedule,
+            )
+        if not self.finished:
+            self._write_config(identity.config)
+
+    def _write_config(self, config: Mapping[str, Any]) -> None:
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        write_text(self.path / stored.CONFIG, text)
+
+    def _set_result_aside(self) -> None:
+        if not self.finished:
+            return
+        folders = (self.path / EARLIER / str(number) for number in count(1))
+        aside = next(folder for folder in folders if not (folder / stored.RESULTS).exists())
+        made = [self.path / name for name in RESULT_FOLDERS if (self.path / name).is_dir()]
+        for folder in made:
+            shutil.copytree(folder, aside / folder.name, dirs_exist_ok=True)
+        for name in reversed(OUR_FILES):  # results.json last: it marks the copy as whole
+            if (self.path / name).exists():
+                write_bytes(aside / name, (self.path / name).read_bytes())
+        for name in FINDINGS:
+            (self.path / name).unlink(missing_ok=True)
+        for folder in made:
+            shutil.rmtree(folder)
+        log.info("The earlier result is kept in %s.", aside)
+
+    def _clear(self) -> None:
+        """Remove what FedNAS wrote, and nothing else."""
+        (self.path / stored.RESULTS).unlink(missing_ok=True)
+        for name in OUR_FOLDERS:
+            if (self.path / name).exists():
+                shutil.rmtree(self.path / name)
+        for name in OUR_FILES:
+            (self.path / name).unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Where a run reports as it goes: W&B and other loggers."""

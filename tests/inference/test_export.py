@@ -1,0 +1,217 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fednas
+from fednas.cli import main
+from fednas.config.settings import Settings
+from fednas.errors import FedNASError
+from fednas.inference.card import Card
+from fednas.inference.classifier import Classifier
+from fednas.planning.clients import load_federation
+
+PERSONAL = "mode=personalized"
+FEW = "search.candidates=[none,avg_pool_3x3,dil_conv_3x3]"
+DERIVED = ("model=derived", "genotype=FedNAS_V1")
+# Settings, and whether the server ends with a whole model.
+KINDS = {
+    "search": ((FEW, "rounds=1", "retrain.auxiliary=true", "retrain.drop_path=0.2"), True),
+    "retrain": (("mode=retrain", "genotype=DARTS_V2", "retrain.cells=3"), True),
+    "random": (("baseline=random",), True),
+    "fedavg": (("baseline=fedavg", "rounds=3"), True),
+    "adapted": ((PERSONAL, "baseline=fedavg", "rounds=3"), True),
+    "ditto": ((PERSONAL, "baseline=ditto", "clients_per_round=2", "rounds=3"), True),
+    "local": ((PERSONAL, "baseline=local"), False),
+    "perfedavg": ((PERSONAL, "baseline=perfedavg"), True),
+    "maml": ((PERSONAL, "baseline=maml", *DERIVED), True),
+    "supernet": ((PERSONAL, FEW, "rounds=1"), True),
+    "partial": ((PERSONAL, FEW, "rounds=1", "search=partial"), True),
+    "sampled": ((PERSONAL, FEW, "rounds=1", "search=sampled"), True),
+    "private": ((PERSONAL, FEW, "rounds=1", "privacy=dp", "privacy.noise=0.01"), True),
+    "local alpha": ((PERSONAL, FEW, "rounds=1", "privacy.local_alpha=true"), False),
+    "transfer": (("mode=transfer", FEW, "rounds=1"), False),
+    "alone": (("mode=transfer", "genotype=FedNAS_V1", "retrain.share_weights=false"), False),
+}
+
+
+def onnx_logits(folder, pixels):
+    """What a user gets from model.json and model.onnx alone."""
+    steps = json.loads((folder / "model.json").read_text(encoding="utf-8"))["preprocessing"]
+    mean, std = (np.float32(steps[name])[:, None, None] for name in ("mean", "std"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession((folder / "model.onnx").read_bytes(), options)
+    return session.run(["logits"], {"images": (np.float32(pixels) / 255 - mean) / std})[0]
+
+
+def assert_all_forms_agree(model, folder, pixels):
+    chances = model.probabilities(pixels)
+    assert np.array_equal(fednas.load_model(folder).probabilities(pixels), chances)
+    with torch.no_grad():
+        logits = model.network(model.preprocess(pixels)).numpy()
+    assert np.ptp(logits, axis=0).max() > 1e-4  # a constant would agree with anything
+    tolerance = 1e-5 * max(1, np.abs(logits).max())
+    np.testing.assert_allclose(onnx_logits(folder, pixels), logits, atol=tolerance)
+    np.testing.assert_allclose(onnx_logits(folder, pixels[:1]), logits[:1], atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_exported_model_has_the_reported_accuracy(run, kind, monkeypatch):
+    monkeypatch.delattr("fednas.inference.export_onnx._captured")  # it takes minutes on a supernet
+    overrides, has_global = KINDS[kind]
+    stored = run(*overrides)
+    federation = load_federation(Settings.checked(stored.config))
+    pixels, results = federation.images.pixels.open(), stored.results
+
+    def hits(predict, client):
+        return predict(pixels[client.test.rows]).argmax(1) == client.test.labels
+
+    if stored.config["mode"]["name"] in ("global", "retrain"):
+        assert main(["export", str(stored.folder)]) == 0
+        folder, model = stored.folder / "export", fednas.load_model(stored)
+        right = [hits(lambda x: onnx_logits(folder, x), each) for each in federation.clients]
+        accuracy, reported = np.concatenate(right).mean(), results["test_accuracy"]
+    else:
+        client = federation.clients[1]
+        model = fednas.load_model(stored, client.id)
+        folder = model.export(stored.folder / "own")
+        accuracy = hits(lambda x: onnx_logits(folder, x), client).mean()
+        reported = results["clients"][1]["test_accuracy"]
+        if has_global:
+            shared = fednas.load_model(stored)
+            unadapted = np.mean([hits(shared.probabilities, c).mean() for c in federation.clients])
+            assert unadapted == pytest.approx(results["unadapted_test_accuracy"])
+            assert shared.card.test_accuracy == results["unadapted_test_accuracy"]
+            assert not np.allclose(*(each.probabilities(pixels[:9]) for each in (shared, model)))
+        else:
+            with pytest.raises(FedNASError, match="Choose with --client: '0', '1', '2'"):
+                fednas.load_model(stored)
+    assert accuracy == pytest.approx(reported)
+    assert (model.card.test_accuracy, model.card.round) == (reported, results["selected_round"])
+    assert_all_forms_agree(model, folder, pixels[:33])
+
+
+def untrained(name, channels=3, size=(9, 12), norm="batch", trust=False, **network):
+    steps = {"mean": [0.4, 0.5, 0.6][:channels], "std": [0.2, 0.3, 0.1][:channels]}
+    card = Card(
+        classes=("Müller", "a\tb", "=c"),
+        preprocessing={"channels": channels, "height": size[0], "width": size[1]} | steps,
+        network={"name": name, "norm": norm} | network,
+    )
+    return Classifier(card, card.build(trust).state_dict(), trust)
+
+
+def noise(model, count=3):
+    steps = model.card.preprocessing
+    return np.random.default_rng(0).integers(
+        256, size=(count, steps.channels, *steps.size), dtype="u1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "norm"),
+    [
+        ("resnet18", (9, 12), "group"),
+        ("densenet201", (9, 8), "batch"),
+        ("cnn", (36, 70), "batch"),  # pools by a fraction, which only the newer exporter can do
+    ],
+)
+def test_fixed_networks_export_at_awkward_sizes(tmp_path, capfd, name, size, norm):
+    model = untrained(name, size=size, norm=norm)
+    assert_all_forms_agree(model, model.export(tmp_path), noise(model))
+    assert capfd.readouterr().out == ""
+    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+
+
+class BranchesOnItsInput(nn.Linear):
+    def __init__(self, spec):
+        super().__init__(3 * 9 * 12, spec.classes)
+
+    def forward(self, images):
+        return super().forward(images.reshape(images.shape[0], -1)) + int(images.sum() > 0)
+
+
+def test_a_network_that_no_graph_can_follow_is_refused_and_not_frozen(tmp_path):
+    model = untrained(f"{__name__}.BranchesOnItsInput", trust=True)
+    with pytest.raises(FedNASError, match=r"cannot write the network .* as ONNX"):
+        model.export(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    return untrained("cnn").export(tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture
+def folder(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "copy")
+
+
+def test_the_files_are_standard_and_the_onnx_file_carries_the_card(folder):
+    assert {path.name for path in folder.iterdir()} == {
+        "model.json",
+        "model.safetensors",
+        "model.onnx",
+    }
+    model, graph = fednas.load_model(folder / "model.onnx"), onnx.load(folder / "model.onnx")
+    onnx.checker.check_model(graph, full_check=True)
+    card = json.loads({each.key: each.value for each in graph.metadata_props}["fednas"])
+    assert card["format"] == 1
+    assert card["classes"] == list(model.classes) == ["Müller", "a\tb", "=c"]
+    assert card["preprocessing"]["std"] == [0.2, 0.3, 0.1]
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.testing.assert_close(weights, dict(model.network.state_dict()), rtol=0, atol=0)
+
+
+def edit_card(folder, change):
+    card = json.loads((folder / "model.json").read_text(encoding="utf-8"))
+    change(card)
+    (folder / "model.json").write_text(json.dumps(card), encoding="utf-8-sig")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda card: card.update(format=2), "Upgrade FedNAS"),
+        (lambda card: card.pop("classes"), r"damaged \(classes"),
+        (lambda card: card.pop("sha256"), "model.safetensors is missing or damaged"),
+        (lambda card: card["classes"].pop(), "weights do not fit"),
+        (lambda card: card["preprocessing"].update(mean=[0, 0]), "one number for each channel"),
+        (lambda card: card["network"].update(cells=3), "Cannot build the network 'cnn'"),
+        (lambda card: card["network"].update(name="nowhere.network"), "--trust"),
+    ],
+)
+def test_a_damaged_card_is_refused(folder, change, message):
+    edit_card(folder, change)
+    with pytest.raises(FedNASError, match=message):
+        fednas.load_model(folder)
+
+
+def test_one_changed_bit_of_the_weights_is_noticed(folder):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-1] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    with pytest.raises(FedNASError, match="missing or damaged"):
+        fednas.load_model(folder)
+
+
+def test_an_export_replaces_only_an_export(folder, tmp_path):
+    model = untrained("cnn", channels=1)
+    assert fednas.load_model(model.export(folder)).card == model.card
+    for name in ("model.json", "model.onnx"):
+        theirs = tmp_path / name.replace(".", "-")
+        theirs.mkdir()
+        (theirs / name).write_text("{}")
+        with pytest.raises(FedNASError, match=f"its {name} would be replaced"):
+            model.export(theirs)
+        assert [path.read_text() for path in theirs.iterdir()] == ["{}"]
+    with pytest.raises(FedNASError, match="is a file"):
+        model.export(folder / "model.json")

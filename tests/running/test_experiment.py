@@ -1,0 +1,199 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch.nn import functional as F
+
+from fednas.errors import ClientError
+from fednas.federation.tasks import Train
+from fednas.federation.worker import Worker
+from fednas.learners.search import SearchLearner
+from fednas.learners.supervised import Learner
+from fednas.models.derived import DerivedNetwork
+from fednas.models.spec import NetworkSpec
+from fednas.running import experiment
+from fednas.seeding import CPU
+from fednas.spaces import genotype_text
+from fednas.spaces.genotype import derive
+from fednas.store.checkpoint import Checkpoints
+from tests import support
+from tests.runs import FEDAVG, SMALL_SEARCH, outcome, tasks_performed, warnings_given
+
+CANDIDATES = ("none", "skip_connect", "dil_conv_3x3")
+METHODS = {
+    "search and retraining": SMALL_SEARCH,
+    "personalized search": (*SMALL_SEARCH, "mode=personalized"),
+    "adapted fedavg": (*FEDAVG, "mode=personalized", "rounds=4"),
+}
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    runs = {}
+
+    def run_once(method):
+        if method not in runs:
+            with tasks_performed() as tasks:
+                runs[method] = support.run(tmp_path_factory.mktemp("run"), *METHODS[method]), tasks
+        return runs[method]
+
+    return run_once
+
+
+def choices(run):
+    results = run.results
+    own = [client.get("genotype") for client in results["clients"]]
+    rows = [{k: v for k, v in row.items() if "test" not in k} for row in run.metrics]
+    return results["state_sha256"], results["selected_round"], results["genotype"], own, rows
+
+
+def test_the_same_seed_gives_the_same_bits(reference, run):
+    first, _ = reference("search and retraining")
+    torch.manual_seed(123)
+    assert outcome(run(*SMALL_SEARCH)) == outcome(first)
+    other = run(*SMALL_SEARCH, "seed=1", out="other")
+    assert other.results["state_sha256"] != first.results["state_sha256"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_scrambled_test_labels_change_no_weight_and_no_choice(reference, run, monkeypatch, method):
+    honest, _ = reference(method)
+    load = experiment.load_federation
+
+    def scrambled(settings):
+        federation, rng = load(settings), np.random.default_rng(0)
+        tests = (each.test for each in federation.clients)
+        tests = (replace(each, labels=rng.integers(10, size=len(each))) for each in tests)
+        clients = tuple(replace(each, test=next(tests)) for each in federation.clients)
+        return replace(federation, clients=clients)
+
+    monkeypatch.setattr(experiment, "load_federation", scrambled)
+    scrambled_run = run(*METHODS[method])
+    assert choices(scrambled_run) == choices(honest)
+    assert scrambled_run.results["auroc"] != honest.results["auroc"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_scoring_less_often_changes_no_weight(reference, run, method):
+    seldom = run(*METHODS[method], "eval_every=9")
+    assert "val_accuracy" not in seldom.metrics[0]
+    assert seldom.results["state_sha256"] == reference(method)[0].results["state_sha256"]
+
+
+def test_retraining_takes_the_last_rounds_genotype_and_all_the_training_images(reference):
+    run, tasks = reference("search and retraining")
+    search = Checkpoints(run.folder / "checkpoint" / "search").load().latest
+    genotype = derive(search.shared["architecture.alpha"].softmax(-1).numpy(), CANDIDATES)
+    assert genotype_text.load(str(run.folder)) == genotype
+    assert genotype_text.from_json(run.results) == genotype
+
+    network = DerivedNetwork(NetworkSpec(1, (8, 8), 10), 4, 1, genotype)
+    last = [task for task in tasks if isinstance(task, Train)][-1]
+    assert set(last.shared) == set(network.state_dict())
+    assert run.results["parameters"] == sum(each.numel() for each in network.parameters())
+
+    seen, learner = [], last.blueprint.build()
+    assert type(learner) is Learner
+    learner.network.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    learner.train_round(Worker(CPU).visit(last))
+    assert len({image.numpy().tobytes() for image in seen}) == len(last.client.train)
+
+
+def test_the_stored_model_scores_what_the_results_say(run):
+    overrides = "mode=retrain", "genotype=FedNAS_V1", "retrain.rounds=4", "retrain.drop_path=0.1"
+    stored = run(*overrides, "dataset.limit=200", "retrain.lr=0.3", "eval_every=2")
+    selected = Checkpoints(stored.folder / "checkpoint" / "retrain").load_final().selected.snapshot
+    network = DerivedNetwork(NetworkSpec(1, (8, 8), 10), 4, 1, genotype_text.load("FedNAS_V1"))
+    network.load_state_dict(dict(selected.shared))
+    federation = experiment.load_federation(support.settings("dataset.limit=200"))
+    rows = np.concatenate([client.test.rows for client in federation.clients])
+    labels = np.concatenate([client.test.labels for client in federation.clients])
+    with torch.no_grad():
+        logits = network.eval()(torch.tensor(federation.images.pixels.open()[rows]) / 127.5 - 1)
+    assert stored.results["selected_round"] == selected.round
+    assert stored.results["test_accuracy"] == np.mean(logits.argmax(1).numpy() == labels)
+    chances = F.softmax(logits.double(), 1).numpy()
+    areas = [roc_auc_score(labels == label, chances[:, label]) for label in np.unique(labels)]
+    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=1e-6)
+
+
+def test_fedavg_learns_the_digits(run):
+    assert run("baseline=fedavg", "dataset.limit=600", "rounds=10").results["test_accuracy"] > 0.7
+
+
+def test_the_folder_holds_what_scripts_rely_on(reference):
+    run, _ = reference("search and retraining")
+    results = json.loads((run.folder / "results.json").read_text(encoding="utf-8"))
+    assert (results["format"], results["status"], results["rounds"]) == (1, "finished", 2)
+    assert [(row["phase"], row["round"]) for row in run.metrics] == [
+        (phase, round) for phase in ("search", "retrain") for round in (1, 2)
+    ]
+    selected = run.metrics[1 + results["selected_round"]]
+    assert all(results[name] == selected[name] for name in ("val_accuracy", "test_accuracy"))
+    assert results["bytes_up"] == sum(row["bytes_up"] for row in run.metrics)
+    assert results["seconds"] > 0
+    assert results["versions"]["torch"] == torch.__version__
+    ids, classes, counts = run.partition
+    held = {each["id"]: each["train"] + each["val"] + each["test"] for each in results["clients"]}
+    assert dict(zip(ids, counts.sum(1), strict=True)) == held
+    assert dict(zip(classes, counts.sum(0), strict=True)) == dict.fromkeys("0123456789", 6)
+
+
+def test_a_personalized_search_gives_each_client_a_score_and_a_genotype(reference):
+    results = reference("personalized search")[0].results
+    assert results["model"] == "supernet"
+    own = [client["test_accuracy"] for client in results["clients"]]
+    assert results["test_accuracy"] == pytest.approx(np.mean(own))
+    assert all(genotype_text.from_json(client) for client in results["clients"])
+
+
+def test_a_search_that_collapses_or_stands_still_gives_a_warning(run):
+    with warnings_given() as warnings:
+        overrides = "search.candidates=[none,skip_connect]", "alpha_lr=1e-6", "mode=personalized"
+        results = run(*overrides, "rounds=1").results
+    assert results["warnings"] == warnings
+    assert "collapsed" in warnings[0]
+    assert "hardly moved" in warnings[1]
+
+
+def test_a_faulty_client_is_named_and_the_run_goes_on(run, monkeypatch):
+    train = Learner.train_round
+
+    def faulty(learner, visit):
+        result = train(learner, visit)
+        return (
+            result._replace(loss=np.inf) if (visit.feed.client, visit.round) == (2, 1) else result
+        )
+
+    monkeypatch.setattr(Learner, "train_round", faulty)
+    with warnings_given() as warnings:
+        stored = run(*FEDAVG)
+    assert warnings == ["Round 1 left out non-finite updates from: '2'."]
+    assert [row.get("left_out") for row in stored.metrics] == ['["2"]', None]
+    assert (stored.results["status"], stored.results["updates_left_out"]) == ("finished", 1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_that_cannot_go_on_ends_as_diverged_with_its_results(run, method):
+    overrides = *METHODS[method], "lr=1e30", "clip=null", "local_epochs=3", "batch_size=8"
+    stored = run(*overrides)
+    assert (stored.results["status"], stored.results["test_accuracy"]) == ("diverged", None)
+    assert list(stored.results["phases"]) == [stored.metrics[0]["phase"]]
+    assert run(*overrides, "rounds=9").results["status"] == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: 1 / 0, r"ZeroDivisionError: division by zero \(at .*test_experiment\.py, line"),
+        (lambda: torch.empty(2**60), "not enough memory. Lower batch_size"),
+        (lambda: np.empty(2**58), "not enough memory. Lower batch_size"),
+    ],
+)
+def test_a_clients_error_names_the_client_and_the_cause(run, monkeypatch, fault, message):
+    monkeypatch.setattr(SearchLearner, "training_step", lambda *_: fault())
+    with pytest.raises(ClientError, match=rf"Client '\d' failed in round 1.*{message}"):
+        run(*SMALL_SEARCH)

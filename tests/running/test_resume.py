@@ -1,0 +1,250 @@
+"""Broken and extended runs end as unbroken ones do. `test_signals.py` kills real processes."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fednas.errors import FedNASError
+from fednas.running import provenance
+from fednas.running.experiment import run_experiment
+from fednas.spaces.genotype import PUBLISHED
+from fednas.store.checkpoint import Checkpoints
+from tests import support
+from tests.runs import (
+    FEDAVG,
+    SMALL_SEARCH,
+    Crash,
+    contents,
+    outcome,
+    rounds_trained,
+    tasks_performed,
+    warnings_given,
+)
+
+PERSONALIZED = ("mode=personalized", "rounds=3", "clients_per_round=2", "eval_every=2")
+CNN = (*PERSONALIZED, "dataset.limit=60")
+RETRAIN = ("mode=retrain", "genotype=DARTS_V2", "dataset.limit=60")
+METHODS = {
+    "fednas": SMALL_SEARCH,
+    "personalized fednas": (*SMALL_SEARCH, *PERSONALIZED),
+    "sampled search": (*SMALL_SEARCH, "search=sampled", "mode=personalized"),
+    "fedavg": (*FEDAVG, "schedule=cosine_rounds", "dataset.augment.shift=1"),
+    "adapted fedavg": (*CNN, "baseline=fedavg"),
+    "ditto": (*CNN, "baseline=ditto"),
+    "local": (*CNN, "baseline=local"),
+    "perfedavg": (*CNN, "baseline=perfedavg"),
+    "maml": (*CNN, "baseline=maml"),
+    "transfer": (*SMALL_SEARCH, "mode=transfer"),
+    "private": (*SMALL_SEARCH, "privacy=dp", "privacy.noise=0.01"),
+    "local alpha": (*SMALL_SEARCH, *PERSONALIZED, "privacy.local_alpha=true"),
+    "random": ("baseline=random", "dataset.limit=60", "retrain.drop_path=0.3"),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, method):
+    with tasks_performed() as tasks:
+        unbroken = run(*METHODS[method], out="unbroken")
+    sizes = [row["clients"] for row in unbroken.metrics]
+    assert sum(sizes) == len(rounds_trained(tasks))
+
+    # Each attempt has the time to finish one round, and to train one client of the next.
+    for size in sizes[:-1]:
+        with pytest.raises(Crash), tasks_performed(crash_at=size + 1):
+            run(*METHODS[method])
+    with tasks_performed() as tasks:
+        resumed = run(*METHODS[method])
+    assert len(rounds_trained(tasks)) == sizes[-1]
+    assert outcome(resumed) == outcome(unbroken)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return support.run(tmp_path_factory.mktemp("finished"), *SMALL_SEARCH, "eval_every=3")
+
+
+@pytest.fixture
+def again(finished, run, tmp_path):
+    """Runs the finished search once more, in a copy of its folder."""
+    shutil.copytree(finished.folder, tmp_path / "run")
+    return lambda *overrides, **out: run(*SMALL_SEARCH, "eval_every=3", *overrides, **out)
+
+
+def test_a_finished_run_does_no_work_and_writes_nothing(finished, again):
+    with tasks_performed() as tasks, warnings_given() as warnings:
+        reused = again()
+    assert (tasks, warnings) == ([], [])
+    assert contents(reused.folder) == contents(finished.folder)
+
+
+def test_overwrite_starts_a_run_over(run):
+    first = outcome(run(*FEDAVG))
+    with tasks_performed() as tasks:
+        assert outcome(run(*FEDAVG, "overwrite=true")) == first
+    assert rounds_trained(tasks) == [1, 1, 1, 2, 2, 2]
+
+
+def test_lost_results_are_written_again_from_the_checkpoints(finished, again, tmp_path):
+    for name in ("results.json", "metrics.csv", "genotype.json"):
+        (tmp_path / "run" / name).unlink()
+    with tasks_performed() as tasks:
+        assert again().results == finished.results
+    assert not tasks
+    assert outcome(again()) == outcome(finished)
+
+
+@pytest.mark.parametrize(
+    ("more", "rounds"), [("retrain.rounds=4", [3, 4]), ("rounds=3", [3, 1, 2])]
+)
+def test_an_extended_run_equals_one_that_was_long_from_the_start(finished, again, more, rounds):
+    with tasks_performed() as tasks, warnings_given() as warnings:
+        extended = again(more)
+    assert rounds_trained(tasks)[::3] == rounds
+    assert not [line for line in warnings if "number of rounds" in line]
+    assert outcome(extended) == outcome(again(more, out="long"))
+    earlier = contents(extended.folder / "earlier" / "1")
+    assert {"results.json", "metrics.csv", "genotype.json", "config.yaml"} <= earlier.keys()
+    assert earlier.items() <= contents(finished.folder).items()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "more", "schedule"),
+    [
+        ((*FEDAVG, "schedule=cosine_rounds"), "rounds=2", "schedule=cosine_rounds"),
+        ((*SMALL_SEARCH, "search=sampled", "mode=personalized"), "rounds=2", "temperature"),
+        (
+            (*RETRAIN, "retrain.drop_path=0.2", "retrain.ramp_drop_path=true"),
+            "retrain.rounds=2",
+            "ramp_drop_path",
+        ),
+    ],
+)
+def test_extending_a_schedule_gives_a_warning(run, overrides, more, schedule):
+    run(*overrides, "rounds=1", "retrain.rounds=1")
+    with warnings_given() as warnings:
+        assert run(*overrides, "rounds=1", "retrain.rounds=1", more).results["rounds"] == 2
+    assert sum(f"{schedule} depends on the number of rounds" in line for line in warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "more"), [(FEDAVG, "retrain.rounds=9"), (RETRAIN, "rounds=9")]
+)
+def test_raising_a_total_that_is_not_used_does_no_harm(run, overrides, more):
+    before = contents(run(*overrides).folder)
+    assert contents(run(*overrides, more).folder) == before
+
+
+def test_an_extended_ditto_run_forgets_the_scores_of_its_earlier_end(run):
+    assert run(*METHODS["ditto"]).metrics[2]["val_accuracy"] >= 0
+    extended = run(*METHODS["ditto"], "rounds=5")
+    assert outcome(extended) == outcome(run(*METHODS["ditto"], "rounds=5", out="long"))
+
+
+def test_a_run_that_failed_in_its_first_round_takes_mended_settings(run):
+    with pytest.raises(Crash), tasks_performed(crash_at=1):
+        run(*FEDAVG, "batch_size=4096")
+    assert run(*FEDAVG).config["batch_size"] == 16
+
+
+def test_data_counts_by_its_content(run, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        path = tmp_path / "images" / "ab"[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(8, 8), dtype=np.uint8)).save(path)
+    overrides = *FEDAVG, "dataset=folder", "dataset.image_size=8", "model=cnn", "partition=iid"
+    first = run(*overrides, f"dataset.root={tmp_path / 'images'}")
+    before = contents(first.folder)
+    moved = (tmp_path / "images").rename(tmp_path / "moved")
+    assert contents(run(*overrides, f"dataset.root={moved}").folder) == before
+    Image.new("L", (8, 8)).save(moved / "a" / "0.png")
+    with pytest.raises(FedNASError, match="the data changed"):
+        run(*overrides, f"dataset.root={moved}")
+    assert contents(first.folder) == before
+
+
+def test_a_changed_setting_is_refused_and_nothing_is_touched(finished, again, tmp_path):
+    with pytest.raises(FedNASError, match=r"seed was 0, and is now 1\n  lr was 0.05, and is now"):
+        again("lr=0.1", "seed=1")
+    assert contents(tmp_path / "run") == contents(finished.folder)
+
+
+def test_other_threads_or_learner_code_give_warnings_on_a_reused_result(again, monkeypatch):
+    monkeypatch.setattr(provenance, "_source", lambda _: "edited")
+    with warnings_given() as warnings:
+        again("threads=2")
+    assert "threads 1 and now has 2" in warnings[0]
+    assert "learner code" in warnings[1]
+
+
+def test_a_genotype_counts_by_its_content(run, tmp_path):
+    file = tmp_path / "cells.txt"
+    file.write_text(str(PUBLISHED["DARTS_V2"]))
+    first = run(*RETRAIN, "retrain.rounds=1").results
+    assert run(*RETRAIN, "retrain.rounds=1", f"genotype={file}").results == first
+    file.write_text(str(PUBLISHED["FedNAS_V1"]))
+    with pytest.raises(FedNASError, match="the genotype changed"):
+        run(*RETRAIN, "retrain.rounds=1", f"genotype={file}")
+
+
+def test_a_truncated_checkpoint_costs_one_round(finished, again, tmp_path):
+    (tmp_path / "run" / "results.json").unlink()
+    (newest,) = (tmp_path / "run" / "checkpoint" / "retrain-after-2").glob("shared-2-*")
+    newest.write_bytes(newest.read_bytes()[:1000])
+    with tasks_performed() as tasks, warnings_given() as warnings:
+        assert outcome(again()) == outcome(finished)
+    assert rounds_trained(tasks) == [2, 2, 2]
+    assert f"{newest.name} is damaged" in warnings[0]
+
+
+def test_a_crash_after_the_last_round_costs_no_training(run, monkeypatch):
+    def crash(*_):
+        raise Crash
+
+    overrides = *FEDAVG, "eval_every=5"
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save_final", crash)
+        with pytest.raises(Crash):
+            run(*overrides)
+    with tasks_performed() as tasks:
+        resumed = run(*overrides)
+    assert not rounds_trained(tasks)
+    assert outcome(resumed) == outcome(run(*overrides, out="unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("extra", "rounds"),
+    [
+        (["schedule=cosine"], [3]),
+        (["schedule=cosine_rounds"], [1, 2, 3]),
+        (["privacy=dp", "privacy.epsilon=8"], [1, 2, 3]),
+    ],
+)
+def test_without_out_a_longer_run_builds_on_a_shorter_one_if_the_bits_are_the_same(
+    run, tmp_path, monkeypatch, extra, rounds
+):
+    monkeypatch.chdir(tmp_path)
+    overrides = *FEDAVG, *extra
+    short = run_experiment(support.settings(*overrides))
+    before = contents(short.folder)
+    with tasks_performed() as tasks:
+        long = run_experiment(support.settings(*overrides, "rounds=3"))
+    assert rounds_trained(tasks)[::3] == rounds
+    assert contents(short.folder) == before
+    assert outcome(long) == outcome(run(*overrides, "rounds=3"))
+
+
+def test_an_edited_network_of_the_users_own_draws_a_warning(run, tmp_path, monkeypatch):
+    file = tmp_path / "own_network.py"
+    file.write_text("from fednas.models.baselines import cnn\ndef make(spec): return cnn(spec)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    overrides = *FEDAVG, "rounds=1", "model._target_=own_network.make"
+    with warnings_given() as warnings:
+        run(*overrides), run(*overrides)
+        assert not warnings
+        file.write_text(f"{file.read_text()}WIDTH = 2\n")
+        run(*overrides)
+    assert len(warnings) == 1
+    assert "network code" in warnings[0]

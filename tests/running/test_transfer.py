@@ -1,0 +1,107 @@
+"""A different architecture on each client, trained together by weight sharing."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from fednas.errors import FedNASError
+from fednas.federation.loop import train_round
+from fednas.federation.worker import Worker
+from fednas.models.derived import DerivedNetwork
+from fednas.models.size import count_parameters
+from fednas.models.spec import NetworkSpec
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
+from fednas.seeding import CPU
+from fednas.spaces import genotype_text
+from fednas.spaces.genotype import derive
+from tests import support
+
+DIGITS = NetworkSpec(1, (8, 8), 10)
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    return support.run(tmp_path_factory.mktemp("searched"), "mode=personalized")
+
+
+def genotypes(run):
+    return [genotype_text.from_json(client) for client in run.results["clients"]]
+
+
+def test_each_client_trains_and_sends_only_its_own_network(run, searched):
+    shared = run("mode=transfer", f"genotype={searched.folder}")
+    assert genotypes(shared) == genotypes(searched)
+    assert len(set(genotypes(shared))) > 1
+    networks = [DerivedNetwork(DIGITS, 4, 1, genotype) for genotype in genotypes(shared)]
+    sizes = [client["parameters"] for client in shared.results["clients"]]
+    assert sizes == list(map(count_parameters, networks))
+    own_bytes = sum(t.nbytes for network in networks for t in network.state_dict().values())
+    assert shared.results["bytes_up"] == shared.results["bytes_down"] == 2 * own_bytes
+
+    from_scratch = run("mode=transfer", out="from scratch")
+    assert from_scratch.results["state_sha256"] == shared.results["state_sha256"]
+    assert list(from_scratch.results["phases"]) == ["search", "retrain"]
+
+
+def test_training_alone_sends_nothing_and_keeps_a_model_on_each_client(run, searched):
+    alone = run("mode=transfer", f"genotype={searched.folder}", "retrain.share_weights=false")
+    assert alone.results["bytes_up"] == 0
+    for index, genotype in enumerate(genotypes(searched)):
+        (path,) = alone.folder.glob(f"checkpoint/retrain/client-{index}-round-2-*")
+        assert set(load_file(path)) == set(DerivedNetwork(DIGITS, 4, 1, genotype).state_dict())
+
+
+def test_with_equal_genotypes_it_is_fedavg_bit_for_bit(run):
+    common = ("genotype=DARTS_V2", "clients_per_round=2")
+    transfer = run("mode=transfer", *common).results
+    fedavg = run("mode=personalized", "baseline=fedavg", "model=derived", *common, out="b").results
+    assert transfer["state_sha256"] == fedavg["state_sha256"]
+    assert transfer["test_accuracy"] == fedavg["test_accuracy"]
+
+
+def test_each_tensor_is_averaged_over_the_clients_that_hold_it():
+    settings = support.settings("mode=transfer", "clients_per_round=2")
+    rng, worker, updates = np.random.default_rng(0), Worker(CPU), []
+    plan = Plan(settings, load_federation(settings))
+    phase = plan.retraining([derive(rng.random((2, 14, 8))) for _ in range(3)]).phase
+    for blueprint in phase.blueprints:  # all start from the store's values
+        initial = blueprint.build().initial_shared()
+        assert phase.initial_state().latest.shared.select(initial.layout).flat.equal(initial.flat)
+
+    def execute(tasks):
+        updates.extend(map(worker.perform, tasks))
+        return iter(updates)
+
+    before = phase.initial_state().latest
+    after, _ = train_round(before, phase, execute, shelf=None)
+    holders_seen = set()
+    for name, value in after.shared.items():
+        holders = [update for update in updates if name in update.shared]
+        holders_seen.add(len(holders))
+        if not holders:
+            assert value.equal(before.shared[name])
+        elif value.is_floating_point():
+            values, images = [u.shared[name] for u in holders], [u.images for u in holders]
+            np.testing.assert_allclose(value, np.average(values, 0, images), rtol=1e-6, atol=1e-9)
+    assert holders_seen == {0, 1, 2}
+
+
+def test_a_genotype_retrains_on_other_data(run, searched):
+    other = ("dataset.limit=90", "dataset.image_size=12", f"genotype={searched.folder}")
+    assert genotypes(run("mode=transfer", *other)) == genotypes(searched)
+    retrained = run("mode=retrain", *other, out="global").results
+    assert retrained["genotype"] == searched.results["genotype"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=1", "saw some of this run's test images"),
+        ("partition.clients=4", "no genotype for client '3'"),
+        ("baseline=fedavg", "Remove baseline=fedavg"),
+    ],
+)
+def test_another_runs_clients_are_refused(run, searched, override, message):
+    with pytest.raises(FedNASError, match=message):
+        run("mode=transfer", f"genotype={searched.folder}", override)

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from fednas.cli import main
+from fednas.cli.report import after_sweep
+from fednas.tracking.wandb_link import Link
+from tests.report.made_up import make_run
+from tests.tracking.stand_in import ENTITY
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr("fednas.report.page.charts_of", lambda _: ())
+
+
+def make_sweep(folder, **changes):
+    for baseline in ("fednas", "ditto"):
+        for lr, val in ((0.01, 0.6), (0.1, 0.8)):
+            name = f"{baseline}-{val * 10:.0f}"
+            make_run(folder / name, baseline, lr=lr, val=val, test=val - 0.05, **changes)
+            Link(name, "cells", None, [5, 20]).write(folder / name)
+    return folder
+
+
+def test_the_request_holds_the_table_and_the_runs_behind_it(tmp_path, service, logged_in, capsys):
+    assert main(["report", str(make_sweep(tmp_path / "sweep")), "--wandb"]) == 0
+    (request,) = service.variables_of("upsertView")
+    assert (request["entityName"], request["projectName"]) == (ENTITY, "cells")
+    blocks = json.loads(request["spec"])["blocks"]
+    table, notes = (each["content"] for each in blocks if each["type"] == "markdown-block")
+    assert table == (tmp_path / "sweep/tables/comparison.md").read_text(encoding="utf-8")
+    assert "edge of the grid" in notes
+
+    chosen, every = (each["metadata"] for each in blocks if each["type"] == "panel-grid")
+    assert picked(chosen) == {"FedNAS (adapted supernet)": ["fednas-8"], "Ditto": ["ditto-8"]}
+    assert picked(every)["Ditto"] == ["ditto-6", "ditto-8"]
+    curve = chosen["panelBankSectionConfig"]["panels"][1]["config"]
+    assert (curve["xAxis"], curve["metrics"]) == ("tested/round", ["tested/test_accuracy"])
+    address = f"{service.url}/{ENTITY}/cells/reports/FedNAS-comparison-on-digits--Vmlldzox"
+    assert address in capsys.readouterr().out
+
+
+def picked(grid):
+    def ids(node):
+        if "filters" in node:
+            return [each for child in node["filters"] for each in ids(child)]
+        assert (node["key"], node["op"]) == ({"section": "run", "name": "name"}, "IN")
+        return node["value"]
+
+    return {each["name"]: ids(each["filters"]) for each in grid["runSets"]}
+
+
+@pytest.mark.parametrize(
+    ("publish", "changes", "published"),
+    [
+        (True, {}, 1),
+        (False, {}, 0),
+        (True, {"dataset__name": "folder"}, 0),
+        (True, {"logger__mode": "offline"}, 0),
+    ],
+)
+def test_a_sweep_publishes_only_what_may_leave(
+    tmp_path, service, logged_in, publish, changes, published
+):
+    after_sweep(make_sweep(tmp_path / "sweep", **changes), publish)
+    assert len(service.variables_of("upsertView")) == published
+    assert bool(service.operations) == bool(published)
+
+
+def test_without_a_login_only_the_local_report_is_made(tmp_path, service, capsys):
+    sweep = make_sweep(tmp_path / "sweep")
+    assert main(["report", str(sweep), "--wandb"]) == 1
+    assert "wandb login" in capsys.readouterr().err
+    assert (sweep / "report.html").exists()
+    after_sweep(sweep, publish=True)
+    assert (capsys.readouterr().err, service.operations) == ("", [])
+
+
+def test_a_refusal_fails_the_command_and_not_the_sweep(tmp_path, service, logged_in, capsys):
+    service.refusing = "upsertView"
+    sweep = make_sweep(tmp_path / "sweep")
+    assert main(["report", str(sweep), "--wandb"]) == 1
+    assert "Error: W&B did not take the report" in capsys.readouterr().err
+    after_sweep(sweep, publish=True)
+    assert "Warning: The W&B Report is not published" in capsys.readouterr().err
