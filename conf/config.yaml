@@ -5,10 +5,12 @@ defaults:
   - partition: lda
   - search: dense
   - privacy: none
+  - server: fedavg
   - executor: auto
   - logger: wandb
   - mode: global
   - dataset: digits
+  - baseline_model: null # another network for the baselines, which leaves a search its supernet
   - baseline: fednas
   - optional recipe: ${dataset}/${mode} # the paper's settings, where it has some
   - experiment: null
@@ -19,7 +21,12 @@ seed: 0
 rounds: 5
 local_epochs: 1
 clients_per_round: null # all
+client_dropout: 0.0 # the chance that a sampled client does not answer
+unseen_clients: 0.0 # the share of clients that never train, and are scored apart
+patience: null # end a phase after this many scores without a gain
+max_seconds: null # end a phase after the round that passes this time
 batch_size: 32
+optimizer: sgd # or adamw
 lr: 0.05
 alpha_lr: 0.01 # with few steps, the paper's 3e-4 leaves α at its random start
 schedule: constant # or cosine (over local epochs), or cosine_rounds
@@ -27,6 +34,9 @@ min_lr: 0.001
 momentum: 0.9
 weight_decay: 3.0e-4
 clip: 5.0
+proximal: 0.0 # FedProx's μ
+keep_local: [] # norms (FedBN), head (FedPer), alpha, or patterns of tensors' names
+callbacks: null # Lightning's, each with its _target_ and arguments
 class_weights: false
 adapt_epochs: 1
 refresh_norms: true # measure BN's statistics again for each client's own model

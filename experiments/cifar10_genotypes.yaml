@@ -1,14 +1,11 @@
 # A searched genotype against random ones and the small CNN: 4,000 CIFAR-10 images at 16 px.
 defaults:
   - override /dataset: cifar10
+  - override /baseline_model: cnn
 
 dataset: { limit: 4000, image_size: 16, augment: { shift: 2, cutout: 0 } }
 partition: { clients: 4 }
-model:
-  name: "${by:${baseline.name},{fednas: supernet, random: derived, else: cnn}}"
-  _target_: "fednas.models.${by:${model.name},{supernet: architecture.SearchNetwork, derived: derived.DerivedNetwork, else: baselines.cnn}}"
-  channels: 8
-  cells: 3
+model: { channels: 8, cells: 3 }
 batch_size: 32
 schedule: cosine_rounds
 local_epochs: 1

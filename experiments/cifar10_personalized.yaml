@@ -2,6 +2,7 @@
 defaults:
   - override /mode: personalized
   - override /dataset: cifar10
+  - override /baseline_model: cnn # ResNet-18 would cost more than the supernet
 
 dataset: { limit: 3000, image_size: 16, augment: { shift: 2, cutout: 0 } }
 partition: { clients: 10 }
@@ -13,11 +14,7 @@ lr: "${by:${partition.name},{
   else: ${by:${baseline.name},{fednas: 0.1, ditto: 0.03, local: 0.03, perfedavg: 0.003, else: 0.01}}}}"
 alpha_lr: 0.01
 search: { halves: false } # so that every method trains w on the same images, in as many steps
-model: # ResNet-18 would cost more than the supernet, so the baselines train the small CNN
-  name: "${by:${baseline.name},{fednas: supernet, random: derived, else: cnn}}"
-  _target_: "fednas.models.${by:${model.name},{supernet: architecture.SearchNetwork, derived: derived.DerivedNetwork, else: baselines.cnn}}"
-  channels: 8
-  cells: 3
+model: { channels: 8, cells: 3 }
 
 hydra:
   mode: MULTIRUN

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,12 +34,14 @@ def run(
     val: own_tensors.ByClient | own_tensors.Labelled | None = None,
     test: own_tensors.ByClient | own_tensors.Labelled | None = None,
     classes: Sequence[str] | None = None,
+    config_dir: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> StoredRun:
     """Start, resume or extend an experiment, and give its `results`, `metrics` and `folder`.
 
     `run("partition.clients=8", mode="personalized")` takes the command line's settings, as text
-    or as keywords. `clients` maps each client's id to its own (images, labels).
+    or as keywords. `clients` maps each client's id to its own (images, labels), and
+    `config_dir` is the command line's --config-dir.
     """
     if not all(isinstance(each, str) and not each.startswith("-") for each in overrides):
         raise FedNASError(
@@ -55,7 +58,9 @@ def run(
     elif any(each is not None for each in (val, test, classes)):
         raise FedNASError("val=, test= and classes= describe your own tensors. Add clients=.")
     with _hydra_of_our_own():
-        composed = config.composed(given)
+        composed = config.composed(
+            given, None if config_dir is None else Path(config_dir).expanduser()
+        )
     try:
         with torch.inference_mode(False), torch.enable_grad():
             return run_experiment(Settings.checked(composed))
@@ -69,6 +74,8 @@ def run(
 def _override(key: str, value: Any) -> str:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if key.startswith("callbacks."):  # whose keys are the user's own
+        key = f"++{key}"
     # config.composed quotes paths and genotypes itself.
     return f"{key}={value if key in config.TEXT_KEYS and value is not None else _written(value)}"
 

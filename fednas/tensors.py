@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -59,6 +59,10 @@ class Layout:
         shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
         return torch.from_numpy(shifts + np.arange(len(shifts)))
 
+    def part(self, names: Container[str]) -> "Layout":
+        entries = zip(self.names, self.shapes, self.dtypes, strict=True)
+        return Layout(*zip(*(entry for entry in entries if entry[0] in names), strict=True))
+
     def views(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split_with_sizes(self.sizes)
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
@@ -89,6 +93,12 @@ class Tensors(Mapping[str, Tensor]):
         if layout == self.layout:
             return self
         return Tensors(layout, self.flat[self.layout.positions(layout.names)])
+
+    def updated(self, some: "Tensors") -> "Tensors":
+        """These tensors, with new values for some of them."""
+        flat = self.flat.clone()
+        flat[self.layout.positions(some.layout.names)] = some.flat.to(flat.dtype)
+        return Tensors(self.layout, flat)
 
     def with_values(self, flat: Tensor) -> "Tensors":
         """The same names with new values, rounded where a tensor is an integer."""

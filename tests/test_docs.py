@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from fednas.cli import SUBCOMMANDS
-from fednas.config import CONF, EXPERIMENTS
+from fednas.config import ADDED, CONF, EXPERIMENTS, GLOBAL
 from fednas.store.identity import flattened
 from tests.support import REPOSITORY
 
@@ -15,14 +15,16 @@ PAGES = {
     path: path.read_text(encoding="utf-8")
     for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 }
+CHOICES = [*CONF.glob("*/*.yaml"), *ADDED.glob("*/*.yaml")]
 MANUAL = "\n".join(PAGES.values())
 
 
 def config_keys():
     keys = set()
-    for path in [CONF / "config.yaml", *CONF.glob("*/*.yaml")]:
+    for path in [CONF / "config.yaml", *CHOICES]:
         content = yaml.safe_load(path.read_text(encoding="utf-8"))
-        keys |= set(flattened(content, "" if path.parent == CONF else f"{path.parent.name}."))
+        is_global = path.parent == CONF or GLOBAL in path.read_text(encoding="utf-8")
+        keys |= set(flattened(content, "" if is_global else f"{path.parent.name}."))
     internal = re.compile(r"hydra\.|.*\b(defaults|name|_target_)$")
     return {key for key in keys if not internal.match(key)}
 
@@ -52,7 +54,10 @@ def test_every_key_and_preset_is_documented():
 
 
 def test_commands_use_only_keys_and_choices_that_exist():
-    choices = {group.name: {p.stem for p in group.glob("*.yaml")} for group in CONF.iterdir()}
+    choices = {
+        a.parent.name: {b.stem for b in CHOICES if b.parent.name == a.parent.name} for a in CHOICES
+    }
+    choices["baseline_model"] = choices["model"]
     choices["experiment"] = {preset.stem for preset in EXPERIMENTS.glob("*.yaml")}
     keys = config_keys()
     commands = re.findall(

@@ -14,8 +14,10 @@ from fednas.data.images import Pixels, Shard
 from fednas.data.splits import Client
 from fednas.federation.tasks import Blueprint, Train
 from fednas.learners.ditto import Ditto, Local
+from fednas.learners.fedrep import FedRep
 from fednas.learners.local_alpha import LocalAlphaSearch
 from fednas.learners.meta import Maml, PerFedAvg
+from fednas.learners.scaffold import Scaffold
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
@@ -60,7 +62,7 @@ class Case:
         usual = {"rounds": 2, "local_epochs": 1, "batch_size": IMAGES, "lr": 0.1, "clip": None}
         settings = Training(**usual | self.options)
         blueprint = Blueprint(partial(self.network, self.spec), self.learner, settings, seed)
-        client, shared = Client(0, "check", shard, shard, shard), blueprint.build().initial_shared()
+        client, shared = Client(0, "check", shard, shard, shard), blueprint.build().first_message()
         return Train(blueprint, Pixels(path, ""), AUGMENTATION, client, 1, shared, None)
 
 
@@ -85,6 +87,8 @@ CASES = (
     Case("fedavg, densenet201", baselines.densenet201),
     Case("ditto, derived", derived, Ditto),
     Case("local, derived", derived, Local),
+    Case("scaffold, derived", derived, Scaffold, options={"momentum": 0}),
+    Case("fedrep, derived", derived, FedRep, options={"proximal": 1, "local_epochs": 2}),
     Case("perfedavg, derived", derived, PerFedAvg),
     Case("perfedavg Hessian-free, derived", derived, partial(PerFedAvg, hessian_free=True)),
     Case("maml, derived", derived, Maml, brief=True),

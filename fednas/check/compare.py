@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from fednas.check.cases import Case
 from fednas.federation.tasks import Train, Update
 from fednas.federation.worker import Worker
+from fednas.learners.ditto import Local
+from fednas.learners.sharing import KEPT
 from fednas.models.architecture import is_architecture
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
@@ -77,7 +79,7 @@ def _in_float64(task: Train) -> Observed:
     blueprint = replace(task.blueprint, network=network)
     with forced(Termwise):
         worker = Worker(CPU)
-        start = worker.learner_for(replace(task, blueprint=blueprint)).initial_shared()
+        start = worker.learner_for(replace(task, blueprint=blueprint)).first_message()
         return _observe(worker, replace(task, blueprint=blueprint, shared=start))
 
 
@@ -92,10 +94,11 @@ def _observe(worker: Worker, task: Train) -> Observed:
     logits, before = learner.logits(visit.feed), Tensors.of(network.state_dict())
     update = worker.perform(task)
     assert isinstance(update, Update)
-    after = {**update.shared, **(update.personal or {})}
+    kept = {name.removeprefix(KEPT): each for name, each in (update.personal or {}).items()}
+    after = {**update.shared, **kept} if isinstance(learner, Local) else {**kept, **update.shared}
     weights = dict(network.named_parameters())
     gradients = {name: each.grad.cpu() for name, each in weights.items() if each.grad is not None}
-    changes = {name: after[name].double() - before[name] for name in after}
+    changes = {name: after[name].double() - before[name] for name in before}
     groups = (
         {"logits": logits, "loss": torch.tensor(update.loss)},
         {name: each for name, each in gradients.items() if not is_architecture(name)},

@@ -61,5 +61,7 @@ def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             f"weighted mean {results['test_weighted_accuracy']:.2%}, deviation "
             f"{results['test_deviation']:.2%}, worst tenth {results['test_worst_tenth']:.2%}",
         )
+    if "unseen_test_accuracy" in results:
+        yield "Unseen clients", f"{results['unseen_test_accuracy']:.2%}"
     if "adaptation_gain" in results:
         yield "Adaptation", f"{100 * results['adaptation_gain']:+.2f} points over the global model"

@@ -22,7 +22,7 @@ SWEEP_SIGNS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 
 
 def main(arguments: Sequence[str]) -> int:
-    config.register()
+    config.register(config.searched_folders(arguments))
     sweep: Sweep | None = None
     masters: list[DictConfig] = []
     waiting = ExitStack()

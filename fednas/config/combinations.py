@@ -5,8 +5,10 @@ from itertools import chain
 
 from fednas.config.settings import Settings, locate
 from fednas.errors import FedNASError
+from fednas.federation.server_rules import ServerRule
 from fednas.learners.meta import MetaLearner
 from fednas.learners.search import SearchLearner
+from fednas.models.architecture import SearchNetwork
 from fednas.models.space import IDENTITY, ZERO
 
 
@@ -17,6 +19,8 @@ def refuse_nonsense(settings: Settings) -> None:
         _transfer_problems,
         _limit_problems,
         _privacy_problems,
+        _sharing_problems,
+        _ending_problems,
     )
     for problem in chain.from_iterable(check(settings) for check in checks):
         raise FedNASError(problem)
@@ -45,6 +49,11 @@ def _method_problems(settings: Settings) -> Iterator[str]:
             yield "mode=retrain needs a genotype, such as genotype=FedNAS_V1 or genotype=RUN_DIR."
         if searches and model not in ("supernet", "derived"):
             yield f"mode=retrain trains the genotype's network. Remove model={model}."
+        own_supernet = (
+            settings.model.model_extra or locate(settings.model.target) is not SearchNetwork
+        )
+        if model == "supernet" and own_supernet:
+            yield "mode=retrain builds no supernet. Remove its settings, or use model=derived."
         return
 
     if searches and model != "supernet":
@@ -107,7 +116,50 @@ def _privacy_problems(settings: Settings) -> Iterator[str]:
     privacy, learner = settings.privacy, settings.baseline.learner_class
     if privacy.private and not learner.has_global_model:
         yield f"baseline={settings.baseline.name} sends nothing to protect. Use privacy=none."
+    if privacy.private and not learner.allows_privacy:
+        yield (
+            f"privacy=dp does not cover all that baseline={settings.baseline.name} sends. "
+            "Use another baseline, or privacy=none."
+        )
+    if privacy.private and settings.patience:
+        yield "patience decides by clients' scores, which ε does not cover. Remove it."
     if privacy.local_alpha and (learner is not SearchLearner or settings.genotype):
         yield "privacy.local_alpha belongs to the search of baseline=fednas. Remove it."
     if privacy.local_alpha and not settings.mode.personalized:
         yield "privacy.local_alpha leaves the server no α to derive from. Add mode=personalized."
+
+
+def _sharing_problems(settings: Settings) -> Iterator[str]:
+    name, learner = settings.baseline.name, settings.baseline.learner_class
+    for objection in learner.objections(settings.training()):
+        yield f"baseline={name}: {objection}."
+    if settings.keep_local and not settings.mode.personalized:
+        yield "keep_local leaves the server no whole model to test. Add mode=personalized."
+    if "alpha" in settings.keep_local and settings.privacy.local_alpha:
+        yield "keep_local=[alpha] and privacy.local_alpha do the same. Remove one."
+    needing_a_server = {
+        "server": type(settings.server) is not ServerRule,
+        "keep_local": settings.keep_local,
+        "proximal": settings.proximal,
+    }
+    for key in filter(needing_a_server.get, needing_a_server):
+        if not learner.has_global_model:
+            yield f"baseline={name} has no global model, so {key} would do nothing. Remove it."
+    if settings.unseen_clients and not (
+        learner.serves_new_clients and settings.retrain.share_weights
+    ):
+        alone = "retrain.share_weights=false" if learner.serves_new_clients else f"baseline={name}"
+        yield f"With {alone}, a client that never trains has no model. Remove unseen_clients."
+
+
+def _ending_problems(settings: Settings) -> Iterator[str]:
+    """A run that the clock ends must equal a run of that many rounds."""
+    planned_for_all_rounds = {
+        "schedule=cosine_rounds": settings.schedule == "cosine_rounds",
+        "search=sampled's temperature": settings.search.name == "sampled",
+        "retrain.ramp_drop_path": settings.retrain.ramp_drop_path and settings.retrain.drop_path,
+        "privacy.epsilon": settings.privacy.epsilon,
+    }
+    for what in filter(planned_for_all_rounds.get, planned_for_all_rounds):
+        if settings.max_seconds:
+            yield f"{what} is planned over all rounds, which max_seconds cuts short. Remove one."

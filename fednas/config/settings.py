@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
@@ -23,8 +23,10 @@ from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
 from fednas.federation.privacy import Privacy
+from fednas.federation.server_rules import FEDAVG, ServerRule
+from fednas.learners.callbacks import Callbacks
 from fednas.learners.supervised import Learner
-from fednas.learners.training import Precision, Schedule, Training
+from fednas.learners.training import Optimizer, Precision, Schedule, Training
 from fednas.models.space import OPERATIONS, ZERO
 from fednas.options import (
     BelowOne,
@@ -40,6 +42,7 @@ from fednas.tracking.logger import Logger
 Channels = Annotated[Count, Field(ge=2, le=1024)]
 Cells = Annotated[Count, Field(le=200)]
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
+SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")
 PLAIN_REASONS = {
     **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "should be a whole number"),
     **dict.fromkeys(("float_parsing", "float_type"), "should be a number"),
@@ -71,6 +74,17 @@ def _by_target(base: type[Component]) -> BeforeValidator:
     return BeforeValidator(build)
 
 
+def _arguments(code: Any, given: Any, filled_in: Sequence[str]) -> dict[str, Any]:
+    """For a function or a class, checked against its annotations."""
+    hints = get_type_hints(code.__init__ if inspect.isclass(code) else code, include_extras=True)
+    fields: dict[str, Any] = {
+        name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
+        for name, each in inspect.signature(code).parameters.items()
+        if name not in filled_in and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    return dict(create_model("Arguments", __base__=Options, **fields).model_validate(given))
+
+
 class Mode(Options):
     name: Literal["global", "personalized", "retrain", "transfer"]
 
@@ -90,16 +104,8 @@ class Baseline(Component):
         return locate(self.target, Learner)
 
     def learner(self) -> Callable[..., Learner]:
-        constructor = self.learner_class.__init__
-        hints = get_type_hints(constructor, include_extras=True)
-        fields: dict[str, Any] = {
-            name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
-            for name, each in list(inspect.signature(constructor).parameters.items())[1:]
-            if name not in FILLED_IN_BY_THE_RUN
-            and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        }
-        arguments = create_model("Arguments", __base__=Options, **fields)
-        return partial(self.learner_class, **dict(arguments.model_validate(self.model_extra)))
+        arguments = _arguments(self.learner_class, self.model_extra, FILLED_IN_BY_THE_RUN)
+        return partial(self.learner_class, **arguments)
 
     @model_validator(mode="after")
     def _arguments_fit(self) -> Self:
@@ -108,12 +114,25 @@ class Baseline(Component):
 
 
 class Model(Component):
+    """Its further keys are the arguments of the network, checked against their annotations."""
+
+    model_config = ConfigDict(extra="allow")
+
     channels: Channels
     cells: Cells
 
+    def network(self) -> Callable[..., Any]:
+        """Takes a NetworkSpec, and what the run knows of the cells."""
+        code = locate(self.target)
+        if not self.model_extra:
+            return partial(code)
+        spec = list(inspect.signature(code).parameters)[:1]
+        checked = _arguments(code, self.model_extra, (*spec, *SHAPED_BY_THE_RUN))
+        return partial(code, **{name: checked[name] for name in self.model_extra})
+
     @model_validator(mode="after")
-    def _target_exists(self) -> Self:
-        locate(self.target)
+    def _arguments_fit(self) -> Self:
+        self.network()
         return self
 
 
@@ -154,7 +173,7 @@ class Retrain(Options):
 
 
 class Settings(Options):
-    """A key added here needs a default that keeps the old behaviour: stored runs lack it."""
+    """A key added here needs a default that changes nothing, and a line in `identity.NEUTRAL`."""
 
     dataset: Annotated[SerializeAsAny[Reader], _by_target(Reader)]
     partition: Annotated[SerializeAsAny[Partition], _by_target(Partition)]
@@ -164,6 +183,7 @@ class Settings(Options):
     search: Search
     retrain: Retrain
     privacy: Privacy
+    server: Annotated[SerializeAsAny[ServerRule], _by_target(ServerRule)] = FEDAVG
     executor: Annotated[SerializeAsAny[Executor], _by_target(Executor)]
     logger: Annotated[SerializeAsAny[Logger], _by_target(Logger)]
 
@@ -171,7 +191,12 @@ class Settings(Options):
     rounds: Count
     local_epochs: Count
     clients_per_round: Count | None
+    client_dropout: BelowOne = 0.0
+    unseen_clients: BelowOne = 0.0
+    patience: Count | None = None
+    max_seconds: Positive | None = None
     batch_size: Count
+    optimizer: Optimizer = "sgd"
     lr: Positive
     alpha_lr: NonNegative
     schedule: Schedule
@@ -179,6 +204,9 @@ class Settings(Options):
     momentum: BelowOne
     weight_decay: NonNegative
     clip: Positive | None
+    proximal: NonNegative = 0.0
+    keep_local: tuple[str, ...] = ()
+    callbacks: Callbacks = None
     class_weights: bool
     adapt_epochs: CountOrZero
     refresh_norms: bool = False
@@ -194,6 +222,11 @@ class Settings(Options):
     overwrite: bool
     dry_run: bool
     report: bool
+
+    @field_validator("keep_local")
+    @classmethod
+    def _in_one_order(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(set(entries)))
 
     @classmethod
     def checked(cls, config: Any) -> Self:

@@ -16,6 +16,7 @@ from fednas.federation.state import Shelf, Snapshot
 from fednas.federation.tasks import Execute, Predictions
 
 TEST_IMAGES_PER_TASK = 1024
+TRAFFIC = ("scoring_bytes_up", "scoring_bytes_down")
 
 Scored = Sequence[tuple[Client, Predictions]]
 
@@ -24,20 +25,41 @@ def evaluate(snapshot: Snapshot, phase: Phase, execute: Execute, shelf: Shelf) -
     clients = scoring_clients(phase)
     tasks = (phase.score_task(client, snapshot, shelf) for client in clients)
     scored = sorted(zip(clients, execute(tasks), strict=True), key=lambda pair: pair[0].index)
+    # The dataset's own test images are the server's, and nothing is sent for them.
+    real = [pair for pair in scored if len(pair[0].train)]
+    down = sum(phase.layout(client).nbytes for client, _ in real)
+    traffic = dict(zip(TRAFFIC, (sum(answer.nbytes for _, answer in real), down), strict=True))
+    unseen = [pair for pair in real if pair[0].index in phase.unseen]
+    seen = [pair for pair in scored if not len(pair[0].train) or pair[0].index not in phase.unseen]
     if not phase.tested:
-        return _named("val", accuracies(*_pooled(scored, "val")))
-    scores = _over_clients(scored) if phase.personalized else _over_images(scored)
-    return scores | class_report(*_pooled(scored, "test"))
+        return _named("val", accuracies(*_pooled(seen, "val"))) | traffic
+    scores = _over_clients(seen) if phase.personalized else _over_images(seen)
+    scores |= class_report(*_pooled(seen, "test")) | traffic
+    if unseen and phase.personalized:
+        apart = _over_clients(unseen)
+        own = {True: iter(apart.pop("clients")), False: iter(scores["clients"])}
+        scores["clients"] = [next(own[client.index in phase.unseen]) for client, _ in real]
+        scores |= {f"unseen_{name}": value for name, value in apart.items()}
+    elif unseen:
+        scores |= _named("unseen_test", accuracies(*_pooled(unseen, "test")))
+    return scores
 
 
 def scoring_clients(phase: Phase) -> list[Client]:
     """The clients, and the dataset's own test set in pieces that workers can share."""
     clients, test, nothing = phase.federation.clients, phase.federation.test, Shard.empty()
     if not phase.tested:
-        return largest_first(replace(client, test=nothing) for client in clients)
+        return largest_first(replace(client, test=nothing) for client in phase.members)
     starts = range(0, len(test), TEST_IMAGES_PER_TASK)
     pieces = (test[start : start + TEST_IMAGES_PER_TASK] for start in starts)
     testers = [Client(0, "test set", nothing, nothing, piece) for piece in pieces]
+    if not phase.personalized:  # the global model has met none of an unseen client's images
+        clients = tuple(
+            replace(each, val=nothing, test=each.train + each.val + each.test)
+            if each.index in phase.unseen
+            else each
+            for each in clients
+        )
     return testers + largest_first(clients)
 
 

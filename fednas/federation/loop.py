@@ -1,12 +1,15 @@
 """A run is a fold over rounds. Nothing here knows which method is running."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 
-from fednas.federation.evaluate import evaluate
+from fednas.federation.aggregation import aggregated
+from fednas.federation.evaluate import TRAFFIC, evaluate
 from fednas.federation.phase import Phase, largest_first
-from fednas.federation.state import Row, Selection, Shelf, Snapshot, State
+from fednas.federation.state import SECONDS, Row, Selection, Shelf, Snapshot, State
 from fednas.federation.tasks import Execute, Update
 
 PATIENCE = 3  # rounds in a row without one finite update, before a sampled run gives up
@@ -15,19 +18,21 @@ HEADLINE_SCORES = (
     "val_balanced_accuracy",
     "test_accuracy",
     "test_balanced_accuracy",
+    "unseen_test_accuracy",
 )
 
 
 def federate(state: State, phase: Phase, execute: Execute, shelf: Shelf) -> Iterator[State]:
     """Yield the state after each further round."""
-    while state.round < phase.rounds and not state.diverged:
+    while not phase.ended_by(state):
         started = time.perf_counter()
         latest, row = train_round(state.latest, phase, execute, shelf)
         history = (*state.history, row)
         state = replace(state, latest=latest, history=history, diverged=_stuck(history, phase))
         if state.round % phase.eval_every == 0 and not state.diverged:
             state = _scored(state, phase, execute, shelf)
-        state = replace(state, seconds=state.seconds + time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        state = replace(_noted(state, {SECONDS: seconds}), seconds=state.seconds + seconds)
         yield state
 
 
@@ -44,49 +49,64 @@ def train_round(
     before: Snapshot, phase: Phase, execute: Execute, shelf: Shelf
 ) -> tuple[Snapshot, Row]:
     round = before.round + 1
-    clients = largest_first(phase.server.sample(phase.federation.clients, round))
+    sampled = largest_first(phase.server.sample(phase.members, round))
+    clients = phase.answering(sampled, round)
     personal = dict(before.personal)
     losses: list[tuple[int, float]] = []
+    logged: dict[str, list[tuple[float, int]]] = defaultdict(list)
     left_out: list[str] = []
+    received: list[int] = []
 
     def finite_updates() -> Iterator[Update]:
         tasks = (phase.train_task(client, before, shelf) for client in clients)
         for client, update in zip(clients, execute(tasks), strict=True):
+            received.append(update.shared.layout.nbytes)
             if not update.is_finite():
                 left_out.append(client.id)
                 continue
             if update.personal is not None:
                 personal[client.index] = shelf.put(client.index, round, update.personal)
             losses.append((update.images, update.loss))
+            for name, value in update.logged.items():
+                logged[name].append((value, update.images))
             yield update
 
-    average = phase.server.aggregate(before.shared, finite_updates(), round)
-    shared = phase.learner.server_step(before.shared, average)
+    shared, server = aggregated(before, finite_updates(), phase)
     images = sum(count for count, _ in losses)
-    traffic = sum(phase.layout(client).nbytes for client in clients)
-    row = {
+    row: Row = {
         "round": round,
         "clients": len(clients),
+        **({"dropped": len(sampled) - len(clients)} if phase.dropout else {}),
         "left_out": left_out,
         "train_loss": sum(count * loss for count, loss in losses) / images if images else None,
-        "bytes_up": traffic,
-        "bytes_down": traffic,
+        "bytes_up": sum(received),
+        "bytes_down": sum(phase.layout(client).nbytes for client in sampled),
     }
-    return Snapshot(round, shared, personal), row | phase.learner.describe_shared(shared)
+    if (model := phase.as_model(shared)) is not None:
+        row |= phase.learner.describe_shared(model)
+    taken = {*row, *HEADLINE_SCORES, *TRAFFIC, SECONDS, "phase", "dropped"}
+    for name, pairs in logged.items():
+        row[f"logged/{name}" if name in taken else name] = fmean(*zip(*pairs, strict=True))
+    return Snapshot(round, shared, personal, server), row
 
 
 def _scored(state: State, phase: Phase, execute: Execute, shelf: Shelf) -> State:
     scores = evaluate(state.latest, phase, execute, shelf)
-    row = state.history[-1] | {name: scores[name] for name in HEADLINE_SCORES if name in scores}
+    columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
+    columns |= {name: scores.pop(name) for name in TRAFFIC if name in scores}
     best, criterion = state.selected, f"val_{phase.select}"
     if best is None or phase.select == "last" or scores[criterion] > best.scores[criterion]:
         best = Selection(state.latest, scores)
-    return replace(state, selected=best, history=(*state.history[:-1], row))
+    return replace(_noted(state, columns), selected=best)
+
+
+def _noted(state: State, columns: Row) -> State:
+    return replace(state, history=(*state.history[:-1], state.history[-1] | columns))
 
 
 def _stuck(history: tuple[Row, ...], phase: Phase) -> bool:
     """Whether every client has failed, or every sampled client for several rounds."""
-    if len(history[-1]["left_out"]) == len(phase.federation.clients):
+    if len(history[-1]["left_out"]) == len(phase.members):
         return True
     attempts = [row for row in history if row["clients"]]
     recent = attempts[-PATIENCE:]

@@ -1,21 +1,39 @@
 """One stretch of federated training, such as the search: who trains what, and how it is scored."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from fednas.data.augment import Augmentation
 from fednas.data.splits import Client, Federation
+from fednas.federation.ending import EarlyEnd
 from fednas.federation.server import Server
+from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.state import Shelf, Snapshot, State
 from fednas.federation.tasks import Blueprint, Score, Train
 from fednas.learners.supervised import Learner
+from fednas.models.architecture import is_architecture
+from fednas.seeding import stream
 from fednas.tensors import Layout, Tensors
 
 Criterion = Literal["accuracy", "balanced_accuracy", "last"]
+
+
+class Roles(NamedTuple):
+    """The shared tensors that are not plainly averaged, by name."""
+
+    weights: tuple[str, ...]  # w, which the server's rule moves
+    frozen: tuple[str, ...]
+    increments: tuple[str, ...]  # see `Learner.is_increment`
+
+
+class _Start(NamedTuple):
+    shared: Tensors  # the union of the clients' initial tensors
+    layouts: dict[str, Layout]  # each blueprint's part of it
+    trainable: dict[str, bool]  # for each parameter
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,10 @@ class Phase:
     eval_every: int = 10
     select: Criterion = "accuracy"
     tested: bool = True  # False when a later phase makes the model that is tested
+    rule: ServerRule = FEDAVG
+    unseen: frozenset[int] = frozenset()  # clients that never train
+    dropout: float = 0.0
+    early_end: EarlyEnd = field(default_factory=EarlyEnd)
 
     @property
     def rounds(self) -> int:
@@ -39,8 +61,40 @@ class Phase:
         """The server's own instance, on the CPU."""
         return self.blueprints[0].build()
 
+    @cached_property
+    def members(self) -> list[Client]:
+        return [client for client in self.federation.clients if client.index not in self.unseen]
+
+    @cached_property
+    def roles(self) -> Roles:
+        names, trainable = self._start.shared.layout.names, self._start.trainable
+        return Roles(
+            tuple(name for name in names if trainable.get(name) and not is_architecture(name)),
+            tuple(name for name in names if not trainable.get(name, True)),
+            tuple(filter(self.learner.is_increment, names)),
+        )
+
+    def answering(self, sampled: Sequence[Client], round: int) -> list[Client]:
+        draws = stream(self.server.seed, "dropout", round).random(len(self.federation.clients))
+        return [client for client in sampled if draws[client.index] >= self.dropout]
+
+    def ended_by(self, state: State) -> str | None:
+        """Why no round follows this state, if none does."""
+        if state.diverged:
+            return "divergence"
+        if state.round >= self.rounds:
+            return "rounds"
+        return self.early_end.reason(state, self.eval_every)
+
+    def as_model(self, shared: Tensors) -> Tensors | None:
+        """The global tensors, with the start's for those that stay local. None if α does."""
+        sharing = self.learner.sharing
+        if sharing is None or shared.layout != sharing.travelling:
+            return shared
+        return None if any(map(is_architecture, sharing.local)) else sharing.initial.updated(shared)
+
     def initial_state(self) -> State:
-        return State(Snapshot(0, self._start[0]))
+        return State(Snapshot(0, self._start.shared))
 
     def train_task(self, client: Client, snapshot: Snapshot, shelf: Shelf) -> Train:
         return Train(round=snapshot.round + 1, **self._inputs(client, snapshot, shelf))
@@ -51,7 +105,7 @@ class Phase:
 
     def layout(self, client: Client) -> Layout:
         """The shared tensors that this client receives and sends."""
-        return self._start[1][self.blueprints[client.index].key]
+        return self._start.layouts[self.blueprints[client.index].key]
 
     def _inputs(self, client: Client, snapshot: Snapshot, shelf: Shelf) -> dict[str, Any]:
         reference = snapshot.personal.get(client.index)
@@ -65,15 +119,17 @@ class Phase:
         }
 
     @cached_property
-    def _start(self) -> tuple[Tensors, dict[str, Layout]]:
-        """The union of the clients' initial tensors, and each blueprint's part of it."""
+    def _start(self) -> _Start:
         union: dict[str, Tensor] = {}
-        layouts = {}
+        layouts: dict[str, Layout] = {}
+        trainable: dict[str, bool] = {}
         for key, blueprint in {each.key: each for each in self.blueprints}.items():
-            initial = blueprint.build().initial_shared()
+            learner = blueprint.build()
+            initial = learner.first_message()
             layouts[key] = initial.layout
+            trainable |= {n: each.requires_grad for n, each in learner.network.named_parameters()}
             union.update({name: initial[name].clone() for name in initial if name not in union})
-        return Tensors.of(union), layouts
+        return _Start(Tensors.of(union), layouts, trainable)
 
 
 def largest_first(clients: Iterable[Client]) -> list[Client]:

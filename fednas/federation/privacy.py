@@ -50,6 +50,8 @@ class Privacy(Options):
 class PrivateServer(Server):
     """`clients_per_round` is the expected number, qK, and the fixed denominator."""
 
+    hides_senders = True
+
     noise: float  # z
     clip: float  # S
     alpha_share: float  # S_α / S

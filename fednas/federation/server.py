@@ -1,7 +1,8 @@
-"""The server's two decisions: who takes part in a round, and what their updates add up to."""
+"""The server's two decisions: who takes part in a round, and what their updates average to."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -16,6 +17,8 @@ PIECE = 2**15  # values widened to float64 at a time, so that the copy stays in 
 @dataclass(frozen=True)
 class Server:
     """FedAvg (McMahan et al., 2017)."""
+
+    hides_senders: ClassVar[bool] = False  # whether the result must not tell who sent anything
 
     seed: int
     clients_per_round: int

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from fednas.tensors import Tensors
 
 Row = dict[str, Any]  # one round's line of metrics.csv
+SECONDS = "round_seconds"  # in a row too, but not in that file, which is equal for equal runs
 
 
 class Shelf(Protocol):
@@ -24,6 +25,7 @@ class Snapshot:
     round: int
     shared: Tensors
     personal: Mapping[int, str] = field(default_factory=dict)  # client → reference on the shelf
+    server: Tensors | None = None  # the state of the server's rule
 
 
 @dataclass(frozen=True)

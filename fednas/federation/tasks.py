@@ -31,7 +31,9 @@ class Blueprint:
     def build(self, device: torch.device = CPU) -> Learner:
         """Every build starts from the same initial weights."""
         with seeded_torch(stream(self.seed, "initial weights")):
-            return self.learner(self.network().to(device), self.settings).to(device)
+            learner = self.learner(self.network().to(device), self.settings).to(device)
+            learner.settle_sharing()
+        return learner
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Update:
     shared: Tensors
     personal: Tensors | None
     loss: float
+    logged: dict[str, float] = field(default_factory=dict)  # the learner's `self.log`
 
     def is_finite(self) -> bool:
         parts = (self.shared, self.personal)
@@ -80,6 +83,10 @@ class Predictions:
     test: np.ndarray
     unadapted_test: np.ndarray | None = None
     description: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.val, self.test, self.unadapted_test) if x is not None)
 
 
 # Gives each task's answer in the order of the tasks, and takes tasks only as it needs them.

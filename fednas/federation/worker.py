@@ -61,11 +61,20 @@ class Worker:
             task.blueprint.seed,
             task.client.index,
         )
-        return Visit(task.round, task.shared, task.personal, feed, self._trainer)
+        tensors = task.shared, task.personal
+        if sharing := self.learner_for(task).sharing:
+            tensors = sharing.joined(*tensors)
+        return Visit(task.round, *tensors, feed, self._trainer)
 
     def _train(self, task: Task) -> Update:
-        outcome = self.learner_for(task).train_round(self.visit(task))
-        return Update(task.client.index, len(task.client.train), *outcome)
+        learner, client = self.learner_for(task), task.client
+        learner.take_logged()  # whatever an adaptation has left
+        shared, personal, loss = learner.train_round(self.visit(task))
+        if learner.sharing:
+            shared, personal = learner.sharing.split(shared, personal)
+        return Update(
+            client.index, len(client.train), shared, personal, loss, learner.take_logged()
+        )
 
     def _score(self, task: Score) -> Predictions:
         learner, visit, client = self.learner_for(task), self.visit(task), task.client

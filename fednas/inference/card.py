@@ -70,6 +70,7 @@ class Network(Options):
     genotype: dict[str, Any] | None = None
     candidates: tuple[str, ...] | None = None
     relaxation: str | None = None
+    arguments: dict[str, Any] | None = None  # from the model's YAML file
 
 
 class Card(Options):
@@ -81,12 +82,23 @@ class Card(Options):
     test_accuracy: float | None = None  # as the run reported it
 
     @classmethod
-    def of(cls, make: Callable[[], nn.Module], classes: tuple[str, ...], dataset: Reader) -> Self:
-        """The card of a blueprint's network."""
+    def of(
+        cls,
+        make: Callable[[], nn.Module],
+        classes: tuple[str, ...],
+        dataset: Reader,
+        written: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The card of a blueprint's network. `written` holds the further keys of `model`."""
         assert isinstance(make, partial)
         given = inspect.signature(make.func).bind(*make.args, **make.keywords).arguments
         spec: NetworkSpec = make.args[0]
-        fields = {name: given[name] for name in Network.model_fields if name in given}
+        arguments = {key: value for key, value in (written or {}).items() if key in make.keywords}
+        given |= {key: make.keywords[key] for key in make.keywords.keys() - arguments}
+        fields = {
+            name: given[name] for name in Network.model_fields.keys() - arguments if name in given
+        }
+        fields["arguments"] = arguments or None
         if "genotype" in given:
             fields["genotype"] = genotype_text.to_json(given["genotype"])
         if "relaxation" in given:
@@ -119,7 +131,8 @@ class Card(Options):
         """The network, with weights still to be loaded."""
         network, images = self.network, self.preprocessing
         spec = NetworkSpec(images.channels, images.size, len(self.classes), network.norm)
-        arguments = network.model_dump(exclude={"name", "norm"}, exclude_none=True)
+        arguments = network.model_dump(exclude={"name", "norm", "arguments"}, exclude_none=True)
+        arguments |= network.arguments or {}
         if network.genotype is not None:
             arguments["genotype"] = genotype_text.from_json(network.genotype)
         if network.relaxation is not None:

@@ -20,6 +20,7 @@ from fednas.federation.threads import thread_count
 from fednas.federation.worker import Worker
 from fednas.inference.card import Card, Untrusted
 from fednas.inference.classifier import Classifier
+from fednas.learners.sharing import is_code
 from fednas.moved import current_name
 from fednas.planning.clients import load_federation
 from fednas.planning.plan import Plan, Stage
@@ -55,7 +56,12 @@ def client_model(
             "only on the same kind of CPU, with the same versions of FedNAS and PyTorch.",
             *(client.id, f"{accuracy:.2%}", f"{reported:.2%}"),
         )
-    card = Card.of(task.blueprint.network, plan.federation.images.classes, settings.dataset)
+    card = Card.of(
+        task.blueprint.network,
+        plan.federation.images.classes,
+        settings.dataset,
+        settings.model.model_extra,
+    )
     facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
     weights = worker.learner_for(task).network.state_dict()
     return Classifier(card.model_copy(update=facts), weights, trust)
@@ -88,8 +94,11 @@ def _choice(name: str) -> dict[str, Any]:
 def _targets(config: Any) -> Iterator[object]:
     """What checking these settings would import."""
     for key, value in flattened(config or {}).items():
-        if key.endswith("_target_"):
+        # A callback may be written as a bare name too.
+        if key.endswith("_target_") or (key.startswith("callbacks") and value is not None):
             yield value
+        elif key == "keep_local" and isinstance(value, list):
+            yield from filter(is_code, map(str, value))
 
 
 def _plan(settings: Settings, run: StoredRun) -> Plan:

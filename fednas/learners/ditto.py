@@ -14,6 +14,7 @@ class Local(Learner):
 
     has_global_model = False
     only_personalized = True
+    serves_new_clients = False
 
     def __init__(self, network: nn.Module, settings: Training) -> None:
         super().__init__(network, settings)
@@ -43,6 +44,9 @@ class Ditto(Local):
 
     def initial_shared(self) -> Tensors:
         return self.initial
+
+    def trains_global_model(self) -> bool:
+        return not self.anchor
 
     def train_round(self, visit: Visit) -> Outcome:
         self.receive(visit)

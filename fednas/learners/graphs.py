@@ -32,7 +32,7 @@ class Replayed:
     def __init__(self, network: nn.Module) -> None:
         self.network: Any = network
         self.names, self.weights = zip(*network.named_parameters(), strict=True)
-        self._setting: Hashable = None
+        self._setting: object = None
         self._has_room = True
         self._claim: weakref.ref[_Claim] | None = None
         self._forget()
@@ -57,11 +57,13 @@ class Replayed:
         claim = self._claim and self._claim()
         if not (trains and self._has_room) or is_forced() or (claim and claim.open):
             return None
-        if (setting := self.network.pass_key()) != self._setting:
+        # A recording also knows the weights by their addresses, which a move changes.
+        kind = self.network.pass_key()
+        if (setting := (kind, [each.data_ptr() for each in self.weights])) != self._setting:
             self._setting = setting
             self._forget()
         wanted = tuple([weight.requires_grad for weight in self.weights])
-        if setting is None or not any(wanted):
+        if kind is None or not any(wanted):
             return None
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         key = images.shape, images.dtype, wanted, autocast, tf32_settings()

@@ -40,7 +40,7 @@ class MetaLearner(Learner):
     ) -> None:
         super().__init__(network, settings)
         self.inner_lr, self.inner_steps = inner_lr, inner_steps
-        self.names = [name for name, _ in network.named_parameters()]
+        self.names = [name for name, each in network.named_parameters() if each.requires_grad]
 
     @abstractmethod
     def episodes(self, feed: Feed) -> Iterator[tuple[Batch, ...]]:

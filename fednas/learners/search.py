@@ -39,15 +39,18 @@ class SearchLearner(Learner):
     def __init__(self, network: SearchNetwork, settings: Training, search: SearchRules) -> None:
         super().__init__(network, settings)
         self.rules = search
-        self.architecture_parameters = list(network.architecture.parameters())
+
+    @cached_property
+    def architecture_parameters(self) -> list[nn.Parameter]:
+        return [each for each in self.network.architecture.parameters() if each.requires_grad]
 
     @cached_property
     def weights(self) -> list[nn.Parameter]:
-        return list(self.network.supernet.parameters())
+        return [weight for weight in self.network.supernet.parameters() if weight.requires_grad]
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         self.adam = torch.optim.Adam(
-            self.architecture_parameters,
+            self.network.architecture.parameters(),
             self.rules.alpha_lr,
             ADAM_BETAS,
             weight_decay=self.rules.alpha_weight_decay,
@@ -60,11 +63,21 @@ class SearchLearner(Learner):
 
     @collector_paused()
     def training_step(self, batches: tuple[Batch, Batch]) -> None:
-        w_batch, alpha_batch = batches
+        w_batch, alpha_batch = self._paired(*batches) if self.under_users_trainer else batches
         self.network.architecture.begin_step(self.settings.progress(self.round))
-        if self.rules.alpha_lr > 0 and self.round > self.rules.warmup_rounds:
+        moves = self.rules.alpha_lr > 0 and self.architecture_parameters
+        if moves and self.round > self.rules.warmup_rounds:
             self.step_alpha(w_batch, alpha_batch)
         self.descend(self.objective(w_batch))
+
+    def _paired(self, first: Any, second: Any) -> tuple[Batch, Batch]:
+        """A user's Trainer gives the batches of two loaders, or one batch to be halved."""
+        if not isinstance(first, Tensor):
+            return Batch(*first), Batch(*second)
+        if not self.rules.halves or len(first) < 4:  # BN needs two images in each half
+            return Batch(first, second), Batch(first, second)
+        w_batch, alpha_batch = map(Batch, first.chunk(2), second.chunk(2))
+        return w_batch, alpha_batch
 
     def step_alpha(self, w_batch: Batch, alpha_batch: Batch) -> None:
         self.adam.zero_grad()
@@ -74,7 +87,7 @@ class SearchLearner(Learner):
             if self.rules.train_weight > 0:
                 self._add_alpha_gradient(self.rules.train_weight * self.objective(w_batch))
         self._steer_within_budget()
-        self.adam.step()
+        self.step_optimizer(self.adam)
 
     def _steer_within_budget(self) -> None:
         """Penalise expected cost for as long as α's favourite genotype is over budget.
@@ -88,7 +101,7 @@ class SearchLearner(Learner):
             self._add_alpha_gradient(self.rules.cost_weight * expected / budget.most)
 
     def _add_alpha_gradient(self, loss: Tensor) -> None:
-        loss.backward(inputs=self.architecture_parameters)
+        self.backpropagate(loss, self.architecture_parameters)
 
     @torch.no_grad()
     def _strengths(self) -> np.ndarray:

@@ -9,13 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fednas.data.batches import Batch, Feed
+from fednas.learners import callbacks
 from fednas.learners.graphs import Replayed
+from fednas.learners.module import ClassifierModule
 from fednas.learners.norms import measure_norms
+from fednas.learners.sharing import Sharing, matched
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
 from fednas.on_device import sent, without_tf32
@@ -23,6 +25,7 @@ from fednas.seeding import seeded_torch
 from fednas.tensors import Port, Tensors
 
 AUXILIARY_WEIGHT = 0.4
+ADAMW_BETA2 = 0.999
 
 
 @contextmanager
@@ -54,7 +57,7 @@ class Outcome(NamedTuple):
     loss: float
 
 
-class Learner(LightningModule):
+class Learner(ClassifierModule):
     """Local SGD from the global model. A client's own model is that model, fine-tuned.
 
     One instance serves many clients, so a method must keep nothing between visits except
@@ -63,16 +66,25 @@ class Learner(LightningModule):
 
     has_global_model: ClassVar[bool] = True
     only_personalized: ClassVar[bool] = False
+    serves_new_clients: ClassVar[bool] = True  # whether one that never trained gets a model
+    allows_privacy: ClassVar[bool] = True
+    always_local: ClassVar[tuple[str, ...]] = ()  # as in `keep_local`
 
     def __init__(self, network: nn.Module, settings: Training) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-        self.network, self.settings = network, settings
+        super().__init__(network)
+        self.settings = settings
+        self.sharing: Sharing | None = None
+        self._proximal_pairs: list[tuple[nn.Parameter, Tensor]] = []
         self.round, self.adapting = 1, False
         self._losses: list[Tensor] = []
         self._class_counts: np.ndarray = np.ones(1)
 
     # What a method decides.
+
+    @classmethod
+    def objections(cls, settings: Training) -> Iterator[str]:
+        """A reason and a fix for each setting that the method cannot work with."""
+        return iter(())
 
     def initial_shared(self) -> Tensors:
         """What the server starts with. Called on a new learner."""
@@ -98,7 +110,7 @@ class Learner(LightningModule):
 
     @collector_paused()
     def training_step(self, batch: Any) -> None:
-        self.descend(self.objective(batch))
+        self.descend(self.objective(Batch(*batch) if self.under_users_trainer else batch))
 
     def objective(self, batch: Batch) -> Tensor:
         with self.precision():
@@ -107,6 +119,10 @@ class Learner(LightningModule):
     def server_step(self, previous: Tensors, average: Tensors) -> Tensors:
         """The next global tensors, given the average of the clients'."""
         return average
+
+    def is_increment(self, name: str) -> bool:
+        """Whether clients send changes to this tensor. It gains their sum, over all K clients."""
+        return False
 
     def describe_shared(self, shared: Tensors) -> dict[str, float]:
         """Further columns for the round's row in metrics.csv."""
@@ -124,8 +140,24 @@ class Learner(LightningModule):
 
     @cached_property
     def weights(self) -> list[nn.Parameter]:
-        """What SGD trains."""
-        return list(self.network.parameters())
+        """What the optimizer trains."""
+        return [weight for weight in self.network.parameters() if weight.requires_grad]
+
+    def settle_sharing(self) -> None:
+        """Called on a new learner, whose tensors are still the initial ones."""
+        if entries := (*self.settings.keep_local, *self.always_local):
+            local = (name for entry in entries for name in matched(self.network, entry))
+            self.sharing = Sharing(self.initial_shared(), local)
+
+    def first_message(self) -> Tensors:
+        """The part of `initial_shared` that travels."""
+        if self.sharing is None:
+            return self.initial_shared()
+        return self.sharing.initial.select(self.sharing.travelling)
+
+    def trains_global_model(self) -> bool:
+        """Whether the fit that is starting does, so that `proximal` applies to it."""
+        return not self.adapting
 
     @cached_property
     def training_network(self) -> Callable[[Tensor], Any]:
@@ -154,10 +186,19 @@ class Learner(LightningModule):
         if anneal := getattr(self.network, "anneal", None):
             anneal(self.settings.progress(visit.round))
         feed = visit.feed.keyed("adapt" if adapting else "train", visit.round)
+        self._proximal_pairs = self._shared_weights_and_starts()
         if self.epochs:
             with seeded_torch(feed.rng("torch"), feed.device):
-                visit.trainer.fit(self, partial(self._epoch, feed), self.epochs)
+                its_callbacks = callbacks.built(self.settings.callbacks)
+                visit.trainer.fit(self, partial(self._epoch, feed), self.epochs, its_callbacks)
         return torch.stack(self._losses).mean().item() if self._losses else 0.0
+
+    def _shared_weights_and_starts(self) -> list[tuple[nn.Parameter, Tensor]]:
+        if not (self.settings.proximal and self.trains_global_model()):
+            return []
+        kept = self.sharing.local if self.sharing else frozenset()
+        local = {weight for name, weight in self.network.named_parameters() if name in kept}
+        return [(weight, weight.detach().clone()) for weight in self.weights if weight not in local]
 
     def refresh_norms(self, visit: Visit) -> None:
         """After a client's few steps, BN's running statistics still describe earlier weights."""
@@ -172,7 +213,15 @@ class Learner(LightningModule):
         return self.batches(feed.keyed(epoch))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        """`self.sgd` is the weights' optimizer, of either kind."""
         settings = self.settings
+        self.sgd: torch.optim.Optimizer
+        if settings.optimizer == "adamw":
+            betas, decay = (settings.momentum, ADAMW_BETA2), settings.weight_decay
+            self.sgd = torch.optim.AdamW(
+                self.weights, settings.lr, betas, weight_decay=decay, fused=True
+            )
+            return [self.sgd]
         self.sgd = torch.optim.SGD(
             self.weights,
             settings.lr,
@@ -205,18 +254,21 @@ class Learner(LightningModule):
     def descend(self, loss: Tensor) -> None:
         """One SGD step on the weights."""
         self.sgd.zero_grad()
-        loss.backward(inputs=self.weights)
+        self.backpropagate(loss, self.weights)
         self.step(loss)
 
     def step(self, loss: Tensor) -> None:
         """Clip the gradients that the weights hold, and apply them."""
+        for weight, start in self._proximal_pairs:
+            if weight.grad is not None:
+                weight.grad.add_(weight.detach() - start, alpha=self.settings.proximal)
         if self.settings.clip is not None:
             nn.utils.clip_grad_norm_(self.weights, self.settings.clip)
-        self.sgd.step()
-        self._losses.append(loss.detach())
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        return batch  # the feed made it there
+        self.step_optimizer(self.sgd)
+        if self.under_users_trainer:
+            self.log("train_loss", loss, prog_bar=True)
+        else:
+            self._losses.append(loss.detach())
 
     @torch.no_grad()
     @without_tf32()

@@ -2,12 +2,12 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -23,6 +23,11 @@ class _InPlace(SingleDeviceStrategy):
 
     def teardown(self) -> None:
         pass
+
+
+def serves_clients(trainer: Trainer) -> bool:
+    """Whether it is a run's, and not the user's own."""
+    return isinstance(trainer.strategy, _InPlace)
 
 
 class _WarmCuda(CUDAAccelerator):
@@ -55,18 +60,33 @@ class ClientTrainer:
                 # Under SLURM, Lightning would otherwise take a client for one rank of the job.
                 plugins=[LightningEnvironment()],
                 max_epochs=1,
-                barebones=True,
+                # Not `barebones`, which would also turn off `self.log`.
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                num_sanity_val_steps=0,
+                limit_val_batches=0,
             )
         # With no checkpoint to free, this would only empty the GPU's cache for each client.
         self._trainer._checkpoint_connector.resume_end = lambda: None  # type: ignore[method-assign]
 
     def fit(
-        self, module: LightningModule, epoch: Callable[[int], Iterator[Any]], epochs: int
+        self,
+        module: LightningModule,
+        epoch: Callable[[int], Iterator[Any]],
+        epochs: int,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         """Train for `epochs` passes, where `epoch(n)` yields the batches of pass n."""
         loop = self._trainer.fit_loop
         loop.epoch_progress.reset()  # a finished Trainer would do nothing
         loop.max_epochs = epochs
+        # Nothing of the last client's fit may show in this one's.
+        loop.epoch_loop.batch_progress.reset()
+        loop.epoch_loop.manual_optimization.optim_step_progress.reset()
+        trainer: Any = self._trainer
+        trainer.should_stop, trainer.callbacks = False, list(callbacks)
         module.train()  # `fit` does not undo `eval`
         with _quiet():
             self._trainer.fit(module, _Epochs(self._trainer, epoch))

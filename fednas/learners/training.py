@@ -1,11 +1,12 @@
 """The settings of one phase of training, and the learning rate that follows from them."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from fednas.options import BelowOne, Count, CountOrZero, NonNegative, Options, Positive
 
 Schedule = Literal["cosine", "constant", "cosine_rounds"]
+Optimizer = Literal["sgd", "adamw"]
 Precision = Literal["float32", "bfloat16"]
 
 
@@ -24,6 +25,10 @@ class Training(Options):
     class_weights: bool = False
     precision: Precision = "float32"
     compile: bool = False
+    optimizer: Optimizer = "sgd"
+    proximal: NonNegative = 0.0
+    keep_local: tuple[str, ...] = ()
+    callbacks: dict[str, dict[str, Any]] | None = None
 
     def progress(self, round: int) -> float:
         """0 in the first round and 1 in the last."""

@@ -135,4 +135,4 @@ class SearchNetwork(nn.Module):
     @cached_property
     def _weights(self) -> list[nn.Parameter]:
         """Walking thousands of modules for each step would cost as much as a small pass."""
-        return list(self.supernet.parameters())
+        return [weight for weight in self.supernet.parameters() if weight.requires_grad]

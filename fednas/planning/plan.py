@@ -1,5 +1,6 @@
 """From settings to phases. This is the one place that knows what each mode consists of."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,24 +10,28 @@ from fednas.config.settings import Settings, locate
 from fednas.data.splits import Federation
 from fednas.errors import FedNASError
 from fednas.federation.accounting import noise_for
+from fednas.federation.ending import EarlyEnd
 from fednas.federation.phase import Phase
 from fednas.federation.privacy import PrivateServer
 from fednas.federation.server import Server
 from fednas.federation.state import State
 from fednas.federation.tasks import Blueprint
-from fednas.learners.ditto import Local
 from fednas.learners.local_alpha import LocalAlphaSearch
 from fednas.learners.search import SearchLearner, SearchRules
+from fednas.learners.sharing import matched
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
-from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
 from fednas.models.spec import NetworkSpec, Norm
+from fednas.planning.clients import unseen_clients
 from fednas.planning.given_genotypes import given_genotypes, limits_of
+from fednas.planning.retrainer import first_step_fault, own_retrainer, plain_retrainer
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
 
 DERIVED_OPTIONS = {"channels", "cells", "drop_path", "ramp_drop_path", "auxiliary"}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,13 @@ class Plan:
         # BN's running statistics are an average of clients' images, which privacy must not send.
         norm: Norm = "group" if settings.privacy.private else "batch"
         self.spec = NetworkSpec(channels, (height, width), len(federation.images.classes), norm)
-        clients = len(federation.clients)
+        self.unseen = unseen_clients(settings, federation)
+        clients = len(federation.clients) - len(self.unseen)
         self.clients_per_round = settings.clients_per_round or clients
         if self.clients_per_round > clients:
             raise FedNASError(
-                f"clients_per_round={self.clients_per_round}, but there are {clients} clients. "
+                f"clients_per_round={self.clients_per_round}, but there are {clients} clients"
+                f"{' that train' * bool(self.unseen)}. "
                 f"Use clients_per_round={clients} or fewer."
             )
         self.sampling_rate = self.clients_per_round / clients
@@ -85,8 +92,11 @@ class Plan:
 
     def first_stage(self) -> Stage:
         if self.searches:
-            return self._search()
-        return self.retraining(self.given) if self.retrains else self._fixed_network()
+            stage = self._search()
+        else:
+            stage = self.retraining(self.given) if self.retrains else self._fixed_network()
+        _refuse_unmatched(self.settings.keep_local, stage.phase)
+        return stage
 
     def next_stage(self, stage: Stage, state: State) -> Stage | None:
         """What follows a stage that has ended in that state."""
@@ -94,36 +104,48 @@ class Plan:
             return None
         if state.selected and stage.phase.personalized:
             clients = state.selected.scores["clients"]
-            return self.retraining([genotype_text.from_json(client) for client in clients])
-        genotype = searched_genotype(stage.phase, state)
-        return self.retraining([genotype]) if genotype else None
-
-    def retraining(self, genotypes: Sequence[Genotype]) -> Stage:
-        """Trains one genotype on all clients, or one on each."""
-        settings = self.settings
-        learner = settings.baseline.learner()
-        if issubclass(settings.baseline.learner_class, SearchLearner):
-            learner = Learner if settings.retrain.share_weights else Local
-        options = settings.retrain.model_dump(include=DERIVED_OPTIONS)
-        training = settings.training(retraining=True)
-        blueprints = {
-            genotype: Blueprint(
-                partial(DerivedNetwork, self.spec, genotype=genotype, **options),
-                learner,
-                training,
-                settings.seed,
+            return self.retraining(
+                [genotype_text.from_json(client) for client in clients], state.round
             )
-            for genotype in genotypes
-        }
-        # A longer search leads to another retraining, which leaves the earlier one in place.
-        name = f"retrain-after-{settings.rounds}" if self.searches else "retrain"
-        phase = self._phase("retrain", name, [blueprints[each] for each in genotypes])
-        return Stage(phase, name, self._by_client(genotypes))
+        genotype = searched_genotype(stage.phase, state)
+        return self.retraining([genotype], state.round) if genotype else None
 
-    def _search(self) -> Stage:
-        settings, search, model = self.settings, self.settings.search, self.settings.model
-        rules = SearchRules(
-            settings.alpha_lr,
+    def retraining(self, genotypes: Sequence[Genotype], after: int | None = None) -> Stage:
+        """Trains one genotype on all clients, or one on each, after that many rounds of search."""
+        settings = self.settings
+        options = settings.retrain.model_dump(include=DERIVED_OPTIONS, exclude_defaults=True)
+        make = settings.model.network() if settings.model.name == "derived" else DerivedNetwork
+        options |= getattr(make, "keywords", {})
+        training = settings.training(retraining=True)
+        # A longer search leads to another retraining, which leaves the earlier one in place.
+        name = f"retrain-after-{after or settings.rounds}" if self.searches else "retrain"
+
+        def stage(learner: Callable[..., Learner]) -> Stage:
+            networks = {
+                each: partial(make, self.spec, genotype=each, **options) for each in genotypes
+            }
+            blueprints = {
+                genotype: Blueprint(network, learner, training, settings.seed)
+                for genotype, network in networks.items()
+            }
+            phase = self._phase("retrain", name, [blueprints[each] for each in genotypes])
+            return Stage(phase, name, self._by_client(genotypes))
+
+        if not issubclass(settings.baseline.learner_class, SearchLearner):
+            return stage(settings.baseline.learner())
+        if own := own_retrainer(settings, self._search_rules()):
+            if not (fault := first_step_fault((its := stage(own)).phase)):
+                return its
+            log.warning(
+                "%s cannot train a derived network (%s), so retraining goes without its changes.",
+                *(settings.baseline.target, fault),
+            )
+        return stage(plain_retrainer(settings))
+
+    def _search_rules(self) -> SearchRules:
+        search = self.settings.search
+        return SearchRules(
+            self.settings.alpha_lr,
             search.alpha_weight_decay,
             search.train_weight,
             search.warmup_rounds,
@@ -131,21 +153,28 @@ class Plan:
             search.cost_weight,
             search.halves,
         )
-        relaxation = locate(search.target)
+
+    def _search(self) -> Stage:
+        settings, search, model = self.settings, self.settings.search, self.settings.model
         network = partial(
-            SearchNetwork, self.spec, model.channels, model.cells, search.candidates, relaxation
+            model.network(),
+            self.spec,
+            channels=model.channels,
+            cells=model.cells,
+            candidates=search.candidates,
+            relaxation=locate(search.target),
         )
         searcher: Callable[..., Learner] = settings.baseline.learner()
         if settings.privacy.local_alpha:
             searcher = LocalAlphaSearch
-        learner = partial(searcher, search=rules)
+        learner = partial(searcher, search=self._search_rules())
         blueprint = Blueprint(network, learner, settings.training(), settings.seed)
         tested = settings.mode.personalized
         return Stage(self._phase("search", "search", [blueprint], tested), "search")
 
     def _fixed_network(self) -> Stage:
         settings, model = self.settings, self.settings.model
-        network = partial(locate(model.target), self.spec)
+        network = partial(model.network(), self.spec)
         if self.given:
             network = partial(network, model.channels, model.cells, self.given[0])
         learner = settings.baseline.learner()
@@ -159,6 +188,7 @@ class Plan:
         settings = self.settings
         # Under privacy, choosing a round by clients' scores would bypass the noise.
         selects = tested and not settings.privacy.private
+        watched = "val_accuracy" if settings.select == "last" else f"val_{settings.select}"
         return Phase(
             name,
             self.federation,
@@ -169,6 +199,10 @@ class Plan:
             eval_every=settings.eval_every,
             select=settings.select if selects else "last",
             tested=tested,
+            rule=settings.server,
+            unseen=self.unseen,
+            dropout=settings.client_dropout,
+            early_end=EarlyEnd(settings.patience, watched, settings.max_seconds),
         )
 
     def _server(self, stage: str) -> Server:
@@ -186,4 +220,15 @@ def searched_genotype(phase: Phase, state: State) -> Genotype | None:
     """The genotype of the global α: the last round's, or the selected one's if that is tested."""
     assert isinstance(phase.learner, SearchLearner)
     snapshot = state.selected.snapshot if state.selected else state.latest
-    return phase.learner.global_genotype(snapshot.shared)
+    model = phase.as_model(snapshot.shared)
+    return None if model is None else phase.learner.global_genotype(model)
+
+
+def _refuse_unmatched(keep_local: Sequence[str], phase: Phase) -> None:
+    for entry in keep_local:
+        if not matched(network := phase.learner.network, entry):
+            names = list(network.state_dict())
+            raise FedNASError(
+                f"keep_local: {entry!r} matches no tensor of this network. Use norms, head, alpha, "
+                f"or a pattern for names such as {names[0]} and {names[-1]}."
+            )

@@ -8,6 +8,7 @@ from typing import Any
 
 from fednas.report.method import Method
 from fednas.report.trial import CONTENT, Trial
+from fednas.store.identity import NEUTRAL
 
 BASELINES = {  # in the order of their rows
     "fednas": "FedNAS",
@@ -15,6 +16,8 @@ BASELINES = {  # in the order of their rows
     "ditto": "Ditto",
     "perfedavg": "Per-FedAvg",
     "maml": "MAML",
+    "scaffold": "SCAFFOLD",
+    "fedrep": "FedRep",
     "local": "Local",
     "random": "Random genotype",
 }
@@ -53,6 +56,9 @@ def _details(trial: Trial) -> Iterator[str]:
         yield "α kept on clients"
     if settings["genotype"] and settings["mode.name"] == "transfer":
         yield f"from {_genotype_name(trial)}"
+    for key in ("server.name", "keep_local", "proximal", "optimizer"):
+        if key in settings:  # which holds no key at its neutral value
+            yield _assignment(key, settings)
     if settings.get("baseline.hessian_free"):
         yield "Hessian-free"
 
@@ -128,7 +134,7 @@ def differing(facts: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def value_text(facts: Mapping[str, Any], key: str) -> str:
-    value = facts.get(key, UNSET)
+    value = facts.get(key, NEUTRAL.get(key, UNSET))
     if isinstance(value, list):
         return f"[{','.join(map(str, value))}]"
     return value if isinstance(value, str) else json.dumps(value)

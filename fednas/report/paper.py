@@ -4,6 +4,7 @@ from typing import Any
 
 from fednas.models.space import OPERATIONS
 from fednas.report.trial import Trial
+from fednas.store.identity import NEUTRAL
 
 ACCURACY = {
     "cifar10": {"fednas": 0.9064, "fedavg": 0.861, "ditto": 0.88, "perfedavg": 0.894},
@@ -44,6 +45,7 @@ DEPARTURES = (
     "search.max_identities",
     "search.warmup_rounds",
     "privacy.local_alpha",
+    *NEUTRAL,
 )
 
 

@@ -10,6 +10,7 @@ from fednas.report.method import Method
 from fednas.report.paper import paper_accuracy
 from fednas.report.table_formats import Table
 from fednas.report.trial import Trial
+from fednas.store.identity import NEUTRAL
 
 NOTHING = "–"
 OPTIMISTIC, PAPER = "Best round (optimistic)", "Paper's figure"
@@ -116,7 +117,10 @@ def further_tables(comparison: Comparison) -> Iterator[Table]:
 def _settings(comparison: Comparison) -> Iterator[Table]:
     facts = [method.first.method_settings for method in comparison.methods]
     rows = [
-        [key, *(naming.value_text(each, key) if key in each else NOTHING for each in facts)]
+        [
+            key,
+            *(naming.value_text(each, key) if key in NEUTRAL | each else NOTHING for each in facts),
+        ]
         for key in naming.differing(facts)
         if not key.endswith("._target_")
     ]

@@ -16,7 +16,7 @@ from fednas.spaces.genotype import Genotype
 from fednas.store import stored
 from fednas.store.files import write_json
 from fednas.store.folder import RunFolder
-from fednas.store.results import summarize
+from fednas.store.results import summarize, write_times
 
 COLLAPSED_IDENTITIES = 5  # of a normal cell's 8 edges
 STILL_ALPHA = 0.01  # ten times the deviation of α's random start
@@ -36,6 +36,7 @@ def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -
     results["warnings"] = list(_search_warnings(plan, ended[0][1]))
     for warning in results["warnings"]:
         log.warning("%s", warning)
+    write_times(folder.path, {each.phase.name: its.history for each, its in ended})
     if genotype:
         write_json(folder.path / stored.GENOTYPE, results["genotype"])
     write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
@@ -79,7 +80,9 @@ def _global_model(
     if not phase.learner.network.state_dict().keys() <= set(state.latest.shared):
         return None
     classes = plan.federation.images.classes
-    card = Card.of(phase.blueprints[0].network, classes, plan.settings.dataset)
+    card = Card.of(
+        phase.blueprints[0].network, classes, plan.settings.dataset, plan.settings.model.model_extra
+    )
     accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
     facts = {"round": results["selected_round"], "test_accuracy": accuracy}
     return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}

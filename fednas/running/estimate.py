@@ -108,7 +108,7 @@ class _Trial:
 
     def __init__(self, phase: Phase, device: torch.device) -> None:
         self.phase, self.worker = phase, Worker(device)
-        self.clients = phase.federation.clients
+        self.clients = phase.members
         self.client = max(self.clients, key=lambda client: len(client.train))
         blueprint = phase.blueprints[self.client.index]
         self.settings = blueprint.settings

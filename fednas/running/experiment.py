@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -135,7 +136,8 @@ class _Driver:
 
     def train(self, stage: Stage) -> State:
         phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
-        if ended := checkpoints.load_ended(phase.rounds):
+        ends_early = partial(phase.early_end.reason, eval_every=phase.eval_every)
+        if ended := checkpoints.load_ended(phase.rounds, ends_early):
             self.metrics.update(phase.name, ended.history)
             return ended
         state = self._starting_state(stage, checkpoints)
@@ -152,11 +154,13 @@ class _Driver:
         with bar.shown():
             for state in federate(state, phase, execute, checkpoints):  # noqa: B020
                 checkpoints.save(state)
-                if state.round < phase.rounds and not state.diverged:
+                if not phase.ended_by(state):
                     self._report(phase.name, state, bar)
             state = conclude(state, phase, execute, checkpoints)
             checkpoints.save_final(state)
             self._report(phase.name, state, bar)
+        if (reason := phase.ended_by(state)) not in ("rounds", "divergence"):
+            log.info("%s ended the %s phase after round %d.", reason, phase.name, state.round)
         return state
 
     def _starting_state(self, stage: Stage, checkpoints: Checkpoints) -> State:

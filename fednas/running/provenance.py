@@ -59,8 +59,9 @@ def _totals(plan: Plan) -> dict[str, list[str]]:
 
 def _own_code(settings: Settings) -> dict[str, str]:
     """Checksums of the user's code. FedNAS's own counts by `NUMERICS`, so that files may move."""
-    parts = {
+    parts: dict[str, list[Any]] = {
         "learner code": [settings.baseline.learner_class],
+        "server code": [type(settings.server)],
         "network code": [locate(settings.model.target), locate(settings.search.target)],
     }
     sources = {name: "".join(map(_source, code)) for name, code in parts.items()}

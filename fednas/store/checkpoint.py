@@ -7,6 +7,8 @@ checksum, so a round writes only the models that changed, and the newest rows of
 import hashlib
 import json
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -79,8 +81,10 @@ class Checkpoints:
             log.warning("No round is whole, so this phase starts over. The rest is in %s.", aside)
         return None
 
-    def load_ended(self, rounds: int) -> State | None:
-        """The concluded state, if the phase has run all those rounds and its files are whole."""
+    def load_ended(
+        self, rounds: int, ends_early: Callable[[State], object] = lambda _: False
+    ) -> State | None:
+        """The concluded state, if the phase has no more rounds to run and its files are whole."""
         if not (self.folder / FINAL).exists():
             return None
         try:
@@ -88,7 +92,7 @@ class Checkpoints:
         except Damaged as error:
             log.warning("Passing over the end of a phase: %s is damaged.", error.path)
             return None
-        return state if state.round == rounds else None
+        return state if state.round == rounds or ends_early(state) else None
 
     def load_final(self) -> State:
         return self._read_state(self.folder / FINAL)
@@ -119,7 +123,7 @@ class Checkpoints:
         selected = state.selected
         body = {
             "latest": self._snapshot_entry(state.latest),
-            "selected": selected and self._snapshot_entry(selected.snapshot),
+            "selected": selected and self._snapshot_entry(replace(selected.snapshot, server=None)),
             "scores": selected and selected.scores,
             **self._history_entry(state.history),
             "seconds": state.seconds,
@@ -135,7 +139,10 @@ class Checkpoints:
         if round not in self._shared_files:
             self._shared_files[round] = self._write_tensors(f"shared-{round}", snapshot.shared)
         personal = {str(client): name for client, name in sorted(snapshot.personal.items())}
-        return {"round": round, "shared": self._shared_files[round], "personal": personal}
+        entry = {"round": round, "shared": self._shared_files[round], "personal": personal}
+        if snapshot.server is None:
+            return entry
+        return entry | {"server": self._write_tensors(f"server-{round}", snapshot.server)}
 
     def _history_entry(self, history: tuple[Row, ...]) -> dict[str, Any]:
         """The last row stays in the manifest, as `conclude` may yet add its scores."""
@@ -169,7 +176,8 @@ class Checkpoints:
     def _snapshot(self, entry: dict[str, Any]) -> Snapshot:
         self._shared_files[entry["round"]] = entry["shared"]
         personal = {int(client): name for client, name in entry["personal"].items()}
-        return Snapshot(entry["round"], self.get(entry["shared"]), personal)
+        server = self.get(entry["server"]) if "server" in entry else None
+        return Snapshot(entry["round"], self.get(entry["shared"]), personal, server)
 
     def _keep_only(self, manifests: list[Path]) -> None:
         for path in {*self._manifests(), self.folder / FINAL} - set(manifests):
@@ -192,7 +200,8 @@ class Checkpoints:
 def _files_of(body: dict[str, Any]) -> set[str]:
     entries = filter(None, (body["latest"], body["selected"]))
     models = (name for entry in entries for name in (entry["shared"], *entry["personal"].values()))
-    return {*models, *body["pages"]}
+    server = [body["latest"]["server"]] if "server" in body["latest"] else []
+    return {*models, *server, *body["pages"]}
 
 
 def _round_of(manifest: Path) -> int:

@@ -15,7 +15,18 @@ FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor"
 BY_CONTENT = ("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype")
 EXTENDABLE = ("rounds", "retrain.rounds")
 # Keys that the first release lacked, each with the value at which it changes nothing.
-NEUTRAL: dict[str, Any] = {}
+NEUTRAL: dict[str, Any] = {
+    "server.name": "fedavg",
+    "server._target_": "fednas.federation.server_rules.ServerRule",
+    "client_dropout": 0,
+    "unseen_clients": 0,
+    "patience": None,
+    "max_seconds": None,
+    "optimizer": "sgd",
+    "proximal": 0,
+    "keep_local": [],
+    "callbacks": None,
+}
 # What stands for the parts of an environment that a run's record lacks.
 UNRECORDED = {"numerics": "1", "learner code": "unrecorded", "network code": "unrecorded"}
 

@@ -12,8 +12,9 @@ import torch
 
 import fednas
 from fednas.data.splits import Federation
+from fednas.federation.evaluate import TRAFFIC
 from fednas.federation.phase import Phase
-from fednas.federation.state import Row, Shelf, Snapshot, State
+from fednas.federation.state import SECONDS, Row, Shelf, Snapshot, State
 from fednas.store import stored
 from fednas.store.files import append_csv, write_csv
 
@@ -55,7 +56,14 @@ def _flat_rows(histories: Mapping[str, Sequence[Row]]) -> list[Row]:
 
 def flat_row(row: Row) -> Row:
     left_out = json.dumps(row["left_out"], ensure_ascii=False) if row["left_out"] else None
-    return row | {"left_out": left_out}
+    return {name: row[name] for name in row if name != SECONDS} | {"left_out": left_out}
+
+
+def write_times(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
+    rows = (
+        [phase, row["round"], row.get(SECONDS)] for phase in histories for row in histories[phase]
+    )
+    write_csv(folder / stored.TIMES, [["phase", "round", "seconds"], *rows])
 
 
 def summarize(ended: Sequence[tuple[Phase, State]], shelf: Shelf) -> dict[str, Any]:
@@ -65,7 +73,7 @@ def summarize(ended: Sequence[tuple[Phase, State]], shelf: Shelf) -> dict[str, A
     scores = dict(selected.scores) if selected else {}
     own_scores = scores.pop("clients", None) or [{}] * len(phase.federation.clients)
     tests = [row["test_accuracy"] for row in state.history if "test_accuracy" in row]
-    phases = {each.name: _costs(its_state) for each, its_state in ended}
+    phases = {each.name: _costs(its) | {"ended_by": each.ended_by(its)} for each, its in ended}
     return {
         "format": stored.FORMAT,
         "status": "diverged" if state.diverged else "finished",
@@ -79,12 +87,13 @@ def summarize(ended: Sequence[tuple[Phase, State]], shelf: Shelf) -> dict[str, A
         "classes": list(phase.federation.images.classes),
         "clients": [
             {"id": each.id, "train": len(each.train), "val": len(each.val), "test": len(each.test)}
+            | ({"unseen": True} if each.index in phase.unseen else {})
             | own
             for each, own in zip(phase.federation.clients, own_scores, strict=True)
         ],
         **{
             cost: sum(costs[cost] for costs in phases.values())
-            for cost in ("seconds", "bytes_up", "bytes_down", "updates_left_out")
+            for cost in ("seconds", "bytes_up", "bytes_down", *TRAFFIC, "updates_left_out")
         },
         "phases": phases,
         "state_sha256": state_sha256(state.latest, shelf),
@@ -117,5 +126,6 @@ def _costs(state: State) -> dict[str, Any]:
         "seconds": state.seconds,
         "bytes_up": sum(row["bytes_up"] for row in state.history),
         "bytes_down": sum(row["bytes_down"] for row in state.history),
+        **{name: sum(row.get(name, 0) for row in state.history) for name in TRAFFIC},
         "updates_left_out": sum(len(row["left_out"]) for row in state.history),
     }

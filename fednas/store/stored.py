@@ -18,6 +18,7 @@ from fednas.store.files import read_csv, require_format
 FORMAT = 1
 RESULTS = "results.json"
 METRICS = "metrics.csv"
+TIMES = "times.csv"
 PARTITION = "partition.csv"
 GENOTYPE = "genotype.json"
 CONFIG = "config.yaml"

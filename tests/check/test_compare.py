@@ -33,8 +33,11 @@ def test_every_learner_search_and_network_has_a_case():
             yield getattr(maker, "keywords", {}).get("relaxation", Dense)
 
     covered = {each for case in cases.CASES for each in unwrapped(case.network, case.learner)}
-    files = [path for group in ("baseline", "search", "model") for path in CONF.glob(f"{group}/*")]
-    offered = {locate(yaml.safe_load(path.read_bytes())["_target_"]) for path in files}
+    files = [
+        path for group in ("baseline", "search", "model") for path in CONF.glob(f"**/{group}/*")
+    ]
+    written = [yaml.safe_load(path.read_bytes()) for path in files]
+    offered = {locate(each.get("baseline", each)["_target_"]) for each in written}
     assert len(offered) > 12
     assert offered <= covered
 

@@ -54,7 +54,8 @@ def unfused(monkeypatch):
 def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
     task = case.task(tmp_path, 0)
     learner = task.blueprint.build().to(META)
-    learner.anchor = [weight.detach() for weight in learner.weights]  # Ditto's
+    # What Ditto and SCAFFOLD set at the start of a round.
+    learner.anchor = learner.correction = [weight.detach() for weight in learner.weights]
     learner.configure_optimizers()
     learner._class_counts = torch.ones(case.spec.classes).numpy()
     feed = Feed(task.pixels.open(), task.client.train, task.augmentation, 8, META, 0, 0)

@@ -27,7 +27,7 @@ def spread(comparison: Comparison) -> Chart | None:
     axes = figure.subplots()
     for place, method in enumerate(comparison.scored):
         clients = [client for trial in method.scored for client in trial.results["clients"]]
-        scores = np.array([100 * client["test_accuracy"] for client in clients])
+        scores = np.array([100 * c["test_accuracy"] for c in clients if not c.get("unseen")])
         jitter = 0.6 * (np.arange(1, len(scores) + 1) * GOLDEN_RATIO % 1 - 0.5)
         crowded = len(scores) > 300
         axes.scatter(

@@ -1,0 +1,2 @@
+name: tensorboard
+_target_: fednas.tracking.tensorboard.TensorBoard

@@ -1,0 +1,2 @@
+name: fedavg
+_target_: fednas.federation.server_rules.ServerRule

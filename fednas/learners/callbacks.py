@@ -1,0 +1,46 @@
+"""The `callbacks` key: Lightning callbacks, each written as a `_target_` and its arguments."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from lightning.pytorch import Callback
+from pydantic import AfterValidator, BeforeValidator
+
+Written = dict[str, dict[str, Any]]
+
+
+def built(written: Written | None) -> list[Callback]:
+    """New ones for each fit, so that none carries anything from one client to the next."""
+    return [_built(name, each) for name, each in (written or {}).items()]
+
+
+def _built(name: str, written: Mapping[str, Any]) -> Callback:
+    arguments = dict(written)
+    try:
+        kind = pkgutil.resolve_name(str(arguments.pop("_target_", "")))
+        if not (isinstance(kind, type) and issubclass(kind, Callback)):
+            raise TypeError("its _target_ is no Lightning Callback")
+        return kind(**arguments)
+    except Exception as error:
+        raise ValueError(
+            f"cannot make the callback {name!r} ({error}); check its _target_ and arguments"
+        ) from error
+
+
+def _by_name(given: Any) -> Any:
+    """A list will do too, and a bare `_target_` for one without arguments."""
+    if isinstance(given, list | tuple):
+        given = {str(place): each for place, each in enumerate(given)}
+    if not isinstance(given, Mapping):
+        return given
+    named = {k: {"_target_": v} if isinstance(v, str) else v for k, v in given.items()}
+    return named or None
+
+
+def _buildable(written: Written | None) -> Written | None:
+    built(written)
+    return written
+
+
+Callbacks = Annotated[Written | None, BeforeValidator(_by_name), AfterValidator(_buildable)]

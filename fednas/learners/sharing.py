@@ -1,0 +1,88 @@
+"""Which tensors travel, and which stay with their client.
+
+A learner never sees the difference: it receives and gives whole models, and its worker joins and
+splits them.
+"""
+
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from fednas.errors import FedNASError
+from fednas.models.architecture import is_architecture
+from fednas.tensors import Tensors
+
+KEPT = "kept:"  # marks these among a client's personal tensors
+NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+Rule = Callable[[nn.Module], Iterable[str]]  # gives names from the network's state_dict
+
+
+def norms(network: nn.Module) -> list[str]:
+    """FedBN (Li et al., 2021)."""
+    return _tensors_of(network, [each for each in network.modules() if isinstance(each, NORMS)])
+
+
+def head(network: nn.Module) -> list[str]:
+    """FedPer (Arivazhagan et al., 2019): the module named `head`, or else the last linear one."""
+    named = [each for name, each in network.named_modules() if name.rpartition(".")[2] == "head"]
+    linear = [each for each in network.modules() if isinstance(each, nn.Linear)]
+    return _tensors_of(network, (named or linear)[-1:])
+
+
+def alpha(network: nn.Module) -> list[str]:
+    return list(filter(is_architecture, network.state_dict()))
+
+
+RULES: dict[str, Rule] = {"norms": norms, "head": head, "alpha": alpha}
+
+
+def is_code(entry: str) -> bool:
+    """An entry of `keep_local` may name a rule of the user's own, as `module:function`."""
+    return ":" in entry
+
+
+def matched(network: nn.Module, entry: str) -> list[str]:
+    if entry in RULES:
+        return list(RULES[entry](network))
+    if not is_code(entry):
+        return [name for name in network.state_dict() if fnmatchcase(name, entry)]
+    try:
+        rule = pkgutil.resolve_name(entry)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise FedNASError(
+            f"keep_local: cannot import {entry!r} ({error}). Check the name and PYTHONPATH."
+        ) from error
+    return list(rule(network))
+
+
+def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
+    chosen = set(modules)
+    places = ((name, each) for name, each in network.named_modules() if each in chosen)
+    return [f"{name}.{own}" for name, each in places for own in each.state_dict()]
+
+
+class Sharing:
+    def __init__(self, initial: Tensors, local: Iterable[str]) -> None:
+        self.initial, self.local = initial, frozenset(local) & set(initial)
+        self.travelling = initial.layout.part(set(initial) - self.local)
+
+    def joined(self, shared: Tensors, personal: Tensors | None) -> tuple[Tensors, Tensors | None]:
+        """The whole model, and the learner's own personal tensors. A new client has the start's."""
+        kept, own = {}, {}
+        for name, tensor in (personal or {}).items():
+            if name.startswith(KEPT):
+                kept[name.removeprefix(KEPT)] = tensor
+            else:
+                own[name] = tensor
+        whole = self.initial.updated(shared).updated(Tensors.of(kept))
+        return whole, Tensors.of(own) if own else None
+
+    def split(self, whole: Tensors, own: Tensors | None) -> tuple[Tensors, Tensors]:
+        """What is sent, and what the client keeps."""
+        kept = {KEPT + name: whole[name] for name in self.local if name in whole.layout.order}
+        sent = whole.select(whole.layout.part(set(whole) - self.local))
+        return sent, Tensors.of({**(own or {}), **kept})

@@ -1,0 +1,71 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import fednas
+from fednas.check.cases import SMALL, Case, derived
+from fednas.errors import FedNASError
+from fednas.federation.worker import Worker
+from fednas.learners import sharing
+from fednas.learners.ditto import Ditto
+from fednas.learners.supervised import Learner
+from fednas.models import baselines
+from fednas.seeding import CPU
+from tests.runs import FEDAVG, SMALL_SEARCH
+
+
+def test_the_rules_name_the_right_tensors():
+    resnet, with_two_heads = baselines.resnet18(SMALL), derived(SMALL, auxiliary=True)
+    assert sharing.head(resnet) == ["fc.weight", "fc.bias"]
+    assert sharing.head(with_two_heads) == ["head.weight", "head.bias"]
+    assert len(sharing.norms(resnet)) == 20 * 5  # ResNet-18 has 20 norms
+    assert sharing.matched(resnet, "layer4.*.conv2.*") == [f"layer4.{n}.conv2.weight" for n in "01"]
+
+
+@pytest.mark.parametrize("kind", [Learner, Ditto])
+def test_kept_tensors_go_on_from_where_their_client_left_them(tmp_path, kind):
+    """A lone client must then train just as if everything travelled."""
+    usual = Case("", partial(derived, cells=1), kind)
+    ends = []
+    for case in (usual, replace(usual, options={"keep_local": ("norms", "head")})):
+        task, worker = case.task(tmp_path, 0), Worker(CPU)
+        for round in (1, 2):
+            update = worker.perform(task)
+            task = replace(task, round=round + 1, shared=update.shared, personal=update.personal)
+        ends.append(update)
+    whole, split = ends
+    assert {name.rpartition(".")[2] for name in split.shared} == {"weight"}
+    assert {each.dim() for each in split.shared.values()} == {4}  # convolutions alone
+    kept = {name: each for name, each in split.personal.items() if name.startswith(sharing.KEPT)}
+    joined = {**split.shared, **{name.removeprefix(sharing.KEPT): kept[name] for name in kept}}
+    torch.testing.assert_close(joined, dict(whole.shared), rtol=0, atol=0)
+    own = {name: split.personal[name] for name in split.personal.keys() - kept}
+    torch.testing.assert_close(own, dict(whole.personal or {}), rtol=0, atol=0)
+
+
+def test_a_local_alpha_is_the_same_by_either_key(run):
+    common = *SMALL_SEARCH, "mode=personalized"
+    new = run(*common, "keep_local=[alpha]")
+    old = run(*common, "privacy.local_alpha=true", out="old")
+    assert (new.metrics, new.results["clients"]) == (old.metrics, old.results["clients"])
+    assert new.results["genotype"] is None
+
+
+def test_a_head_that_stays_is_not_sent_and_its_client_can_be_exported(run):
+    common = *FEDAVG, "mode=personalized"
+    kept, sent = run(*common, "keep_local=[head]"), run(*common, out="sent")
+    assert sent.results["bytes_up"] - kept.results["bytes_up"] == 2 * 3 * 4 * (512 * 10 + 10)
+    client = kept.results["clients"][0]
+    assert fednas.load_model(kept, client["id"]).card.test_accuracy == client["test_accuracy"]
+    with pytest.raises(FedNASError, match="no global one"):
+        fednas.load_model(kept)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"), [("norms", "matches no tensor.*such as 0.weight"), ("no:rule", "import")]
+)
+def test_an_entry_that_keeps_nothing_is_refused(run, entry, message):
+    with pytest.raises(FedNASError, match=message):
+        run(*FEDAVG, "mode=personalized", f"keep_local=['{entry}']")

@@ -1,0 +1,103 @@
+"""Any two choices work together, on workers and across a crash, or are refused with a reason."""
+
+from contextlib import closing, nullcontext
+from itertools import combinations
+
+import pytest
+
+from fednas.errors import FedNASError
+from fednas.federation.executors.inline import Inline
+from fednas.federation.executors.processes import Pool
+from tests.federation.executors.tasks import WORKLOAD
+from tests.runs import SMALL_SEARCH, Crash, outcome, rounds_trained, tasks_performed
+
+BASE = *SMALL_SEARCH, "mode=personalized", "partition=iid", "partition.clients=3", "rounds=2"
+FIXED = "model=derived genotype=DARTS_V2"
+METHODS = (
+    "baseline=fednas",
+    *(f"baseline={name} {FIXED}" for name in ("scaffold", "fedrep", "ditto")),
+)
+CHOICES = (
+    *METHODS,
+    *("server=fedavgm", "server=fedadam", "server=fedyogi"),
+    *("keep_local=[norms]", "keep_local=[head]", "keep_local=[alpha]"),
+    *("proximal=0.1", "optimizer=adamw", "client_dropout=0.3", "unseen_clients=0.25"),
+    *("patience=5", "max_seconds=9999", "privacy=dp privacy.noise=0.01"),
+)
+REFUSED = {
+    ("scaffold", "keep_local"): "control variate for every weight",
+    ("scaffold", "adamw"): "plain SGD only",
+    ("scaffold", "privacy"): "does not cover all",
+    ("ditto", "unseen"): "never trains has no model",
+    ("patience", "privacy"): "ε does not cover",
+    ("fedrep", "[alpha]"): "matches no tensor",
+    ("ditto", "[alpha]"): "matches no tensor",
+}
+PAIRS = [(a, b) for a, b in combinations(CHOICES, 2) if a.split("=")[0] != b.split("=")[0]]
+
+
+def reason(pair):
+    return next((why for (a, b), why in REFUSED.items() if a in pair[0] and b in pair[1]), None)
+
+
+def covering():
+    """A few runs that between them hold every pair that works."""
+    allowed = {frozenset(pair) for pair in PAIRS if not reason(pair)}
+    left, runs = [pair for pair in PAIRS if not reason(pair)], []
+    while left:
+        chosen = set(left[0])
+        for pair in left:
+            if all(frozenset(each) in allowed for each in combinations({*chosen, *pair}, 2)):
+                chosen |= set(pair)
+        runs.append(" ".join(each for each in CHOICES if each in chosen))
+        left = [pair for pair in left if not set(pair) <= chosen]
+    return runs
+
+
+@pytest.mark.parametrize("pair", filter(reason, PAIRS), ids=" ".join)
+def test_a_pair_that_cannot_work_is_refused(run, pair):
+    with pytest.raises(FedNASError, match=reason(pair)):
+        run(*BASE, *" ".join(pair).split())
+
+
+def test_every_other_pair_gives_the_same_bits_on_a_worker_and_after_a_crash(run, monkeypatch):
+    seen = set()
+    with closing(Pool(WORKLOAD, 1)) as pool:
+        for number, choices in enumerate(covering()):
+            overrides = *BASE, "eval_every=2", *choices.split()
+            with monkeypatch.context() as patch:
+                patch.setattr(Inline, "start", lambda *_: nullcontext(pool.execute))
+                unbroken = run(*overrides, out=f"{number}-worker")
+            last = sum(row["clients"] for row in unbroken.metrics) - 1
+            with tasks_performed(crash_at=last), pytest.raises(Crash):
+                run(*overrides, out=str(number))
+            with tasks_performed() as tasks:
+                assert outcome(run(*overrides, out=str(number))) == outcome(unbroken), choices
+            assert (set(rounds_trained(tasks)), unbroken.results["status"]) == ({2}, "finished")
+            seen.add(unbroken.results["state_sha256"])
+    assert len(seen) == number + 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fix"),
+    [
+        ("keep_local=[head]", "Add mode=personalized"),
+        ("mode=personalized baseline=local server=fedadam", "server would do nothing"),
+        ("mode=personalized baseline=local proximal=1", "proximal would do nothing"),
+        ("baseline=scaffold momentum=0.9", "momentum=0"),
+        ("max_seconds=5 schedule=cosine_rounds", "planned over all rounds"),
+        ("max_seconds=5 privacy=dp privacy.epsilon=8", "planned over all rounds"),
+        ("mode=transfer retrain.share_weights=false unseen_clients=0.5", "Remove unseen_clients"),
+        ("unseen_clients=0.9", "leaves none of the 3 clients"),
+    ],
+)
+def test_a_choice_that_a_released_setting_defeats_is_refused(run, overrides, fix):
+    with pytest.raises(FedNASError, match=fix):
+        run(*overrides.split())
+
+
+def test_the_choices_work_where_each_client_has_its_own_network(run):
+    choices = "server=fedyogi", "keep_local=[norms,alpha]", "unseen_clients=0.25", "proximal=0.1"
+    results = run(*BASE, "mode=transfer", "rounds=1", *choices).results
+    assert (results["status"], list(results["phases"])) == ("finished", ["search", "retrain"])
+    assert all(client["genotype"] for client in results["clients"])
