@@ -6,7 +6,6 @@ thread. Each case runs in a process of its own, so that its peak memory is its o
 
 import argparse
 import multiprocessing
-import platform
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +13,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -24,6 +22,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fednas.data.batches import Batch
+from fednas.federation.drivers import device_name
 from fednas.learners.search import ADAM_BETAS, SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Precision, Training
@@ -31,6 +30,7 @@ from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
+from fednas.seeding import CPU
 from fednas.spaces.genotype import PUBLISHED
 from tests.models import plain
 
@@ -50,6 +50,7 @@ class Case:
     level: int = 2  # 0 is the plain network
     precision: Precision = "float32"
     compile: bool = False
+    device: str = "cpu"
 
     @property
     def label(self) -> str:
@@ -66,7 +67,8 @@ class Case:
         return Training(rounds=1, local_epochs=1, batch_size=self.batch, lr=0.025, **options)
 
     def draw(self, images: int) -> Batch:
-        return Batch(torch.randn(images, 3, self.side, self.side), torch.randint(CLASSES, [images]))
+        pixels = torch.randn(images, 3, self.side, self.side, device=self.device)
+        return Batch(pixels, torch.randint(CLASSES, [images], device=self.device))
 
 
 PAPER = Case("dense", 16, 8, 32, 16)
@@ -86,7 +88,7 @@ def fast_step(case: Case) -> Step:
     else:
         network = SearchNetwork(*shape, relaxation=RELAXATIONS[case.network])
         learner = SearchLearner(network, case.settings, SearchRules())
-    learner.configure_optimizers()
+    learner.to(case.device).configure_optimizers()
 
     def step(images: int) -> None:
         batches = case.draw(images), case.draw(images)
@@ -103,7 +105,7 @@ def plain_step(case: Case, foreach: bool | None = None) -> Step:
     network = (
         plain.Supernet(*shape) if searches else plain.DerivedNetwork(*shape, GENOTYPE, DROP_PATH)
     )
-    weights, alpha = list(network.parameters()), architecture.alpha
+    weights, alpha = list(network.to(case.device).parameters()), architecture.to(case.device).alpha
     sgd = torch.optim.SGD(
         weights, settings.lr, settings.momentum, weight_decay=settings.weight_decay, foreach=foreach
     )
@@ -253,13 +255,6 @@ def option(name: str, bases: Iterable[Case], **change: Any) -> None:
     table(f"`{name}`", header, map(row, bases))
 
 
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text(encoding="utf-8").splitlines() if info.exists() else []
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor()
-
-
 TABLES: dict[str, Callable[[], None]] = {
     "levels": levels,
     "dispatches": dispatches,
@@ -281,9 +276,17 @@ def main() -> None:
         default=[name for name in TABLES if name != "compile"],
         help="the tables to print; compile takes minutes, and runs only if named",
     )
-    names = parser.parse_args().only
-    print(f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
-    for name in names:
+    parser.add_argument("--device", default="cpu", help="cuda or cuda:N prints a GPU's tables")
+    options = parser.parse_args()
+    if options.device != "cpu":
+        from benchmarks import gpu
+
+        gpu.main(options.device)
+        return
+    print(
+        f"{device_name(CPU)}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    )
+    for name in options.only:
         TABLES[name]()
 
 

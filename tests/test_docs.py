@@ -72,4 +72,4 @@ def test_commands_use_only_keys_and_choices_that_exist():
             if key in choices:
                 assert set(values.split(",")) <= choices[key], command
             elif equals and not key.lstrip("+").startswith("hydra"):
-                assert key in keys, command
+                assert key in keys or key.startswith("+callbacks."), command

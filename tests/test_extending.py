@@ -1,4 +1,4 @@
-"""The FedProx example, exactly as docs/extending.md gives it."""
+"""The examples, exactly as docs/extending.md gives them."""
 
 import re
 import runpy
@@ -7,6 +7,12 @@ import shlex
 import numpy as np
 import pytest
 
+from fednas import FedNASError, load_model
+from fednas.cli import main
+from fednas.config.settings import Settings
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
+from fednas.store.checkpoint import Checkpoints
 from fednas.store.stored import StoredRun
 from tests import support
 from tests.data.samples import encoded
@@ -38,6 +44,22 @@ def test_the_pages_command_runs(folder):
     image.write_bytes(encoded("digit"))
     ended = support.fednas("predict", "runs/fedprox", image, "--client=0", "--trust", cwd=folder)
     assert ended.returncode == 0, ended.stderr
+
+
+def test_the_pages_three_additions_combine(folder, monkeypatch):
+    _, *arguments = shlex.split(re.findall(r"```sh\n(.*?)\n```", PAGE)[1])
+    monkeypatch.chdir(folder)
+    assert main([*arguments, *support.tiny("rounds=1")]) == 0
+    stored = StoredRun(folder / "runs/all")
+    state = Checkpoints(stored.folder / "checkpoint/train").load()
+    assert list(state.latest.shared) == ["0.weight", "10.weight", "3.weight", "8.weight"]
+    monkeypatch.syspath_prepend(folder)
+    settings = Settings.checked(stored.config)
+    start = Plan(settings, load_federation(settings))
+    moves = state.latest.shared.flat - start.first_stage().phase.initial_state().latest.shared.flat
+    assert moves.abs().median().item() == pytest.approx(0.001, rel=1e-3)
+    with pytest.raises(FedNASError, match="add --trust"):
+        load_model(stored, "0")
 
 
 def test_the_pages_learner_is_fedprox(folder):

@@ -14,9 +14,9 @@ from fednas import config
 from fednas.cli.sweep import launch
 from fednas.cli.sweep.job import Sweep
 from fednas.cli.sweep.validation import validating_few
+from fednas.collector import lasting_imports
 from fednas.errors import FedNASError
 from fednas.heartbeat import activity
-from fednas.importing import lasting_imports
 
 SWEEP_SIGNS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 

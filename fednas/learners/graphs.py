@@ -7,6 +7,7 @@ the network is recorded. The loss and the optimizers run as written, so any lear
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 from torch.func import functional_call
 
+from fednas.collector import collector_paused
 from fednas.errors import is_out_of_memory
 from fednas.models.levels import is_forced
 from fednas.on_device import tf32_settings
@@ -82,6 +84,7 @@ class Replayed:
                 usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
                 if usable < MEMORY_IN_PASSES * torch.cuda.max_memory_allocated(device):
                     raise MemoryError
+                torch.cuda.empty_cache()  # recordings cannot use what is cached
             if wanted not in self._gradients:
                 size = sum(weight.numel() for weight in trained.values())
                 self._gradients[wanted] = self.weights[0].new_empty(size)
@@ -135,24 +138,28 @@ class _Recording:
         self.outputs = [output.detach() for output in outputs]
 
 
-_streams: dict[torch.device, torch.cuda.Stream] = {}
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
 def _recorded(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> Iterator[None]:
-    """Not `torch.cuda.graph`, which waits for the GPU and empties its cache for every graph."""
-    if device not in _streams:
-        _streams[device] = torch.cuda.Stream(device)
+    """Not `torch.cuda.graph`, which empties the GPU's cache for every graph."""
+    usual, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(usual)  # beginning resets the generator's state, which earlier replays read
     # Autocast's cached copies of the weights would be read long after the weights have changed.
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
-    with torch.cuda.stream(_streams[device]):
+    # A collection might free another graph, which CUDA does not allow while it records.
+    with collector_paused(), torch.cuda.stream(side):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             yield
         finally:
-            graph.capture_end()
             torch.set_autocast_cache_enabled(cached)
+            graph.capture_end()
+    usual.wait_stream(side)
 
 
 class _Replay(torch.autograd.Function):

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
-from fednas.learners.supervised import Learner, collector_paused
+from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.architecture import SearchNetwork
 from fednas.models.space import CELL_KINDS

@@ -1,8 +1,7 @@
 """FedAvg's client, on which every other method builds."""
 
-import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
 from fednas.learners import callbacks
 from fednas.learners.graphs import Replayed
@@ -26,18 +26,6 @@ from fednas.tensors import Port, Tensors
 
 AUXILIARY_WEIGHT = 0.4
 ADAMW_BETA2 = 0.999
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A step's many short-lived objects would keep setting off full garbage collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Lightning as its users know it."""
 
+import re
+
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -114,3 +116,15 @@ def test_a_stock_trainer_takes_the_steps_that_a_run_takes(loaders):
     torch.testing.assert_close(logits, direct.eval().network(images))
     assert scores["val_accuracy"] == (logits.argmax(1) == labels).float().mean()
     assert scores["train_loss"] == direct._losses[-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_manuals_example_learns_digits(tmp_path, monkeypatch):
+    page = (support.REPOSITORY / "docs/lightning.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    torch.manual_seed(0)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    hits = names["logits"].argmax(1) == names["y"][600:800]
+    assert names["accuracy"].item() == pytest.approx(hits.float().mean().item())
+    assert names["accuracy"] > 0.4

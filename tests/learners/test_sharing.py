@@ -63,6 +63,14 @@ def test_a_head_that_stays_is_not_sent_and_its_client_can_be_exported(run):
         fednas.load_model(kept)
 
 
+def test_a_stored_run_imports_no_rule_without_trust(run):
+    done = run(
+        *FEDAVG, "mode=personalized", "rounds=1", "keep_local=[fednas.learners.sharing:head]"
+    )
+    with pytest.raises(FedNASError, match=r"sharing:head.*add --trust"):
+        fednas.load_model(done, "0")
+
+
 @pytest.mark.parametrize(
     ("entry", "message"), [("norms", "matches no tensor.*such as 0.weight"), ("no:rule", "import")]
 )

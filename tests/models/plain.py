@@ -259,7 +259,8 @@ class DerivedCell(nn.Module):
     def forward(self, older: Tensor, newer: Tensor, drop: float) -> Tensor:
         nodes = {0: self.older(older), 1: self.newer(newer)}
         if drop > 0:
-            kept = torch.empty(len(self.wiring), len(newer)).bernoulli_(1 - drop).to(newer)
+            kept = torch.empty(len(self.wiring), len(newer), device=newer.device)
+            kept = kept.bernoulli_(1 - drop).to(newer)
         for index, (name, source, node) in enumerate(self.wiring):
             operation = self.edges[edge_name(source, node)].get_submodule(name)
             term = operation(nodes[source])

@@ -20,9 +20,9 @@ from omegaconf import DictConfig
 
 from fednas import cli, config
 from fednas.cli.sweep.folders import job_folder, job_name
+from fednas.collector import lasting_imports
 from fednas.console import console, errors
 from fednas.errors import FedNASError
-from fednas.importing import lasting_imports
 from fednas.stopping import Stopped
 from fednas.store.files import write_json
 

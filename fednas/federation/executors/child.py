@@ -13,9 +13,9 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import IO, Any
 
+from fednas.collector import lasting_imports
 from fednas.errors import FedNASError
 from fednas.federation.executors.packing import portable, unpacked
-from fednas.importing import lasting_imports
 
 READY = b"fednas worker ready\n"
 LENGTH_BYTES = 8

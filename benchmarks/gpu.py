@@ -1,0 +1,105 @@
+"""The tables of `python -m benchmarks.step --device cuda`. A time is a median of wall times."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.step import DERIVED, DIGITS, LARGE, PAPER, Case, fast_step, plain_step, table
+from fednas.data.augment import Augmentation
+from fednas.data.images import Pixels, Shard
+from fednas.data.splits import Client
+from fednas.federation.drivers import device_name, software
+from fednas.federation.tasks import Blueprint, Train
+from fednas.federation.worker import Worker
+from fednas.learners.search import SearchLearner, SearchRules
+from fednas.models.architecture import SearchNetwork
+from fednas.models.levels import portable
+from tests.models import plain
+
+GLD23K = replace(LARGE, channels=16, cells=8, batch=32)
+CASES = replace(PAPER, batch=64), GLD23K, DIGITS, replace(DERIVED, batch=64)
+CLIENT_SIZES = 290, 225, 195, 177, 150  # typical of gld23k's clients
+WARM_UPS, TIMINGS = 2, 3
+COLUMNS = "Plain | Level 1 | Level 1, replayed"
+
+
+def measure(work: Callable[[], object], timings: int = TIMINGS) -> tuple[float, float]:
+    """Seconds, and the most megabytes that torch held."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    times = []
+    for _ in range(WARM_UPS + timings):
+        started = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return median(times[WARM_UPS:]), torch.cuda.max_memory_reserved() / 1e6
+
+
+def steps(case: Case) -> list[tuple[float, float]]:
+    builders = (plain_step if level == 0 else fast_step for level in range(3))
+    return [
+        measure(partial(build(replace(case, level=level)), case.batch))
+        for level, build in enumerate(builders)
+    ]
+
+
+class PlainSearchNetwork(SearchNetwork):
+    def __init__(self, *shape: Any) -> None:
+        super().__init__(*shape)
+        self.supernet = plain.Supernet(*shape)  # type: ignore[assignment]
+
+
+def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
+    """Five clients' tasks, with Lightning, batches, augmentation and the copies in and out."""
+    network = PlainSearchNetwork if level == 0 else SearchNetwork
+    shape = case.spec, case.channels, case.cells
+    learner = partial(SearchLearner, search=SearchRules())
+    blueprint = Blueprint(partial(network, *shape), learner, case.settings, seed=0)
+    start, worker = blueprint.build().initial_shared(), Worker(torch.device(case.device))
+    crops, tasks = Augmentation(resized_crop=True, flip=True), []
+    for index, size in enumerate(CLIENT_SIZES):
+        shard = Shard(np.arange(size), np.arange(size) % case.spec.classes)
+        client = Client(index, str(index), shard, shard, shard)
+        tasks.append(Train(blueprint, pixels, crops, client, 1, start, None))
+    with portable() if level == 1 else nullcontext():  # which also rules out recording
+        if level == 2:
+            return measure(lambda: list(map(worker.perform, tasks)), timings=1)[0]
+        # These need no warm-up for each size of batch, and take long.
+        worker.perform(tasks[-1])
+        started = time.perf_counter()
+        list(map(worker.perform, tasks))
+        return time.perf_counter() - started
+
+
+def main(device: str) -> None:
+    torch.set_num_threads(1)
+    torch.cuda.set_device(torch.device(device).index or 0)
+    print(f"{device_name(torch.device(device))}, {software(torch.device(device))}")
+    found = {case: steps(replace(case, device=device)) for case in CASES}
+    rates = (
+        [case.label, *(f"{case.batch / s:,.0f} ({its[0][0] / s:.1f}×)" for s, _ in its)]
+        for case, its in found.items()
+    )
+    table("Images per second", f"Step | {COLUMNS}", rates)
+    peaks = ([case.label, *(f"{mb:,.0f}" for _, mb in its)] for case, its in found.items())
+    table("Peak memory of a step, in MB", f"Step | {COLUMNS}", peaks)
+
+    with TemporaryDirectory() as folder:
+        path, shape = Path(folder, "noise.npy"), (max(CLIENT_SIZES), 3, GLD23K.side, GLD23K.side)
+        np.save(path, np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+        case = replace(GLD23K, device=device)
+        times = [round_seconds(case, level, Pixels(path, "")) for level in range(3)]
+    row = [case.label, *(f"{each:.1f} ({times[0] / each:.1f}×)" for each in times)]
+    table("Seconds for a round of five clients", f"Round | {COLUMNS}", [row])
