@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -19,6 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each collection would otherwise visit the libraries' million objects
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 from fednas.config import composed
@@ -29,12 +30,17 @@ def tiny(*overrides):
     return list({each.partition("=")[0]: each for each in (*TINY, *overrides)}.values())
 
 
+@cache  # Hydra takes longer than many a tiny run
+def _composed(*overrides):
+    return composed(tiny(*overrides))
+
+
 def settings(*overrides):
-    return Settings.checked(composed(tiny(*overrides)))
+    return Settings.checked(_composed(*overrides))
 
 
 def run(out, *overrides):
-    return run_experiment(settings(*overrides, f"out={out}"))
+    return run_experiment(Settings.checked(_composed(*overrides) | {"out": str(out)}))
 
 
 def command(*arguments):

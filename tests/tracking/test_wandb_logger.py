@@ -25,7 +25,7 @@ FEDAVG = ("logger=wandb", "baseline=fedavg")
 def messages(monkeypatch):
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("fednas.outputs")
+    logger = logging.getLogger("fednas.tracking")
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.setLevel(logging.INFO)
     yield lines
