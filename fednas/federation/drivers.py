@@ -62,10 +62,20 @@ def obstacle(device: torch.device) -> str | None:
     # Machine code serves one major version, and `compute` code serves all later GPUs too.
     fits = (at <= (major, minor) and (kind == "compute" or at[0] == major) for kind, at in kernels)
     if not kernels or any(fits):  # AMD's builds list none of these
-        return None
+        return _cudnn_obstacle()
     too_old = (major, minor) < min(at for _, at in kernels)
     build = "an older CUDA, such as 12.6" if too_old else "the newest CUDA"
     return (
         f"torch {torch.__version__} has no kernels for the {device_name(device)} "
         f"(sm_{major}{minor}). Install torch and torchvision built for {build}, from {BUILDS}."
     )
+
+
+def _cudnn_obstacle() -> str | None:
+    try:
+        torch.backends.cudnn.version()
+    except RuntimeError as error:
+        return (
+            f"cuDNN does not load: {str(error).rstrip('. ')}. Install torch again, from {BUILDS}."
+        )
+    return None

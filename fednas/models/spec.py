@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import nn
 
+from fednas.models.norms import BareBatchNorm
+
 Norm = Literal["batch", "group"]
 LARGEST_SMALL_IMAGE = 64
 
@@ -25,4 +27,4 @@ class NetworkSpec:
 def make_norm(norm: Norm, channels: int, affine: bool = True) -> nn.Module:
     if norm == "group":
         return nn.GroupNorm(1, channels, affine=affine)
-    return nn.BatchNorm2d(channels, affine=affine)
+    return nn.BatchNorm2d(channels) if affine else BareBatchNorm(channels)

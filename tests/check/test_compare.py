@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -97,3 +99,12 @@ def test_the_command_replaces_what_runs_remember(quick, monkeypatch, tmp_path):
     assert choose_device("auto") == CPU
     assert main(["check"]) == 0
     assert choose_device("auto").type == "cuda"
+
+
+@pytest.mark.parametrize("name", ["fedavg, derived", "fednas, search=partial"])
+def test_the_branches_that_a_gpu_takes_agree_with_the_cpus(name, monkeypatch):
+    (case,) = (case for case in cases.CASES if case.name == name)
+    case = replace(case, network=partial(case.network, cells=1))
+    # Only float32 is taken for a GPU's, so the reference keeps to the stock layers.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: x.dtype != torch.float32))
+    assert 0 < compare.compare(case, CPU).worst < 1e-3

@@ -1,4 +1,5 @@
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -102,3 +103,9 @@ def test_an_old_driver_is_told_what_to_install(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", init)
     assert_refused(r"too old \(found version 11040\)\. This torch needs an NVIDIA driver")
+
+
+def test_a_cudnn_that_does_not_fit_is_explained(gpu, monkeypatch):
+    gpu()
+    monkeypatch.setattr(torch.backends.cudnn, "version", Mock(side_effect=RuntimeError("too old")))
+    assert_refused("cuDNN does not load: too old. Install torch again")

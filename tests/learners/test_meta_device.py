@@ -38,6 +38,8 @@ class Watch(TorchFunctionMode):
             self.unsafe.append("a padded average pool in channels_last")
         if function is F.adaptive_avg_pool2d and arguments[1] != (1, 1):
             self.unsafe.append("an adaptive pool whose sizes need not divide")
+        if function is F.batch_norm and any(keywords[name] is None for name in ("weight", "bias")):
+            self.unsafe.append("a BatchNorm that cuDNN does not take")
         return result
 
 

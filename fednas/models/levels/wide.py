@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from fednas.models.depthwise import depthwise
 from fednas.models.levels.termwise import Termwise, shuffled
+from fednas.models.norms import scale_and_shift
 from fednas.models.operations import Bypass, FactorizedReduce, Separable, odd_pixels
 from fednas.models.skeleton import Cell, Term
 from fednas.models.space import EDGES, INPUTS, NODES
@@ -125,13 +126,14 @@ class Wide(Termwise):
         if not first.training:
             mean = torch.cat([norm.running_mean for norm in norms])
             variance = torch.cat([norm.running_var for norm in norms])
-            return F.batch_norm(x, mean, variance, scale, eps=first.eps)
+            return F.batch_norm(x, mean, variance, *scale_and_shift(mean, scale), eps=first.eps)
         moments = first.running_mean.new_zeros(2, x.shape[1])
         if first.track_running_stats:
             self._statistics.append((moments, norms))
         # With a momentum of 1, `moments` becomes this batch's own mean and variance.
         mean, variance = moments.unbind()
-        return F.batch_norm(x, mean, variance, scale, training=True, momentum=1.0, eps=first.eps)
+        scale, shift = scale_and_shift(mean, scale)
+        return F.batch_norm(x, mean, variance, scale, shift, True, momentum=1.0, eps=first.eps)
 
 
 def _join(pieces: Sequence[Tensor]) -> Tensor:
