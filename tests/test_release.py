@@ -63,6 +63,12 @@ def test_it_is_found_and_reused_without_a_word(runs, name, capsys):
         )
 
 
+@pytest.mark.parametrize("name", ["finished", "sweep"])
+def test_later_keys_at_their_defaults_change_nothing(runs, name):
+    neutral = "server=fedavg", "proximal=0", "keep_local=[]", "patience=null", "optimizer=sgd"
+    assert again(name, *neutral) == ([], 0)
+
+
 def test_the_half_done_run_resumes(runs):
     assert again("half-done")[0] == [3, 4]
     resumed = StoredRun(runs / FOLDERS["half-done"])

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
         if sweep:
             sweep.run_job(composed)
         else:
-            with launch.past_hydra():
+            with launch.past_hydra(), activity(lambda: "Starting"):
                 single_run(composed)
 
     launch.on_start.set(start_sweep)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+from operator import not_
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -16,7 +18,6 @@ from fednas.federation.state import Shelf, Snapshot
 from fednas.federation.tasks import Execute, Predictions
 
 TEST_IMAGES_PER_TASK = 1024
-TRAFFIC = ("scoring_bytes_up", "scoring_bytes_down")
 
 Scored = Sequence[tuple[Client, Predictions]]
 
@@ -25,20 +26,18 @@ def evaluate(snapshot: Snapshot, phase: Phase, execute: Execute, shelf: Shelf) -
     clients = scoring_clients(phase)
     tasks = (phase.score_task(client, snapshot, shelf) for client in clients)
     scored = sorted(zip(clients, execute(tasks), strict=True), key=lambda pair: pair[0].index)
-    # The dataset's own test images are the server's, and nothing is sent for them.
-    real = [pair for pair in scored if len(pair[0].train)]
-    down = sum(phase.layout(client).nbytes for client, _ in real)
-    traffic = dict(zip(TRAFFIC, (sum(answer.nbytes for _, answer in real), down), strict=True))
-    unseen = [pair for pair in real if pair[0].index in phase.unseen]
-    seen = [pair for pair in scored if not len(pair[0].train) or pair[0].index not in phase.unseen]
     if not phase.tested:
-        return _named("val", accuracies(*_pooled(seen, "val"))) | traffic
+        return _named("val", accuracies(*_pooled(scored, "val")))
+    # The pieces of the dataset's own test set have no training images, and are nobody's.
+    is_unseen = [len(each.train) > 0 and each.index in phase.unseen for each, _ in scored]
+    unseen = list(compress(scored, is_unseen))
+    seen = list(compress(scored, map(not_, is_unseen)))
     scores = _over_clients(seen) if phase.personalized else _over_images(seen)
-    scores |= class_report(*_pooled(seen, "test")) | traffic
+    scores |= class_report(*_pooled(seen, "test"))
     if unseen and phase.personalized:
         apart = _over_clients(unseen)
         own = {True: iter(apart.pop("clients")), False: iter(scores["clients"])}
-        scores["clients"] = [next(own[client.index in phase.unseen]) for client, _ in real]
+        scores["clients"] = [next(own[each]) for each in is_unseen]
         scores |= {f"unseen_{name}": value for name, value in apart.items()}
     elif unseen:
         scores |= _named("unseen_test", accuracies(*_pooled(unseen, "test")))

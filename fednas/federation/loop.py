@@ -7,7 +7,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from fednas.federation.aggregation import aggregated
-from fednas.federation.evaluate import TRAFFIC, evaluate
+from fednas.federation.evaluate import evaluate
+from fednas.federation.meter import SCORING_TRAFFIC, Meter
 from fednas.federation.phase import Phase, largest_first
 from fednas.federation.state import SECONDS, Row, Selection, Shelf, Snapshot, State
 from fednas.federation.tasks import Execute, Update
@@ -51,16 +52,17 @@ def train_round(
     round = before.round + 1
     sampled = largest_first(phase.server.sample(phase.members, round))
     clients = phase.answering(sampled, round)
+    answering = {client.index for client in clients}
+    dropped = [client for client in sampled if client.index not in answering]
     personal = dict(before.personal)
     losses: list[tuple[int, float]] = []
     logged: dict[str, list[tuple[float, int]]] = defaultdict(list)
     left_out: list[str] = []
-    received: list[int] = []
+    meter = Meter(execute)
 
     def finite_updates() -> Iterator[Update]:
         tasks = (phase.train_task(client, before, shelf) for client in clients)
-        for client, update in zip(clients, execute(tasks), strict=True):
-            received.append(update.shared.layout.nbytes)
+        for client, update in zip(clients, meter(tasks), strict=True):
             if not update.is_finite():
                 left_out.append(client.id)
                 continue
@@ -76,24 +78,24 @@ def train_round(
     row: Row = {
         "round": round,
         "clients": len(clients),
-        **({"dropped": len(sampled) - len(clients)} if phase.dropout else {}),
+        **({"dropped": len(dropped)} if phase.dropout else {}),
         "left_out": left_out,
         "train_loss": sum(count * loss for count, loss in losses) / images if images else None,
-        "bytes_up": sum(received),
-        "bytes_down": sum(phase.layout(client).nbytes for client in sampled),
+        "bytes_up": meter.up,
+        "bytes_down": meter.down + sum(phase.layout(client).nbytes for client in dropped),
     }
     if (model := phase.as_model(shared)) is not None:
         row |= phase.learner.describe_shared(model)
-    taken = {*row, *HEADLINE_SCORES, *TRAFFIC, SECONDS, "phase", "dropped"}
+    taken = {*row, *HEADLINE_SCORES, *SCORING_TRAFFIC, SECONDS, "phase", "dropped"}
     for name, pairs in logged.items():
         row[f"logged/{name}" if name in taken else name] = fmean(*zip(*pairs, strict=True))
     return Snapshot(round, shared, personal, server), row
 
 
 def _scored(state: State, phase: Phase, execute: Execute, shelf: Shelf) -> State:
-    scores = evaluate(state.latest, phase, execute, shelf)
+    scores = evaluate(state.latest, phase, meter := Meter(execute), shelf)
     columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
-    columns |= {name: scores.pop(name) for name in TRAFFIC if name in scores}
+    columns |= dict(zip(SCORING_TRAFFIC, (meter.up, meter.down), strict=True))
     best, criterion = state.selected, f"val_{phase.select}"
     if best is None or phase.select == "last" or scores[criterion] > best.scores[criterion]:
         best = Selection(state.latest, scores)

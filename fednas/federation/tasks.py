@@ -70,6 +70,10 @@ class Update:
     loss: float
     logged: dict[str, float] = field(default_factory=dict)  # the learner's `self.log`
 
+    @property
+    def nbytes(self) -> int:
+        return self.shared.layout.nbytes
+
     def is_finite(self) -> bool:
         parts = (self.shared, self.personal)
         return bool(np.isfinite(self.loss)) and all(p is None or p.is_finite() for p in parts)

@@ -50,7 +50,7 @@ class ClassifierModule(LightningModule):
         # Lightning's own account costs time, and in a run only callbacks could read it.
         if self.under_users_trainer or (self.in_fit and getattr(self.trainer, "callbacks", None)):
             if serves_clients(self.trainer):  # it cannot tell the size of our batches
-                options.setdefault("batch_size", 1)
+                options["batch_size"] = options.get("batch_size") or 1
                 value = value.compute() if isinstance(value, Metric) else value
             super().log(name, value, *arguments, **options)
 

@@ -12,7 +12,7 @@ import torch
 
 import fednas
 from fednas.data.splits import Federation
-from fednas.federation.evaluate import TRAFFIC
+from fednas.federation.meter import SCORING_TRAFFIC
 from fednas.federation.phase import Phase
 from fednas.federation.state import SECONDS, Row, Shelf, Snapshot, State
 from fednas.store import stored
@@ -93,7 +93,7 @@ def summarize(ended: Sequence[tuple[Phase, State]], shelf: Shelf) -> dict[str, A
         ],
         **{
             cost: sum(costs[cost] for costs in phases.values())
-            for cost in ("seconds", "bytes_up", "bytes_down", *TRAFFIC, "updates_left_out")
+            for cost in ("seconds", "bytes_up", "bytes_down", *SCORING_TRAFFIC, "updates_left_out")
         },
         "phases": phases,
         "state_sha256": state_sha256(state.latest, shelf),
@@ -126,6 +126,6 @@ def _costs(state: State) -> dict[str, Any]:
         "seconds": state.seconds,
         "bytes_up": sum(row["bytes_up"] for row in state.history),
         "bytes_down": sum(row["bytes_down"] for row in state.history),
-        **{name: sum(row.get(name, 0) for row in state.history) for name in TRAFFIC},
+        **{name: sum(row.get(name, 0) for row in state.history) for name in SCORING_TRAFFIC},
         "updates_left_out": sum(len(row["left_out"]) for row in state.history),
     }

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import fednas
 from fednas.federation import loop
 from fednas.federation.ending import EarlyEnd
+from fednas.federation.meter import Meter
 from fednas.federation.state import State
 from fednas.federation.tasks import Train
+from fednas.tensors import Tensors
 from tests.federation.test_loop import phase_of
 from tests.runs import FEDAVG, SMALL_SEARCH, outcome, tasks_performed
 
@@ -99,3 +102,15 @@ def test_a_run_that_the_clock_ends_equals_one_of_that_many_rounds(run, monkeypat
     assert (results, metrics) == expected
     times = list(csv.reader((timed.folder / "times.csv").read_text().splitlines()))
     assert times[1:] == [[phase, round, "10"] for phase in ("search", "retrain") for round in "12"]
+
+
+def test_the_servers_own_test_set_is_no_traffic():
+    tasks = [task_of(images) for images in (3, 0, 1)]
+    meter = Meter(lambda its: [SimpleNamespace(nbytes=10**n) for n, _ in enumerate(its)])
+    assert len(list(meter(tasks))) == 3
+    assert (meter.up, meter.down) == (101, 2 * 8)
+
+
+def task_of(images):
+    shared = Tensors.of({"w": torch.zeros(2)})
+    return SimpleNamespace(client=SimpleNamespace(train=range(images)), shared=shared)

@@ -11,7 +11,6 @@ from fednas.data.splits import Client
 from fednas.federation.evaluate import evaluate
 from fednas.federation.metrics import accuracies, class_report
 from fednas.federation.tasks import Predictions
-from fednas.tensors import Layout
 
 
 @settings(max_examples=20)
@@ -50,7 +49,7 @@ def shard(right, wrong=0):
 def scores(clients, test=None, personalized=False, tested=True):
     federation = SimpleNamespace(clients=clients, test=test or shard(0))
     phase = SimpleNamespace(federation=federation, personalized=personalized, tested=tested)
-    phase.members, phase.unseen, phase.layout = clients, frozenset(), lambda _: Layout()
+    phase.members, phase.unseen = clients, frozenset()
     phase.score_task = lambda client, *_: client
 
     def execute(scored):

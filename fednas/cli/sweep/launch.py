@@ -20,7 +20,7 @@ from fednas.cli.sweep.job import Sweep
 from fednas.console import console, errors, printable
 from fednas.errors import FedNASError
 from fednas.heartbeat import activity
-from fednas.store.identity import EXTENDABLE, FREE, checksum
+from fednas.store.identity import EXTENDABLE, FREE, NEUTRAL, checksum
 from fednas.store.stored import CONFIG
 
 MOST_JOBS = 10_000
@@ -69,6 +69,7 @@ def planned(master: DictConfig) -> Sweep:
 
     # More rounds, more values or another launcher lead to the same folder.
     fixed = {key for key in latest if key.partition(".")[0] not in FREE} - {*axes, *EXTENDABLE}
+    fixed -= {key for key in fixed if _is_neutral(key, latest[key].value())}
     folder = _folder(master, sorted(str(latest[key].input_line) for key in fixed))
     launcher = hydra.launcher._target_.rpartition(".")[2]
     if launcher == "SlurmLauncher" and master.overwrite:
@@ -116,6 +117,10 @@ def abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
             with suppress(psutil.NoSuchProcess):
                 for process in [controller, *controller.children()]:
                     process.kill()
+
+
+def _is_neutral(key: str, value: Any) -> bool:
+    return any(name in NEUTRAL and NEUTRAL[name] == value for name in (key, f"{key}.name"))
 
 
 def _length(override: Any) -> int:

@@ -81,6 +81,7 @@ def test_a_local_cluster_stays_on_loopback_and_outlives_a_killed_worker(run, tmp
 
 def test_a_scheduler_gives_the_bits_of_one_process(run, address):
     ditto = "mode=personalized", "baseline=ditto", "clients_per_round=2"
+    ditto += "server=fedadam", "keep_local=[head]", "proximal=0.1", "client_dropout=0.2"
     inline = run(*ditto, out="a")
     remote = run(*ditto, "executor=dask", f"executor.address={address}", out="b")
     assert remote.results["state_sha256"] == inline.results["state_sha256"]
