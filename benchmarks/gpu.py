@@ -3,7 +3,6 @@
 import gc
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,14 +22,13 @@ from fednas.federation.tasks import Blueprint, Train
 from fednas.federation.worker import Worker
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
-from fednas.models.levels import portable
 from tests.models import plain
 
 GLD23K = replace(LARGE, channels=16, cells=8, batch=32)
 CASES = replace(PAPER, batch=64), GLD23K, DIGITS, replace(DERIVED, batch=64)
 CLIENT_SIZES = 290, 225, 195, 177, 150  # typical of gld23k's clients
-WARM_UPS, TIMINGS = 2, 3
-COLUMNS = "Plain | Level 1 | Level 1, replayed"
+WARM_UPS, TIMINGS = 1, 3
+COLUMNS = "Plain | Level 1"
 
 
 def measure(work: Callable[[], object], timings: int = TIMINGS) -> tuple[float, float]:
@@ -48,7 +46,7 @@ def measure(work: Callable[[], object], timings: int = TIMINGS) -> tuple[float, 
 
 
 def steps(case: Case) -> list[tuple[float, float]]:
-    builders = (plain_step if level == 0 else fast_step for level in range(3))
+    builders = (plain_step if level == 0 else fast_step for level in range(2))
     return [
         measure(partial(build(replace(case, level=level)), case.batch))
         for level, build in enumerate(builders)
@@ -73,14 +71,7 @@ def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
         shard = Shard(np.arange(size), np.arange(size) % case.spec.classes)
         client = Client(index, str(index), shard, shard, shard)
         tasks.append(Train(blueprint, pixels, crops, client, 1, start, None))
-    with portable() if level == 1 else nullcontext():  # which also rules out recording
-        if level == 2:
-            return measure(lambda: list(map(worker.perform, tasks)), timings=1)[0]
-        # These need no warm-up for each size of batch, and take long.
-        worker.perform(tasks[-1])
-        started = time.perf_counter()
-        list(map(worker.perform, tasks))
-        return time.perf_counter() - started
+    return measure(lambda: list(map(worker.perform, tasks)), timings=1)[0]
 
 
 def main(device: str) -> None:
@@ -100,6 +91,6 @@ def main(device: str) -> None:
         path, shape = Path(folder, "noise.npy"), (max(CLIENT_SIZES), 3, GLD23K.side, GLD23K.side)
         np.save(path, np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
         case = replace(GLD23K, device=device)
-        times = [round_seconds(case, level, Pixels(path, "")) for level in range(3)]
+        times = [round_seconds(case, level, Pixels(path, "")) for level in range(2)]
     row = [case.label, *(f"{each:.1f} ({times[0] / each:.1f}×)" for each in times)]
     table("Seconds for a round of five clients", f"Round | {COLUMNS}", [row])

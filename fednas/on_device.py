@@ -15,11 +15,6 @@ def numbered(device: torch.device) -> torch.device:
     return torch.device("cuda", 0) if device == torch.device("cuda") else device
 
 
-def warm_up_passes(device: torch.device) -> int:
-    """Before a pass has its lasting speed: kernels are compiled or chosen, and then recorded."""
-    return 2 if device.type == "cuda" else 1
-
-
 def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU would first wait for all the work that is queued there."""
     tensor = torch.as_tensor(values)

@@ -18,7 +18,7 @@ from fednas.learners.sharing import KEPT
 from fednas.models.architecture import is_architecture
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
-from fednas.on_device import warm_up_passes, without_tf32
+from fednas.on_device import without_tf32
 from fednas.seeding import CPU
 from fednas.tensors import Tensors
 
@@ -58,14 +58,10 @@ def compare(case: Case, device: torch.device) -> Comparison:
 
 
 def _errors(task: Train, device: torch.device) -> dict[str, float]:
-    """On a GPU, both of a usual pass and of a replayed one."""
-    expected, worker = _in_float64(task), Worker(device)
-    errors = {quantity: 0.0 for quantity, tensors in expected.items() if tensors}
-    for _ in range(warm_up_passes(device)):
-        with without_tf32():
-            observed = _observe(worker, task)
-        errors = {q: max(worst, _error(observed[q], expected[q])) for q, worst in errors.items()}
-    return errors
+    expected = _in_float64(task)
+    with without_tf32():
+        found = _observe(Worker(device), task)
+    return {name: _error(found[name], tensors) for name, tensors in expected.items() if tensors}
 
 
 def _in_float64(task: Train) -> Observed:

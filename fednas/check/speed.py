@@ -9,7 +9,6 @@ from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.training import Training
 from fednas.models.architecture import SearchNetwork
 from fednas.models.spec import NetworkSpec
-from fednas.on_device import warm_up_passes
 
 CHANNELS, CELLS, SIDE, CLASSES = 16, 8, 32, 10
 ENOUGH_SECONDS = 1.0
@@ -31,7 +30,7 @@ def search_speed(device: torch.device) -> str:
         learner.weights[0].sum().item()  # waits for the device
         return time.perf_counter() - started
 
-    seconds(warm_up_passes(device))
+    seconds(1)  # compiles or chooses the kernels
     steps = 1
     while (taken := seconds(steps)) < ENOUGH_SECONDS:
         steps *= 4

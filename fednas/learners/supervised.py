@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
 from fednas.learners import callbacks
-from fednas.learners.graphs import Replayed
 from fednas.learners.module import ClassifierModule
 from fednas.learners.norms import measure_norms
 from fednas.learners.sharing import Sharing, matched
@@ -150,11 +149,7 @@ class Learner(ClassifierModule):
     @cached_property
     def training_network(self) -> Callable[[Tensor], Any]:
         """Scoring is never compiled and stays in float32, as it does for an exported model."""
-        if self.settings.compile:
-            return torch.compile(self.network)
-        if self.weights[0].is_cuda and hasattr(self.network, "pass_key"):
-            return Replayed(self.network)
-        return self.network
+        return torch.compile(self.network) if self.settings.compile else self.network
 
     def precision(self) -> AbstractContextManager[Any]:
         if self.settings.precision == "float32":

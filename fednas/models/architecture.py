@@ -116,11 +116,6 @@ class SearchNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.supernet(images, self.architecture())
 
-    def pass_key(self) -> bool | None:
-        """See `fednas.learners.graphs`. Other relaxations may pick new candidates in every step."""
-        fixed = type(self) is SearchNetwork and type(self.architecture) in (Dense, Partial)
-        return True if fixed else None
-
     @contextmanager
     def weights_frozen(self) -> Iterator[None]:
         """For passes that need α's gradient alone: nothing is saved for w's."""

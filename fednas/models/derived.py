@@ -90,10 +90,6 @@ class DerivedNetwork(nn.Module):
     def anneal(self, progress: float) -> None:
         self.drop_path = self.final_drop_path * (progress if self.ramp_drop_path else 1)
 
-    def pass_key(self) -> float | None:
-        """See `fednas.learners.graphs`. A subclass may do anything, and must answer for itself."""
-        return self.drop_path if type(self) is DerivedNetwork else None
-
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         older, newer = self.stem(images)
         level = level_for(newer)

@@ -16,7 +16,6 @@ from fednas.federation.evaluate import scoring_clients
 from fednas.federation.phase import Phase
 from fednas.federation.tasks import Score, Train
 from fednas.federation.worker import Worker
-from fednas.on_device import warm_up_passes
 from fednas.planning.given_genotypes import random_genotype
 from fednas.planning.plan import Plan, Stage
 from fednas.running.conclusions import network_sizes
@@ -126,7 +125,7 @@ class _Trial:
         warm_up = Train(client=self._with(2), **self.inputs)
         self.worker.perform(warm_up)
         self.learner = self.worker.learner_for(warm_up)
-        self.tries = 1 if device.type == "cpu" else 1 + warm_up_passes(device)
+        self.tries = 1 if device.type == "cpu" else 2
 
     def training(self) -> float:
         """The seconds of a round that every client joins."""

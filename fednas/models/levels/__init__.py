@@ -49,10 +49,6 @@ def forced(level: Callable[[], Level]) -> Iterator[None]:
         _forced.reset(token)
 
 
-def is_forced() -> bool:
-    return _forced.get() is not None
-
-
 def level_for(x: Tensor) -> Level:
     """The fastest level that can take the stem's output."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
