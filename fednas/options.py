@@ -1,6 +1,7 @@
 """The base of everything that is filled in from the configuration."""
 
-from typing import Annotated
+import pkgutil
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -32,3 +33,16 @@ CountOrZero = Annotated[int, Field(ge=0), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+
+
+def locate(target: str, base: type = object) -> Any:
+    """Import what a `_target_` names."""
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"cannot import _target_ {target!r} ({error}); check the name and PYTHONPATH"
+        ) from error
+    if base is not object and not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"_target_ {target!r} must name a subclass of {base.__name__}")
+    return found

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from fednas.config.settings import Settings, locate
+from fednas.config.settings import Settings
 from fednas.errors import FedNASError
 from fednas.federation.server_rules import ServerRule
 from fednas.learners.meta import MetaLearner
 from fednas.learners.search import SearchLearner
 from fednas.models.architecture import SearchNetwork
 from fednas.models.space import IDENTITY, ZERO
+from fednas.options import locate
 
 
 def refuse_nonsense(settings: Settings) -> None:

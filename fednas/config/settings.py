@@ -1,7 +1,6 @@
 """A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
 
 import inspect
-import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,6 +35,7 @@ from fednas.options import (
     NonNegative,
     Options,
     Positive,
+    locate,
 )
 from fednas.tracking.logger import Logger
 
@@ -50,19 +50,6 @@ PLAIN_REASONS = {
     "tuple_type": "should be a list, written as [a,b]",
     "model_type": "is a group of settings; set its keys one by one",
 }
-
-
-def locate(target: str, base: type = object) -> Any:
-    """Import what a `_target_` names."""
-    try:
-        found = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"cannot import _target_ {target!r} ({error}); check the name and PYTHONPATH"
-        ) from error
-    if base is not object and not (isinstance(found, type) and issubclass(found, base)):
-        raise ValueError(f"_target_ {target!r} must name a subclass of {base.__name__}")
-    return found
 
 
 def _by_target(base: type[Component]) -> BeforeValidator:

@@ -1,11 +1,12 @@
 """The `callbacks` key: Lightning callbacks, each written as a `_target_` and its arguments."""
 
-import pkgutil
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from lightning.pytorch import Callback
 from pydantic import AfterValidator, BeforeValidator
+
+from fednas.options import locate
 
 Written = dict[str, dict[str, Any]]
 
@@ -17,14 +18,12 @@ def built(written: Written | None) -> list[Callback]:
 
 def _built(name: str, written: Mapping[str, Any]) -> Callback:
     arguments = dict(written)
+    kind = locate(str(arguments.pop("_target_", "")), Callback)
     try:
-        kind = pkgutil.resolve_name(str(arguments.pop("_target_", "")))
-        if not (isinstance(kind, type) and issubclass(kind, Callback)):
-            raise TypeError("its _target_ is no Lightning Callback")
         return kind(**arguments)
     except Exception as error:
         raise ValueError(
-            f"cannot make the callback {name!r} ({error}); check its _target_ and arguments"
+            f"cannot make the callback {name!r} ({error}); check its arguments"
         ) from error
 
 

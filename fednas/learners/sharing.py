@@ -4,7 +4,6 @@ A learner never sees the difference: it receives and gives whole models, and its
 splits them.
 """
 
-import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -13,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from fednas.errors import FedNASError
 from fednas.models.architecture import is_architecture
+from fednas.options import locate
 from fednas.tensors import Tensors
 
 KEPT = "kept:"  # marks these among a client's personal tensors
@@ -51,11 +51,9 @@ def matched(network: nn.Module, entry: str) -> list[str]:
     if not is_code(entry):
         return [name for name in network.state_dict() if fnmatchcase(name, entry)]
     try:
-        rule = pkgutil.resolve_name(entry)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise FedNASError(
-            f"keep_local: cannot import {entry!r} ({error}). Check the name and PYTHONPATH."
-        ) from error
+        rule = locate(entry)
+    except ValueError as error:
+        raise FedNASError(f"keep_local: {error}.") from error
     return list(rule(network))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from fednas.config.settings import Settings, locate
+from fednas.config.settings import Settings
 from fednas.data.splits import Federation
 from fednas.errors import FedNASError
 from fednas.federation.accounting import noise_for
@@ -23,6 +23,7 @@ from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.derived import DerivedNetwork
 from fednas.models.spec import NetworkSpec, Norm
+from fednas.options import locate
 from fednas.planning.clients import unseen_clients
 from fednas.planning.given_genotypes import given_genotypes, limits_of
 from fednas.planning.retrainer import first_step_fault, own_retrainer, plain_retrainer

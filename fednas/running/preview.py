@@ -1,6 +1,7 @@
 """Telling the user what a run will take: in a dry run, and before a long download."""
 
 import gc
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from fednas.data.images import ImageSet, Pixels, Shard
 from fednas.data.partition import Iid
 from fednas.data.reader import Forecast
 from fednas.data.splits import Federation, make_federation
+from fednas.errors import FedNASError
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import Workload
 from fednas.heartbeat import activity
@@ -30,6 +32,8 @@ LISTED_CLIENTS = 30
 TIMED_IMAGES = 64
 # Pixels met in all of a run's training. Below this, its own first rounds tell the time soon enough.
 WORTH_TIMING = 10**8
+
+log = logging.getLogger(__name__)
 
 
 def show_dry_run(plan: Plan, device: torch.device) -> None:
@@ -65,8 +69,12 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> bool
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
     if elsewhere or images * epochs * math.prod(plan.spec.image_size) < WORTH_TIMING:
         return False
-    seconds = 0.0
-    for each in _timed(plan, device):
+    try:
+        phases, seconds = _timed(plan, device), 0.0
+    except FedNASError as error:  # only the run itself can tell for certain, with swap space say
+        log.warning("The run starts without an estimate. %s", error)
+        return False
+    for each in phases:
         done = folder.checkpoints(each.checkpoint_name).rounds_run()
         seconds += each.seconds * max(0, 1 - done / each.rounds)
     _show_time(plan, device, seconds, _workers(plan, device, resources.peak_memory()))

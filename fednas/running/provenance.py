@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fednas.config.settings import Settings, locate
+from fednas.config.settings import Settings
+from fednas.options import locate
 from fednas.planning.plan import Plan
 from fednas.store.identity import Identity, flattened
 

@@ -85,7 +85,7 @@ def test_each_client_gets_new_callbacks_with_all_their_hooks(tmp_path, monkeypat
 def test_callbacks_may_be_a_list_of_names():
     settings = support.settings(f"callbacks=[{module_name('Watching')}]")
     assert settings.callbacks == {"0": {"_target_": module_name("Watching")}}
-    with pytest.raises(FedNASError, match="no Lightning Callback"):
+    with pytest.raises(FedNASError, match="must name a subclass of Callback"):
         support.settings("callbacks=[os.getcwd]")
 
 

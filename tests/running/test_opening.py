@@ -9,6 +9,7 @@ import pytest
 from fednas import heartbeat
 from fednas.console import console
 from fednas.data.files import image_files
+from fednas.federation.executors import resources
 from fednas.federation.worker import Worker
 from fednas.running import estimate, opening, preview
 from tests import support
@@ -107,3 +108,10 @@ def test_a_terminal_gets_no_such_lines(monkeypatch):
     before = set(threading.enumerate())
     with heartbeat.activity(pytest.fail):
         assert set(threading.enumerate()) <= before
+
+
+def test_a_run_that_seems_too_large_is_warned_and_may_still_try(run, monkeypatch, warnings):
+    monkeypatch.setattr(preview, "WORTH_TIMING", 0)
+    monkeypatch.setattr(resources, "free_memory", lambda: 1)
+    assert run(*FEDAVG).results["status"] == "finished"
+    assert "will not fit" in warnings[0]
