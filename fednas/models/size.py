@@ -6,8 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
-from fednas.models.levels import forced
-from fednas.models.levels.termwise import Termwise
+from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
 
 
@@ -24,8 +23,8 @@ def count_parameters(network: nn.Module) -> int:
 def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
     """The multiply-accumulates of the convolutions and matrix products, for one image."""
     was_training = network.training
-    # At the level that calls each layer's own module.
-    with torch.no_grad(), forced(Termwise), FlopCounterMode(display=False) as counter:
+    # The counter cannot see into the fused kernels.
+    with torch.no_grad(), portable(), FlopCounterMode(display=False) as counter:
         network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size))
     network.train(was_training)
     return counter.get_total_flops() // 2

@@ -45,7 +45,12 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(
-        cls, work: Callable[[int], object], fewest_timed: int, most_timed: int, tries: int = 1
+        cls,
+        work: Callable[[int], object],
+        fewest_timed: int,
+        most_timed: int,
+        tries: int = 1,
+        slow: float = SLOW_SECONDS,
     ) -> "Pace":
         """Each timing is the quickest of that many tries."""
 
@@ -58,7 +63,7 @@ class Pace(NamedTuple):
             return min(once(images) for _ in range(tries))
 
         least = timed(FEWEST_IMAGES)
-        if least > SLOW_SECONDS:
+        if least > slow:
             return cls(0, least / FEWEST_IMAGES)
         if least < ENOUGH_SECONDS:
             least = min(least, timed(FEWEST_IMAGES))
@@ -138,7 +143,10 @@ class _Trial:
         def score(train: int, val: int, personalize: bool) -> Score:
             return Score(client=self._with(train, val), personalize=personalize, **self.inputs)
 
-        predicting = self._pace(lambda images: score(2, images, personalize=not shares))
+        # A forward pass is several times quicker than a step, and so is its fixed part.
+        predicting = self._pace(
+            lambda images: score(2, images, personalize=not shares), SLOW_SECONDS / 4
+        )
         scored = scoring_clients(self.phase)
         if not personalized:
             return sum(predicting(len(each.val) + len(each.test)) for each in scored)
@@ -146,11 +154,13 @@ class _Trial:
         images = sum(len(each.val) + (1 + shares) * len(each.test) for each in scored)
         return predicting.per_image * images + sum(adapting(len(each.train)) for each in scored)
 
-    def _pace(self, task: Callable[[int], Train | Score]) -> Pace:
+    def _pace(self, task: Callable[[int], Train | Score], slow: float = SLOW_SECONDS) -> Pace:
         # Two batches make one step of a search.
         most = len(self.client.train)
         fewest = min(2 * self.settings.batch_size, most)
-        return Pace.of(lambda images: self.worker.perform(task(images)), fewest, most, self.tries)
+        return Pace.of(
+            lambda images: self.worker.perform(task(images)), fewest, most, self.tries, slow
+        )
 
     def _with(self, train: int, val: int = 0) -> Client:
         held = Shard(self.client.train.rows % self.decoded, self.client.train.labels)
