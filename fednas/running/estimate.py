@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from fednas.federation.evaluate import scoring_clients
 from fednas.federation.phase import Phase
 from fednas.federation.tasks import Score, Train
 from fednas.federation.worker import Worker
+from fednas.learners.meta import MetaLearner
+from fednas.learners.norms import BATCH_NORMS
+from fednas.learners.supervised import Learner
 from fednas.planning.given_genotypes import random_genotype
 from fednas.planning.plan import Plan, Stage
 from fednas.running.conclusions import network_sizes
@@ -134,8 +138,12 @@ class _Trial:
 
     def training(self) -> float:
         """The seconds of a round that every client joins."""
-        pace = self._pace(lambda images: Train(client=self._with(images), **self.inputs))
+        pace = self._training_pace
         return sum(pace(len(each.train) * self.settings.local_epochs) for each in self.clients)
+
+    @cached_property
+    def _training_pace(self) -> Pace:
+        return self._pace(lambda images: Train(client=self._with(images), **self.inputs))
 
     def scoring(self) -> float:
         personalized, shares = self.phase.personalized, self.learner.has_global_model
@@ -150,9 +158,23 @@ class _Trial:
         scored = scoring_clients(self.phase)
         if not personalized:
             return sum(predicting(len(each.val) + len(each.test)) for each in scored)
-        adapting = self._pace(lambda images: score(images, 0, personalize=True))
+        adapting = self._fine_tuning(predicting) or self._pace(
+            lambda images: score(images, 0, personalize=True)
+        )
         images = sum(len(each.val) + (1 + shares) * len(each.test) for each in scored)
         return predicting.per_image * images + sum(adapting(len(each.train)) for each in scored)
+
+    def _fine_tuning(self, predicting: Pace) -> Pace | None:
+        """Adaptation needs no timing of its own if it takes the steps that training takes."""
+        learner, epochs = self.learner, self.settings.adapt_epochs
+        if type(learner).personalize is not Learner.personalize or isinstance(learner, MetaLearner):
+            return None
+        has_norms = any(isinstance(each, BATCH_NORMS) for each in learner.network.modules())
+        refreshing = predicting.per_image * bool(
+            has_norms and epochs and self.settings.refresh_norms
+        )
+        fixed, per_image = self._training_pace
+        return Pace(fixed, epochs * per_image + refreshing)
 
     def _pace(self, task: Callable[[int], Train | Score], slow: float = SLOW_SECONDS) -> Pace:
         # Two batches make one step of a search.

@@ -1,12 +1,14 @@
 import re
 
 import pytest
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from fednas.config import composed, quoted
+from fednas.config import CONF, composed, quoted
 from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.errors import FedNASError
@@ -120,3 +122,9 @@ def test_any_path_survives_hydras_parser(text):
     path = f"/{text}"
     (override,) = OverridesParser.create().parse_overrides([quoted(f"out={path}")])
     assert OmegaConf.create({"out": override.value()}).out == path
+
+
+def test_hydra_alone_still_composes_the_defaults(monkeypatch):
+    monkeypatch.delitem(ConfigStore.instance().repo, "server", raising=False)
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        assert compose("config").server.name == "fedavg"

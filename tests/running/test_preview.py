@@ -46,9 +46,12 @@ def test_a_dry_run_never_overwrites(run):
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 
-@pytest.mark.parametrize("mode", ["global", "personalized"])
-def test_the_estimate_is_exact_on_a_clock_that_counts_work(run, monkeypatch, mode):
-    settings = (f"mode={mode}", "baseline=fedavg", "rounds=3", "local_epochs=2", "eval_every=2")
+@pytest.mark.parametrize(
+    ("mode", "method"),
+    [("global", "fedavg"), ("personalized", "fedavg"), ("personalized", "ditto")],
+)
+def test_the_estimate_is_exact_on_a_clock_that_counts_work(run, monkeypatch, mode, method):
+    settings = (f"mode={mode}", f"baseline={method}", "rounds=3", "local_epochs=2", "eval_every=2")
     clock, perform = [0.0], Worker.perform
 
     def counted(worker, task):
