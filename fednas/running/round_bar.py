@@ -67,9 +67,11 @@ class RoundBar:
 
     def _line(self) -> str:
         left = "?" if self.seconds_left is None else duration(self.seconds_left)
-        line = f"round {self.done}/{self.rounds}  val accuracy {self.accuracy}  {left} left"
-        if self.scored is not None:
+        line = f"round {self.done}/{self.rounds}  val accuracy {self.accuracy}"
+        if self.scored is not None:  # the pace of rounds says nothing of the last scoring
+            line += f"  {left} left" if self.seconds_left else ""
             return f"{line}  scoring: {self.scored} done"
+        line += f"  {left} left"
         return f"{line}  clients: {self.answers} done" if self.answers else line
 
     def _log_line(self) -> str:
