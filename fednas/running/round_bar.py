@@ -19,7 +19,7 @@ class RoundBar:
         self.clients_per_round = clients_per_round
         self.done, self.answers, self.accuracy = done, 0, "-"
         self.scored: int | None = None  # tasks, while a round is being scored
-        self.seconds_left: float | None = None
+        self.seconds_left: float | None = None if done < rounds else 0
         self.started = time.monotonic()
         self._marks = [(self.started, done)]  # the start, and the end of the first round
         self.progress = Progress(

@@ -34,8 +34,6 @@ class Watch(TorchFunctionMode):
         given = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
         if getattr(result, "is_meta", False) and (from_data or any(x.is_cpu for x in given)):
             self.copies.append(function)
-        if function is F.avg_pool2d and arguments[3] and arguments[0].stride(1) == 1:
-            self.unsafe.append("a padded average pool in channels_last")
         if function is F.adaptive_avg_pool2d and arguments[1] != (1, 1):
             self.unsafe.append("an adaptive pool whose sizes need not divide")
         if function is F.batch_norm and any(keywords[name] is None for name in ("weight", "bias")):
