@@ -22,6 +22,7 @@ from fednas.federation.tasks import Blueprint, Train
 from fednas.federation.worker import Worker
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
+from fednas.on_device import numbered
 from tests.models import plain
 
 GLD23K = replace(LARGE, channels=16, cells=8, batch=32)
@@ -46,10 +47,9 @@ def measure(work: Callable[[], object], timings: int = TIMINGS) -> tuple[float, 
 
 
 def steps(case: Case) -> list[tuple[float, float]]:
-    builders = (plain_step if level == 0 else fast_step for level in range(2))
     return [
         measure(partial(build(replace(case, level=level)), case.batch))
-        for level, build in enumerate(builders)
+        for level, build in enumerate((plain_step, fast_step))
     ]
 
 
@@ -76,7 +76,7 @@ def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
 
 def main(device: str) -> None:
     torch.set_num_threads(1)
-    torch.cuda.set_device(torch.device(device).index or 0)
+    torch.cuda.set_device(numbered(torch.device(device)))
     print(f"{device_name(torch.device(device))}, {software(torch.device(device))}")
     found = {case: steps(replace(case, device=device)) for case in CASES}
     rates = (

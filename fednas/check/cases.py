@@ -54,8 +54,7 @@ class Case:
         """One batch of noise, which is kept in that folder."""
         shape = IMAGES, self.spec.in_channels, *self.spec.image_size
         path = folder / f"{'x'.join(map(str, shape))}-{seed}.npy"
-        if not path.exists():
-            np.save(path, stream(seed, "noise").integers(256, size=shape, dtype=np.uint8))
+        np.save(path, stream(seed, "noise").integers(256, size=shape, dtype=np.uint8))
         rows = np.arange(IMAGES)
         shard = Shard(rows, rows**2 % (self.spec.classes + 1) % self.spec.classes)
         # Clipping would hide a gradient that is wrong by a factor.

@@ -72,11 +72,11 @@ def _in_float64(task: Train) -> Observed:
         widened.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
         return widened
 
-    blueprint = replace(task.blueprint, network=network)
+    wide = replace(task, blueprint=replace(task.blueprint, network=network))
     with forced(Termwise):
         worker = Worker(CPU)
-        start = worker.learner_for(replace(task, blueprint=blueprint)).first_message()
-        return _observe(worker, replace(task, blueprint=blueprint, shared=start))
+        start = worker.learner_for(wide).first_message()
+        return _observe(worker, replace(wide, shared=start))
 
 
 def _observe(worker: Worker, task: Train) -> Observed:

@@ -30,6 +30,11 @@ class Client:
     def shards(self) -> tuple[Shard, Shard, Shard]:
         return self.train, self.val, self.test
 
+    @property
+    def is_real(self) -> bool:
+        """False for a piece of the dataset's own test set, which is scored like a client."""
+        return len(self.train) > 0
+
     def class_counts(self, classes: int) -> np.ndarray:
         labels = np.concatenate([shard.labels for shard in self.shards])
         return np.bincount(labels, minlength=classes)

@@ -28,8 +28,7 @@ def evaluate(snapshot: Snapshot, phase: Phase, execute: Execute, shelf: Shelf) -
     scored = sorted(zip(clients, execute(tasks), strict=True), key=lambda pair: pair[0].index)
     if not phase.tested:
         return _named("val", accuracies(*_pooled(scored, "val")))
-    # The pieces of the dataset's own test set have no training images, and are nobody's.
-    is_unseen = [len(each.train) > 0 and each.index in phase.unseen for each, _ in scored]
+    is_unseen = [each.is_real and each.index in phase.unseen for each, _ in scored]
     unseen = list(compress(scored, is_unseen))
     seen = list(compress(scored, map(not_, is_unseen)))
     scores = _over_clients(seen) if phase.personalized else _over_images(seen)

@@ -23,8 +23,7 @@ class Meter:
 
         def sent() -> Iterator[Task]:
             for task in tasks:
-                # A task without training images scores the dataset's test set, on the server.
-                travelled.append(len(task.client.train) > 0)
+                travelled.append(task.client.is_real)
                 self.down += travelled[-1] * task.shared.layout.nbytes
                 yield task
 

@@ -7,7 +7,6 @@ from functools import partial
 from fednas.config.settings import Settings
 from fednas.errors import ClientError
 from fednas.federation.phase import Phase
-from fednas.federation.tasks import Train
 from fednas.federation.worker import Worker
 from fednas.learners.ditto import Local
 from fednas.learners.search import SearchLearner, SearchRules
@@ -42,7 +41,6 @@ def first_step_fault(phase: Phase) -> str | None:
     client = phase.federation.clients[0]
     try:
         task = phase.train_task(client, phase.initial_state().latest, None)  # type: ignore[arg-type]
-        assert isinstance(task, Train)
         Worker(CPU).perform(replace(task, client=replace(client, train=client.train[:2])))
     except (ClientError, AttributeError, TypeError) as error:
         return str(error.__cause__ or error)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fednas
+from fednas.data.splits import Client
 from fednas.federation import loop
 from fednas.federation.ending import EarlyEnd
 from fednas.federation.meter import Meter
@@ -113,4 +114,4 @@ def test_the_servers_own_test_set_is_no_traffic():
 
 def task_of(images):
     shared = Tensors.of({"w": torch.zeros(2)})
-    return SimpleNamespace(client=SimpleNamespace(train=range(images)), shared=shared)
+    return SimpleNamespace(client=Client(0, "", range(images), (), ()), shared=shared)
