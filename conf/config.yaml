@@ -3,6 +3,7 @@ defaults:
   - _self_
   - model: resnet18 # the mode, then the dataset, then the baseline may choose another
   - partition: lda
+  - space: darts
   - search: dense
   - privacy: none
   - server: fedavg
@@ -18,6 +19,8 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
+val_share: 0.1 # of a client's images, unless the data declares its own
+test_share: 0.2
 rounds: 5
 local_epochs: 1
 clients_per_round: null # all
@@ -40,6 +43,10 @@ callbacks: null # Lightning's, each with its _target_ and arguments
 class_weights: false
 adapt_epochs: 1
 refresh_norms: true # measure BN's statistics again for each client's own model
+keep_better: false # keep the global model where adaptation loses on validation
+pretrained: false # true, or a safetensors file
+freeze_backbone: false # train the head alone
+closed_form_head: false # start from the head that ridge regression gives
 eval_every: 1
 select: accuracy # or balanced_accuracy, or last
 genotype: null
@@ -59,6 +66,8 @@ search:
   max_parameters: null # a budget for the derived network; give this or max_macs
   max_macs: null
   cost_weight: 1.0 # how hard a budget steers α
+  budgets: null # for search=evolution: shares of the largest network's cost, as [1,0.35] or by client
+  pick: best # or a control in its place: random, largest, uniform or shallow
 
 retrain:
   rounds: 20

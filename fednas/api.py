@@ -1,5 +1,6 @@
 """An experiment as a function call, which leaves the caller's process as it found it."""
 
+import json
 import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,6 +49,11 @@ def run(
             'Give each setting as text, such as "rounds=3", or as a keyword, such as rounds=3, '
             "and your own data as clients=. For a sweep, call fednas.run in a loop."
         )
+    search = settings.get("search")
+    if isinstance(search, Mapping):
+        settings |= {f"search.{key}": value for key, value in settings.pop("search").items()}
+    if isinstance(budgets := settings.get("search.budgets"), Mapping):  # whose keys are any text
+        settings["search.budgets"] = json.dumps(dict(budgets), ensure_ascii=False, default=float)
     given = [*overrides, *(_override(key, value) for key, value in flattened(settings).items())]
     if clients is not None:
         if any(each.partition("=")[0] in ("dataset", "dataset.root") for each in given):

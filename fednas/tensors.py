@@ -2,15 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from operator import gt
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def leading(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of its first channels, which are what a narrower network has of it."""
+    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))]
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,27 @@ class Layout:
         pieces = flat.split_with_sizes(self.sizes)
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
+    def regions(self, flat: Tensor, part: "Layout") -> list[Tensor]:
+        """Views of where `part`'s tensors lie in this layout's vector. They may be narrower."""
+        found = []
+        for name, shape in zip(part.names, part.shapes, strict=True):
+            index, start = self.order[name], self.starts[name]
+            whole = flat[start : start + self.sizes[index]].view(self.shapes[index])
+            found.append(leading(whole, shape))
+        return found
+
+    def first_lacking(self, part: "Layout") -> str | None:
+        """The name of a tensor of `part` that has no region here."""
+        for name, shape in zip(part.names, part.shapes, strict=True):
+            if name not in self.order or any(map(gt, shape, self.shapes[self.order[name]])):
+                return name
+        return None
+
+    def marked(self, names: Container[str], mark: str) -> "Layout":
+        """With the mark after those names. A space sorts first, so their order stays."""
+        renamed = tuple(f"{name} {mark}" if name in names else name for name in self.names)
+        return Layout(renamed, self.shapes, self.dtypes)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The cached tables are larger than the layout itself.
         return Layout, (self.names, self.shapes, self.dtypes)
@@ -88,11 +115,31 @@ class Tensors(Mapping[str, Tensor]):
         pieces = [tensors[name].detach().to("cpu", layout.flat_dtype) for name in layout.names]
         return cls(layout, torch.cat([piece.flatten() for piece in pieces] or [torch.empty(0)]))
 
+    @classmethod
+    def union(cls, parts: Sequence["Tensors"]) -> "Tensors":
+        """Each tensor as large as any part has it. Where parts overlap, the first one counts."""
+        if all(part.layout == parts[0].layout for part in parts):
+            return parts[0]
+        blanks: dict[str, Tensor] = {}
+        for layout in (part.layout for part in parts):
+            for name, shape, kind in zip(layout.names, layout.shapes, layout.dtypes, strict=True):
+                widest = tuple(map(max, shape, blanks[name].shape)) if name in blanks else shape
+                blanks[name] = torch.zeros(widest, dtype=kind)
+        whole = cls.of(blanks)
+        for part in reversed(parts):
+            if regions := whole.layout.regions(whole.flat, part.layout):
+                torch._foreach_copy_(regions, part.layout.views(part.flat))
+        return whole
+
     def select(self, layout: Layout) -> "Tensors":
         """The part of these tensors that `layout` names."""
         if layout == self.layout:
             return self
-        return Tensors(layout, self.flat[self.layout.positions(layout.names)])
+        regions = self.layout.regions(self.flat, layout)
+        return Tensors(layout, torch.cat([self.flat[:0], *(each.flatten() for each in regions)]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout.order
 
     def updated(self, some: "Tensors") -> "Tensors":
         """These tensors, with new values for some of them."""

@@ -9,8 +9,9 @@ from fednas.heartbeat import activity
 USAGE = """\
 usage: fednas prepare key=value ...
 
-Download and decode the data of the run that has these settings, and train nothing. That run then
-needs no network. The cache is the folder that FEDNAS_CACHE names, or else the user's own.
+Download and decode the data of the run that has these settings, fetch any pretrained weights, and
+train nothing. That run then needs no network. The data's cache is the folder that FEDNAS_CACHE
+names, or else the user's own.
 
 example: fednas prepare dataset=gld23k mode=personalized"""
 
@@ -22,9 +23,15 @@ def main(arguments: Sequence[str]) -> int:
     config = composed(arguments)
 
     # Imported here, so that a mistyped key need not wait for torch.
+    from fednas.config.combinations import refuse_nonsense
     from fednas.config.settings import Settings
+    from fednas.planning.pretrained import Pretrained
 
-    dataset = Settings.checked(config).dataset
+    settings = Settings.checked(config)
+    dataset = settings.dataset
+    if settings.pretrained:
+        refuse_nonsense(settings)
+        console.print(f"Pretrained weights: {Pretrained(settings).path}")
     if forecast := dataset.forecast():
         console.print(
             f"This will download about {size(forecast.download_bytes)}, "

@@ -1,27 +1,50 @@
 """What the command prints when a run has ended."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from rich.text import Text
 
-from fednas.console import console, duration, size
+from fednas.console import console, duration, printable, size
 from fednas.models.space import CELL_KINDS, NODES
 from fednas.spaces import genotype_text
+from fednas.spaces.choices import Choices
 from fednas.store.stored import StoredRun
+
+IDS_SHOWN = 4
 
 
 def print_summary(run: StoredRun) -> None:
     results = run.results
     console.print()
-    if results["genotype"]:
-        _print_cells(results["genotype"])
+    if any("budget_macs" in client for client in results["clients"]):
+        _print_budgets(results["clients"])
+    elif results["genotype"]:
+        _print_network(results["genotype"])
     for label, value in _facts(run):
         console.print(Text.assemble((f"{label:16}", "bold"), value))
 
 
-def _print_cells(fields: Mapping[str, Any]) -> None:
+def _print_budgets(clients: Sequence[Mapping[str, Any]]) -> None:
+    for most in sorted({client["budget_macs"] for client in clients}, reverse=True):
+        its = [client for client in clients if client["budget_macs"] == most]
+        more = f" and {len(its) - IDS_SHOWN:,} more" * (len(its) > IDS_SHOWN)
+        names = ", ".join(printable(client["id"]) for client in its[:IDS_SHOWN]) + more
+        console.print(Text(f"Network for {names}", "bold"))
+        scores = [client["test_accuracy"] for client in its if "test_accuracy" in client]
+        console.print(
+            f"  {its[0]['macs']:,} of {most:,} multiply-accumulates, {its[0]['parameters']:,} "
+            "parameters" + (f", test accuracy {fmean(scores):.2%}" if scores else "")
+        )
+        _print_network(its[0]["genotype"])
+
+
+def _print_network(fields: Mapping[str, Any]) -> None:
     genotype = genotype_text.from_json(fields)
+    if isinstance(genotype, Choices):
+        console.print(f"  {printable(str(genotype))}")
+        return
     for kind in CELL_KINDS:
         console.print(Text(f"{kind.capitalize()} cell", "bold"))
         for node in NODES:
@@ -39,7 +62,10 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     if results.get("epsilon") is not None:
         yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}"
     sent = size(results["bytes_up"] + results["bytes_down"])
-    yield "Cost", f"{duration(results['seconds'])}, {sent} sent"
+    phases = results.get("phases", {})
+    search = sum(phases[name]["seconds"] for name in ("shared", "evolution") if name in phases)
+    share = f" ({search / results['seconds']:.0%} of it the search)" if search else ""
+    yield "Cost", f"{duration(results['seconds'])}{share}, {sent} sent"
     yield "Folder", str(run.folder)
 
 

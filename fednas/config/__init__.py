@@ -25,6 +25,7 @@ CONF, EXPERIMENTS = HOME / "conf", HOME / "experiments"
 ADDED = CONF / "added"
 GLOBAL = "@package _global_"
 TEXT_KEYS = (
+    "pretrained",
     *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
     *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
 )
@@ -44,7 +45,7 @@ def register(folders: Sequence[str | Path] = ()) -> None:
         store(choice.stem, OmegaConf.load(choice), group=choice.parent.name, package=package)
         if any(Path(folder, choice.relative_to(ADDED)).is_file() for folder in folders):
             del known[choice.parent.name][choice.name]  # Hydra would merge the two
-    for model in {path.stem for path in CONF.glob("model/*.yaml")} - {"supernet", "derived"}:
+    for model in {path.stem for path in CONF.glob("**/model/*.yaml")} - {"supernet", "derived"}:
         node = {"defaults": [{"override /model@_global_.model": model}]}
         store(model, node, group="baseline_model", package="_global_")
     OmegaConf.register_new_resolver("by", _by, replace=True)
@@ -93,7 +94,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 def quoted(argument: str, sweeping: bool = False) -> str:
     """Quote a path, a genotype or a column's name, which Hydra's parser would reject or alter."""
-    if argument.startswith("+server="):  # how a user's own group of this name had to be chosen
+    if argument.startswith(("+server=", "+space=")):  # how a user's own such group was chosen
         return argument[1:]
     key, equals, value = argument.partition("=")
     if not equals or key.lstrip("+") not in TEXT_KEYS or value == "null":

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from fednas.config.settings import Settings
+from fednas.config.settings import Evolving, Settings
 from fednas.errors import FedNASError
 from fednas.federation.server_rules import ServerRule
 from fednas.learners.meta import MetaLearner
 from fednas.learners.search import SearchLearner
 from fednas.models.architecture import SearchNetwork
+from fednas.models.derived import DerivedNetwork
 from fednas.models.space import IDENTITY, ZERO
 from fednas.options import locate
 
@@ -16,6 +17,9 @@ from fednas.options import locate
 def refuse_nonsense(settings: Settings) -> None:
     checks = (
         _method_problems,
+        _space_problems,
+        _evolution_problems,
+        _start_problems,
         _speed_problems,
         _transfer_problems,
         _limit_problems,
@@ -68,11 +72,83 @@ def _method_problems(settings: Settings) -> Iterator[str]:
         )
     if not given and model == "derived" and baseline != "random":
         yield "model=derived needs a genotype, such as genotype=FedNAS_V1."
+    if isinstance(settings.search, Evolving):  # which a baseline passes over, as it does α's keys
+        return
     groups = locate(settings.search.target).channel_groups
     if not searches and settings.search.name != "dense":
         yield f"baseline={baseline} does not search. Remove search={settings.search.name}."
     if searches and settings.model.channels % groups:
         yield f"search={settings.search.name} needs model.channels to be a multiple of {groups}."
+
+
+def _space_problems(settings: Settings) -> Iterator[str]:
+    search, space, model = settings.search, settings.space.name, settings.model
+    if settings.val_share + settings.test_share > 0.9:
+        yield "val_share and test_share leave under a tenth of the images to train on. Lower them."
+    if not settings.uses_space or (settings.in_darts and not settings.picks_networks):
+        return
+    if settings.trains_alpha:
+        yield f"search={search.name} has an α for space=darts alone. Add search=evolution."
+    for key in ("max_parameters", "max_macs", "max_identities"):
+        if getattr(search, key) is not None:
+            yield f"search.{key} limits an α. Use search=evolution with search.budgets."
+    if model.model_extra or locate(model.target) not in (SearchNetwork, DerivedNetwork):
+        yield f"Here space={space} builds the network. Remove the model's own _target_ and keys."
+    retrains = not settings.picks_networks and settings.mode.name != "personalized"
+    if retrains and (settings.retrain.drop_path or settings.retrain.auxiliary):
+        yield (
+            f"space={space} has no drop path and no auxiliary head. "
+            "Use retrain.drop_path=0 retrain.auxiliary=false."
+        )
+
+
+def _evolution_problems(settings: Settings) -> Iterator[str]:
+    search = settings.search
+    if not settings.picks_networks:
+        for key, given in (("budgets", search.budgets), ("pick", search.pick != "best")):
+            if given:
+                yield (
+                    f"search.{key} needs baseline=fednas with search=evolution, and no genotype. "
+                    "Use those, or remove it."
+                )
+        return
+    if settings.mode.name == "transfer":
+        yield "search=evolution gives each client a small network already. Use mode=personalized."
+    if settings.privacy.private:
+        yield (
+            "privacy=dp does not cover the scores and networks of search=evolution. Use "
+            "privacy=none, or train a genotype that was found on public images."
+        )
+    if search.warmup_rounds or settings.privacy.local_alpha:
+        yield "search=evolution has no α. Remove search.warmup_rounds and privacy.local_alpha."
+
+
+def _start_problems(settings: Settings) -> Iterator[str]:
+    baseline = settings.baseline
+    what = f"space={settings.space.name}" if settings.uses_space else f"model={settings.model.name}"
+    any_file_serves = isinstance(settings.pretrained, str) and not settings.uses_space
+    if settings.pretrained and not (settings.has_known_weights or any_file_serves):
+        yield (
+            f"There are no pretrained weights for {what}. Use pretrained=false, or space=resnet, "
+            "model=resnet18 or model=timm."
+        )
+    if settings.freeze_backbone and settings.uses_space:
+        yield (
+            f"A network of {what} has to be trained. For freeze_backbone, use a whole one: "
+            "baseline=fedavg model=resnet18 pretrained=true."
+        )
+    if settings.closed_form_head and settings.trains_alpha:
+        yield "closed_form_head suits fixed networks and search=evolution. Remove it."
+    if settings.closed_form_head and settings.privacy.private:
+        yield "privacy=dp does not cover the sums of closed_form_head. Use closed_form_head=false."
+    if settings.keep_better and not settings.mode.personalized:
+        yield (
+            "keep_better chooses between a client's own model and the global one. "
+            "Use mode=personalized, or keep_better=false."
+        )
+    for key in ("closed_form_head", "keep_better"):
+        if getattr(settings, key) and not baseline.learner_class.has_global_model:
+            yield f"baseline={baseline.name} has no global model. Use {key}=false."
 
 
 def _speed_problems(settings: Settings) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
+import yaml
 from pydantic import (
     BeforeValidator,
     ConfigDict,
@@ -19,14 +20,18 @@ from pydantic import (
 
 from fednas.data.partition import Partition
 from fednas.data.reader import Reader
+from fednas.data.splits import TEST_SHARE, VAL_SHARE
 from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
 from fednas.federation.privacy import Privacy
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.learners.callbacks import Callbacks
+from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Optimizer, Precision, Schedule, Training
-from fednas.models.space import OPERATIONS, ZERO
+from fednas.models.baselines import resnet18
+from fednas.models.space import OPERATIONS, ZERO, is_own
+from fednas.models.timm_models import timm_network
 from fednas.options import (
     BelowOne,
     Component,
@@ -37,10 +42,17 @@ from fednas.options import (
     Positive,
     locate,
 )
+from fednas.spaces.darts import Darts
+from fednas.spaces.picking import Control
+from fednas.spaces.resnet import ResNets
+from fednas.spaces.space import Space
 from fednas.tracking.logger import Logger
 
 Channels = Annotated[Count, Field(ge=2, le=1024)]
 Cells = Annotated[Count, Field(le=200)]
+Share = Annotated[Positive, Field(le=1)]
+HeldOut = Annotated[Positive, Field(lt=1)]
+SHARED_ROUNDS = 40
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
 SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")
 PLAIN_REASONS = {
@@ -123,6 +135,24 @@ class Model(Component):
         return self
 
 
+class SpaceChoice(Component):
+    @property
+    def space_class(self) -> type[Space]:
+        return locate(self.target, Space)
+
+    @model_validator(mode="after")
+    def _is_a_space(self) -> Self:
+        if (
+            not hasattr(self.space_class, "network")
+            or self.space_class.decisions is Space.decisions
+        ):
+            raise ValueError(f"{self.target} must give `network` and `decisions`")
+        return self
+
+
+DARTS = SpaceChoice.model_validate({"name": "darts", "_target_": "fednas.spaces.darts.Darts"})
+
+
 class Search(Component):
     candidates: tuple[str, ...] = OPERATIONS
     alpha_weight_decay: NonNegative = 1e-3
@@ -133,6 +163,21 @@ class Search(Component):
     max_parameters: Count | None = None
     max_macs: Count | None = None
     cost_weight: NonNegative = 1.0
+    budgets: tuple[Share, ...] | dict[str, Share] | None = None
+    pick: Literal["best"] | Control = "best"
+
+    @field_validator("budgets", mode="wrap")
+    @classmethod
+    def _shares(cls, given: Any, check: Callable[[Any], Any]) -> Any:
+        """Text is read as YAML, for ids that Hydra's grammar cannot spell."""
+        try:
+            given = yaml.load(given, yaml.BaseLoader) if isinstance(given, str) else given
+            checked = check([given] if isinstance(given, int | float | str) else given) or None
+        except (ValidationError, yaml.YAMLError):
+            raise ValueError(
+                "should be shares above 0 and up to 1, as [1,0.35] or as {clinic:0.15,hospital:1}"
+            ) from None
+        return dict(sorted(checked.items())) if isinstance(checked, dict) else checked
 
     @model_validator(mode="after")
     def _target_exists(self) -> Self:
@@ -142,9 +187,36 @@ class Search(Component):
     @field_validator("candidates")
     @classmethod
     def _known_operations(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if set(names) - set(OPERATIONS) or not set(names) - {ZERO} or len(set(names)) < 2:
-            raise ValueError(f"should list two or more of {', '.join(OPERATIONS)}")
-        return tuple(name for name in OPERATIONS if name in names)
+        own = sorted(set(filter(is_own, names)))
+        if set(names) - {*OPERATIONS, *own} or not set(names) - {ZERO} or len(set(names)) < 2:
+            raise ValueError(
+                f"should list two or more of {', '.join(OPERATIONS)}, or your own module:function"
+            )
+        for name in own:
+            locate(name)
+        return (*(name for name in OPERATIONS if name in names), *own)
+
+
+class Evolving(Search):
+    """The further keys of search=evolution."""
+
+    generations: Count
+    population: Count
+    images: Count
+    fill: Annotated[NonNegative, Field(le=1)]
+    shared_rounds: CountOrZero | None
+    shared_lr: Positive | None
+
+    def shared_rounds_of(self, settings: "Settings") -> int:
+        if self.shared_rounds is None:
+            return 0 if settings.pretrained else SHARED_ROUNDS
+        return self.shared_rounds
+
+
+def _of_its_kind(given: Any) -> Any:
+    """`_target_` names a relaxation of α, or else the keys of a search without one."""
+    evolves = isinstance(given, dict) and locate(str(given.get("_target_", ""))) is Evolving
+    return Evolving.model_validate(given) if evolves else given
 
 
 class Retrain(Options):
@@ -167,7 +239,8 @@ class Settings(Options):
     mode: Mode
     baseline: Baseline
     model: Model
-    search: Search
+    space: SpaceChoice = DARTS
+    search: Annotated[SerializeAsAny[Search], BeforeValidator(_of_its_kind)]
     retrain: Retrain
     privacy: Privacy
     server: Annotated[SerializeAsAny[ServerRule], _by_target(ServerRule)] = FEDAVG
@@ -175,6 +248,8 @@ class Settings(Options):
     logger: Annotated[SerializeAsAny[Logger], _by_target(Logger)]
 
     seed: CountOrZero
+    val_share: HeldOut = VAL_SHARE
+    test_share: HeldOut = TEST_SHARE
     rounds: Count
     local_epochs: Count
     clients_per_round: Count | None
@@ -197,6 +272,10 @@ class Settings(Options):
     class_weights: bool
     adapt_epochs: CountOrZero
     refresh_norms: bool = False
+    keep_better: bool = False
+    pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
+    freeze_backbone: bool = False
+    closed_form_head: bool = False
     precision: Precision
     compile: bool
     eval_every: Count
@@ -221,6 +300,38 @@ class Settings(Options):
             return cls.model_validate(config)
         except ValidationError as error:
             raise FedNASError(_explained(error)) from None
+
+    @property
+    def picks_networks(self) -> bool:
+        """Whether each budget gets a network, from search=evolution or from a control."""
+        searches = issubclass(self.baseline.learner_class, SearchLearner) and not self.genotype
+        return searches and isinstance(self.search, Evolving)
+
+    @property
+    def trains_alpha(self) -> bool:
+        return self.model.name == "supernet" and not (self.picks_networks or self.genotype)
+
+    @property
+    def uses_space(self) -> bool:
+        """False for a fixed network, such as model=resnet18."""
+        return self.model.name in ("supernet", "derived") or self.genotype is not None
+
+    @property
+    def in_darts(self) -> bool:
+        return issubclass(self.space.space_class, Darts)
+
+    @property
+    def timm_architecture(self) -> str | None:
+        if self.uses_space or locate(self.model.target) is not timm_network:
+            return None
+        return (self.model.model_extra or {}).get("architecture")
+
+    @property
+    def has_known_weights(self) -> bool:
+        """Whether pretrained=true can serve this network."""
+        if self.uses_space:
+            return issubclass(self.space.space_class, ResNets)
+        return locate(self.model.target) in (resnet18, timm_network)
 
     def as_config(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -18,6 +18,10 @@ class Partition(Component):
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
         """For each client's id, the positions of its images in `images.train`."""
 
+    def with_owners(self, images: ImageSet, rng: Rng) -> ImageSet:
+        """The images as `assign` gets them. A partition may rename their owners first."""
+        return images
+
     def follows_owners(self, images: ImageSet) -> bool:
         """Whether the clients are the data's own."""
         return False

@@ -16,6 +16,7 @@ from fednas.errors import FedNASError
 from fednas.seeding import stream
 
 VAL_SHARE, TEST_SHARE = 0.1, 0.2
+Shares = dict[str, float]  # by split
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,18 @@ class Federation:
 
 
 def make_federation(
-    images: ImageSet, partition: Partition, seed: int, personalized: bool
+    images: ImageSet,
+    partition: Partition,
+    seed: int,
+    personalized: bool,
+    val_share: float = VAL_SHARE,
+    test_share: float = TEST_SHARE,
 ) -> Federation:
-    shares = partition.assign(images, stream(seed, "partition"))
+    owned = partition.with_owners(images, stream(seed, "owners"))
+    shares = partition.assign(owned, stream(seed, "partition"))
     held = {name: images.train[positions] for name, positions in shares.items()}
     hand_out = partial(
-        hand_out_declared, images, held, partition.follows_owners(images), personalized, seed
+        hand_out_declared, owned, held, partition.follows_owners(images), personalized, seed
     )
     central_test = Shard.empty() if personalized else images.test
     vals = hand_out("val", images.val)
@@ -69,30 +76,32 @@ def make_federation(
         Client(index, name, shard, vals[name], tests[name])
         for index, (name, shard) in enumerate(held.items())
     ]
-    holds_test = not len(central_test)
-    _refuse_small(images, clients, holds_test, partition.follows_owners(images))
+    held_out = {"val": val_share} | ({} if len(central_test) else {"test": test_share})
+    _refuse_small(images, clients, held_out, partition.follows_owners(images))
     if images.groups is None:
-        clients = [_split_images(client, seed, holds_test) for client in clients]
+        clients = [_split_images(client, seed, held_out) for client in clients]
     else:
-        clients = _split_groups(images, clients, seed, holds_test)
+        clients = _split_groups(images, clients, seed, held_out)
     return Federation(images, tuple(clients), central_test)
 
 
-def _missing(client: Client, holds_test: bool) -> dict[str, int]:
+def _missing(client: Client, held_out: Shares) -> dict[str, int]:
     """How many of its training images the client must hold out, for each split that it lacks."""
-    shares = {"val": VAL_SHARE} | ({"test": TEST_SHARE} if holds_test else {})
-    return {
+    counts = {
         split: max(1, round(share * len(client.train)))
-        for split, share in shares.items()
+        for split, share in held_out.items()
         if not len(getattr(client, split))
     }
+    while sum(counts.values()) >= len(client.train) > len(counts):  # one must be left to train on
+        counts[max(counts, key=counts.__getitem__)] -= 1
+    return counts
 
 
-def _refuse_small(images: ImageSet, clients: list[Client], holds_test: bool, own: bool) -> None:
+def _refuse_small(images: ImageSet, clients: list[Client], held_out: Shares, own: bool) -> None:
     unit, faults = "images" if images.groups is None else "groups", []
     for client in clients:
         has = len(client.train if images.groups is None else images.units(client.train))
-        if has < (needs := len(_missing(client, holds_test)) + 1):
+        if has < (needs := len(_missing(client, held_out)) + 1):
             faults.append(
                 f"Client {client.id!r} has {has} {unit if has != 1 else unit[:-1]}, "
                 f"too few to split: it needs {needs}."
@@ -102,16 +111,16 @@ def _refuse_small(images: ImageSet, clients: list[Client], holds_test: bool, own
         raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
 
 
-def _split_images(client: Client, seed: int, holds_test: bool) -> Client:
+def _split_images(client: Client, seed: int, held_out: Shares) -> Client:
     rest = client.train[stream(seed, "split", client.index).permutation(len(client.train))]
-    held_out: dict[str, Any] = {}
-    for split, count in _missing(client, holds_test).items():
-        held_out[split], rest = rest[:count], rest[count:]
-    return replace(client, train=rest, **held_out)
+    parts: dict[str, Any] = {}
+    for split, count in _missing(client, held_out).items():
+        parts[split], rest = rest[:count], rest[count:]
+    return replace(client, train=rest, **parts)
 
 
 def _split_groups(
-    images: ImageSet, clients: list[Client], seed: int, holds_test: bool
+    images: ImageSet, clients: list[Client], seed: int, held_out: Shares
 ) -> list[Client]:
     """A group that several clients share has one split. Those with the least choice go first."""
     assert images.groups is not None
@@ -120,13 +129,13 @@ def _split_groups(
     for client in sorted(clients, key=lambda client: len(groups[client.index])):
         names, rng = list(groups[client.index]), stream(seed, "split", client.index)
         sizes = {names[i]: len(groups[client.index][names[i]]) for i in rng.permutation(len(names))}
-        split_of |= _place_groups(sizes, _missing(client, holds_test), split_of)
+        split_of |= _place_groups(sizes, _missing(client, held_out), split_of)
 
     done = []
     for client in clients:
         splits = np.array([split_of[name] for name in images.groups[client.train.rows]])
         parts = {split: client.train[splits == split] for split in ("train", "val", "test")}
-        if not all(len(parts[split]) for split in ("train", *_missing(client, holds_test))):
+        if not all(len(parts[split]) for split in ("train", *_missing(client, held_out))):
             raise FedNASError(
                 f"Client {client.id!r} cannot be split, as it shares its groups with other "
                 "clients. If each numbers its own groups, put the client's name in their ids."

@@ -71,7 +71,7 @@ def train_round(
             losses.append((update.images, update.loss))
             for name, value in update.logged.items():
                 logged[name].append((value, update.images))
-            yield update
+            yield phase.filed(update)
 
     shared, server = aggregated(before, finite_updates(), phase)
     images = sum(count for count, _ in losses)

@@ -1,11 +1,9 @@
 """One stretch of federated training, such as the search: who trains what, and how it is scored."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from fednas.data.augment import Augmentation
 from fednas.data.splits import Client, Federation
@@ -13,13 +11,13 @@ from fednas.federation.ending import EarlyEnd
 from fednas.federation.server import Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.state import Shelf, Snapshot, State
-from fednas.federation.tasks import Blueprint, Score, Train
+from fednas.federation.tasks import Blueprint, Criterion, Score, Start, Train, Update
+from fednas.learners.norms import statistics
+from fednas.learners.sharing import head
 from fednas.learners.supervised import Learner
 from fednas.models.architecture import is_architecture
 from fednas.seeding import stream
 from fednas.tensors import Layout, Tensors
-
-Criterion = Literal["accuracy", "balanced_accuracy", "last"]
 
 
 class Roles(NamedTuple):
@@ -30,10 +28,13 @@ class Roles(NamedTuple):
     increments: tuple[str, ...]  # see `Learner.is_increment`
 
 
-class _Start(NamedTuple):
-    shared: Tensors  # the union of the clients' initial tensors
-    layouts: dict[str, Layout]  # each blueprint's part of it
-    trainable: dict[str, bool]  # for each parameter
+class _Part(NamedTuple):
+    """One blueprint's part of the global tensors."""
+
+    on_server: Layout
+    on_client: Layout  # the same, without the blueprint's mark
+    trainable: dict[str, bool]  # for each parameter, and each buffer of a frozen backbone
+    has_personal: bool  # whether it keeps some of its first weights
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Phase:
     unseen: frozenset[int] = frozenset()  # clients that never train
     dropout: float = 0.0
     early_end: EarlyEnd = field(default_factory=EarlyEnd)
+    start: Start | None = None
+    keep_better: Criterion | None = None
+    _parts: dict[str, _Part] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _personals: dict[str, Tensors | None] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def rounds(self) -> int:
@@ -67,7 +74,9 @@ class Phase:
 
     @cached_property
     def roles(self) -> Roles:
-        names, trainable = self._start.shared.layout.names, self._start.trainable
+        parts = [self._part(blueprint) for blueprint in self._distinct]
+        names = sorted({name for part in parts for name in part.on_server.names})
+        trainable = {name: trains for part in parts for name, trains in part.trainable.items()}
         return Roles(
             tuple(name for name in names if trainable.get(name) and not is_architecture(name)),
             tuple(name for name in names if not trainable.get(name, True)),
@@ -94,42 +103,70 @@ class Phase:
         return None if any(map(is_architecture, sharing.local)) else sharing.initial.updated(shared)
 
     def initial_state(self) -> State:
-        return State(Snapshot(0, self._start.shared))
+        """The union of the clients' initial tensors."""
+        firsts = [
+            Tensors(self._part(each).on_server, each.build(start=self.start).first_message().flat)
+            for each in self._distinct
+        ]
+        return State(Snapshot(0, Tensors.union(firsts)))
 
     def train_task(self, client: Client, snapshot: Snapshot, shelf: Shelf) -> Train:
         return Train(round=snapshot.round + 1, **self._inputs(client, snapshot, shelf))
 
     def score_task(self, client: Client, snapshot: Snapshot, shelf: Shelf) -> Score:
         inputs = self._inputs(client, snapshot, shelf)
-        return Score(round=snapshot.round, personalize=self.personalized, **inputs)
+        inputs |= {"personalize": self.personalized, "keep_better": self.keep_better}
+        return Score(round=snapshot.round, **inputs)
+
+    def filed(self, update: Update) -> Update:
+        """With the names under which the server keeps its tensors."""
+        if not (blueprint := self.blueprints[update.client]).mark:
+            return update
+        return replace(update, shared=Tensors(self._part(blueprint).on_server, update.shared.flat))
 
     def layout(self, client: Client) -> Layout:
         """The shared tensors that this client receives and sends."""
-        return self._start.layouts[self.blueprints[client.index].key]
+        return self._part(self.blueprints[client.index]).on_server
 
     def _inputs(self, client: Client, snapshot: Snapshot, shelf: Shelf) -> dict[str, Any]:
-        reference = snapshot.personal.get(client.index)
+        blueprint, reference = self.blueprints[client.index], snapshot.personal.get(client.index)
+        part = self._part(blueprint)
+        shared = snapshot.shared.select(part.on_server)
         return {
-            "blueprint": self.blueprints[client.index],
+            "blueprint": blueprint,
             "pixels": self.federation.images.pixels,
             "augmentation": self.augmentation,
             "client": client,
-            "shared": snapshot.shared.select(self.layout(client)),
-            "personal": None if reference is None else shelf.get(reference),
+            "shared": Tensors(part.on_client, shared.flat) if blueprint.mark else shared,
+            "personal": shelf.get(reference) if reference else self._first_personal(blueprint),
         }
 
+    def _first_personal(self, blueprint: Blueprint) -> Tensors | None:
+        """A worker knows the random weights that it builds, and no others."""
+        if not (self.start and self._part(blueprint).has_personal):
+            return None
+        if blueprint.key not in self._personals:
+            self._personals[blueprint.key] = blueprint.build(start=self.start).first_personal()
+        return self._personals[blueprint.key]
+
     @cached_property
-    def _start(self) -> _Start:
-        union: dict[str, Tensor] = {}
-        layouts: dict[str, Layout] = {}
-        trainable: dict[str, bool] = {}
-        for key, blueprint in {each.key: each for each in self.blueprints}.items():
-            learner = blueprint.build()
-            initial = learner.first_message()
-            layouts[key] = initial.layout
-            trainable |= {n: each.requires_grad for n, each in learner.network.named_parameters()}
-            union.update({name: initial[name].clone() for name in initial if name not in union})
-        return _Start(Tensors.of(union), layouts, trainable)
+    def _distinct(self) -> list[Blueprint]:
+        return list({each.key: each for each in self.blueprints}.values())
+
+    def _part(self, blueprint: Blueprint) -> _Part:
+        if blueprint.key not in self._parts:
+            learner = self.learner if blueprint is self.blueprints[0] else blueprint.build()
+            network, own = learner.network, learner.first_message().layout
+            apart = {*head(network), *statistics(network)} if blueprint.mark else set()
+            marked = own.marked(apart, blueprint.mark)
+            trains = {name: each.requires_grad for name, each in network.named_parameters()}
+            if blueprint.settings.freeze_backbone:
+                trains |= {name: False for name, _ in network.named_buffers()}
+            pairs = zip(own.names, marked.names, strict=True)
+            trainable = {its: trains[name] for name, its in pairs if name in trains}
+            has_personal = learner.first_personal() is not None
+            self._parts[blueprint.key] = _Part(marked, own, trainable, has_personal)
+        return self._parts[blueprint.key]
 
 
 def largest_first(clients: Iterable[Client]) -> list[Client]:

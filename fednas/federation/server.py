@@ -28,9 +28,9 @@ class Server:
         return [clients[i] for i in rng.choice(len(clients), self.clients_per_round, replace=False)]
 
     def aggregate(self, previous: Tensors, updates: Iterable[Update], round: int) -> Tensors:
-        """Average each tensor over the clients that sent it, weighted by their training images.
+        """Average each element over the clients that sent it, weighted by their training images.
 
-        Updates are added one at a time, in float64. A tensor that nobody sent stays as it was.
+        Updates are added one at a time, in float64. An element that nobody sent stays as it was.
         """
         total = torch.zeros_like(previous.flat, dtype=torch.float64)
         images = torch.zeros_like(total)
@@ -41,9 +41,9 @@ class Server:
                 for sums, values in zip(total.split(PIECE), sent.flat.split(PIECE), strict=True):
                     sums.add_(values, alpha=update.images)
                 images_everywhere += update.images
-            else:
-                positions = previous.layout.positions(sent.layout.names)
-                total[positions] += sent.flat.double() * update.images
-                images[positions] += update.images
+            elif sent:
+                weighted = sent.layout.views(sent.flat.double() * update.images)
+                torch._foreach_add_(previous.layout.regions(total, sent.layout), weighted)
+                torch._foreach_add_(previous.layout.regions(images, sent.layout), update.images)
         images += images_everywhere
         return previous.with_values(torch.where(images > 0, total / images, previous.flat))

@@ -9,12 +9,18 @@ import torch
 from fednas.data.batches import Feed
 from fednas.data.images import Shard
 from fednas.errors import ClientError, FedNASError
-from fednas.federation.tasks import Predictions, Score, Task, Update
-from fednas.learners.supervised import Learner, Visit
+from fednas.federation.metrics import accuracies
+from fednas.federation.ridge import Sums
+from fednas.federation.tasks import FeatureSums, Predictions, Probe, Score, Task, Update
+from fednas.learners.features import Features, features, features_while_measuring
+from fednas.learners.norms import statistics
+from fednas.learners.supervised import Learner, Visit, class_weights
 from fednas.learners.trainer import ClientTrainer
+from fednas.models.heads import last_linear
 from fednas.on_device import numbered
 
 KEPT_LEARNERS, KEPT_WEIGHTS = 16, 2_000_000
+ALWAYS_KEPT = 3  # whatever their size: one for each budget, usually
 
 
 class Worker:
@@ -24,10 +30,13 @@ class Worker:
         self.device = numbered(device)
         self._trainer = ClientTrainer(self.device)
         self._learners: dict[str, Learner] = {}
+        self._probed = False
         self._pixels: dict[Path, np.ndarray] = {}
 
-    def perform(self, task: Task) -> Update | Predictions:
+    def perform(self, task: Task) -> Update | Predictions | FeatureSums:
         try:
+            if isinstance(task, Probe):
+                return self._probe(task)
             return self._score(task) if isinstance(task, Score) else self._train(task)
         except FedNASError:
             raise
@@ -42,9 +51,12 @@ class Worker:
         """Where clients' networks differ, as many are kept as a small allowance holds."""
         blueprint, kept = task.blueprint, self._learners
         if blueprint.key not in kept:
-            if any(learner.settings != blueprint.settings for learner in kept.values()):
-                kept.clear()  # they served an earlier phase
-            if len(kept) >= KEPT_LEARNERS or sum(map(_weights, kept.values())) > KEPT_WEIGHTS:
+            earlier_phase = any(learner.settings != blueprint.settings for learner in kept.values())
+            if earlier_phase or self._probed:  # a candidate never comes again
+                kept.clear()
+            self._probed = isinstance(task, Probe)
+            heavy = len(kept) >= ALWAYS_KEPT and sum(map(_weights, kept.values())) > KEPT_WEIGHTS
+            if heavy or len(kept) >= KEPT_LEARNERS:
                 kept.popitem()  # the newest: as clients take turns, the oldest is needed soonest
             kept[blueprint.key] = blueprint.build(self.device)
         return kept[blueprint.key]
@@ -85,14 +97,44 @@ class Worker:
         if not task.personalize:
             learner.receive(visit)
             return Predictions(logits(client.val), logits(client.test))
-        unadapted = None
+        unadapted = unadapted_val = None
         if learner.has_global_model:
             learner.receive(visit)
             unadapted = logits(client.test)
+            unadapted_val = logits(client.val) if task.keep_better else None
         learner.personalize(visit)
         learner.refresh_norms(visit)
-        description = learner.describe_client()
-        return Predictions(logits(client.val), logits(client.test), unadapted, description)
+        val, kept = logits(client.val), {}
+        if unadapted is not None and unadapted_val is not None:
+            which = task.keep_better == "balanced_accuracy"
+            before, after = (accuracies(x, client.val.labels)[which] for x in (unadapted_val, val))
+            kept = {"kept_global": after < before}
+            if after < before:
+                learner.receive(visit)
+                return Predictions(
+                    unadapted_val, unadapted, unadapted, learner.describe_client() | kept
+                )
+        description = learner.describe_client() | kept
+        return Predictions(val, logits(client.test), unadapted, description)
+
+    def _probe(self, task: Probe) -> FeatureSums:
+        learner, visit, client = self.learner_for(task), self.visit(task), task.client
+        learner.receive(visit)
+        network, classes = learner.network, last_linear(learner.network)[1].out_features
+
+        def summed(found: Features) -> Sums:
+            counts = np.bincount(found[1], minlength=classes)
+            weighted = learner.settings.class_weights
+            return Sums.of(*found, class_weights(counts) if weighted else np.ones(classes))
+
+        images, measures = len(client.train), task.measures_norms
+        train = summed((features_while_measuring if measures else features)(network, visit.feed))
+        if len(client.val):
+            val = summed(features(network, replace(visit.feed, shard=client.val)))
+            return FeatureSums(images, train, val, {})
+        measured = statistics(network) if measures else {}
+        totals = {name: images * each.cpu().double().numpy() for name, each in measured.items()}
+        return FeatureSums(images, train, None, totals)
 
 
 def _weights(learner: Learner) -> int:

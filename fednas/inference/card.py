@@ -15,7 +15,11 @@ from fednas.errors import FedNASError
 from fednas.models import baselines
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
+from fednas.models.nasbench201 import NasBenchNetwork
+from fednas.models.resnet import resnet8, sub_resnet
+from fednas.models.space import is_own
 from fednas.models.spec import NetworkSpec, Norm
+from fednas.models.timm_models import timm_network
 from fednas.options import Count, CountOrZero, Options, Positive
 from fednas.seeding import seeded_torch, stream
 from fednas.spaces import genotype_text
@@ -27,6 +31,10 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "cnn": baselines.cnn,
     "resnet18": baselines.resnet18,
     "densenet201": baselines.densenet201,
+    "resnet8": resnet8,
+    "timm": timm_network,
+    "resnet": sub_resnet,
+    "nasbench201": NasBenchNetwork,
 }
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
 
@@ -65,6 +73,7 @@ class Network(Options):
 
     name: str
     norm: Norm
+    pretrained: bool | None = None  # whether it has the stem of ImageNet's weights
     channels: Annotated[Count, Field(le=1024)] | None = None
     cells: Annotated[Count, Field(le=200)] | None = None
     genotype: dict[str, Any] | None = None
@@ -98,7 +107,7 @@ class Card(Options):
         fields = {
             name: given[name] for name in Network.model_fields.keys() - arguments if name in given
         }
-        fields["arguments"] = arguments or None
+        fields |= {"arguments": arguments or None, "pretrained": spec.pretrained or None}
         if "genotype" in given:
             fields["genotype"] = genotype_text.to_json(given["genotype"])
         if "relaxation" in given:
@@ -130,18 +139,24 @@ class Card(Options):
     def build(self, trust: bool = False) -> nn.Module:
         """The network, with weights still to be loaded."""
         network, images = self.network, self.preprocessing
-        spec = NetworkSpec(images.channels, images.size, len(self.classes), network.norm)
-        arguments = network.model_dump(exclude={"name", "norm", "arguments"}, exclude_none=True)
+        spec = NetworkSpec(
+            images.channels, images.size, len(self.classes), network.norm, bool(network.pretrained)
+        )
+        not_arguments = {"name", "norm", "pretrained", "arguments"}
+        arguments = network.model_dump(exclude=not_arguments, exclude_none=True)
         arguments |= network.arguments or {}
         if network.genotype is not None:
             arguments["genotype"] = genotype_text.from_json(network.genotype)
         if network.relaxation is not None:
             arguments["relaxation"] = _named(network.relaxation, RELAXATIONS, trust)
+        cells = getattr(arguments.get("genotype"), "own_operations", ())
+        for name in filter(is_own, (*arguments.get("candidates", ()), *cells)):
+            _named(name, {}, trust)
         make = _named(network.name, NETWORKS, trust)
         try:
             with seeded_torch(stream(0, "unused weights")):  # spares the caller's generator
                 return make(spec, **arguments)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, KeyError) as error:
             raise FedNASError(
                 f"Cannot build the network {network.name!r} from its description: {error}."
             ) from error

@@ -23,6 +23,7 @@ from fednas.inference.classifier import Classifier
 from fednas.learners.sharing import is_code
 from fednas.moved import current_name
 from fednas.planning.clients import load_federation
+from fednas.planning.outset import Outset
 from fednas.planning.plan import Plan, Stage
 from fednas.store import stored
 from fednas.store.folder import RunFolder
@@ -59,7 +60,7 @@ def client_model(
     card = Card.of(
         task.blueprint.network,
         plan.federation.images.classes,
-        settings.dataset,
+        plan.dataset,
         settings.model.model_extra,
     )
     facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
@@ -97,7 +98,7 @@ def _targets(config: Any) -> Iterator[object]:
         # A callback may be written as a bare name too.
         if key.endswith("_target_") or (key.startswith("callbacks") and value is not None):
             yield value
-        elif key == "keep_local" and isinstance(value, list):
+        elif key in ("keep_local", "search.candidates") and isinstance(value, list):
             yield from filter(is_code, map(str, value))
 
 
@@ -117,7 +118,7 @@ def _plan(settings: Settings, run: StoredRun) -> Plan:
 
 
 def _last_stage(plan: Plan, folder: RunFolder) -> tuple[Stage, State]:
-    stage = plan.first_stage()
+    stage = Outset(plan).first_stage(lambda each: folder.checkpoints(each.name).load_final())
     while True:
         state = folder.checkpoints(stage.checkpoint_name).load_final()
         if (following := plan.next_stage(stage, state)) is None:

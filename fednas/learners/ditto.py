@@ -23,6 +23,9 @@ class Local(Learner):
     def initial_shared(self) -> Tensors:
         return Tensors.of({})
 
+    def initial_personal(self) -> Tensors:
+        return self.initial
+
     def personalize(self, visit: Visit) -> None:
         self.load(self.initial if visit.personal is None else visit.personal)
 

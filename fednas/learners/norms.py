@@ -3,12 +3,20 @@
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fednas.data.batches import Batch
 from fednas.on_device import without_tf32
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def statistics(network: nn.Module) -> dict[str, Tensor]:
+    """BN's buffers, by their names in the network."""
+    norms = (
+        (name, each) for name, each in network.named_modules() if isinstance(each, BATCH_NORMS)
+    )
+    return {own: buffer for name, each in norms for own, buffer in each.named_buffers(name)}
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from fednas.errors import FedNASError
 from fednas.models.architecture import is_architecture
+from fednas.models.heads import head_of
 from fednas.options import locate
 from fednas.tensors import Tensors
 
@@ -27,10 +28,8 @@ def norms(network: nn.Module) -> list[str]:
 
 
 def head(network: nn.Module) -> list[str]:
-    """FedPer (Arivazhagan et al., 2019): the module named `head`, or else the last linear one."""
-    named = [each for name, each in network.named_modules() if name.rpartition(".")[2] == "head"]
-    linear = [each for each in network.modules() if isinstance(each, nn.Linear)]
-    return _tensors_of(network, (named or linear)[-1:])
+    """FedPer (Arivazhagan et al., 2019)."""
+    return _tensors_of(network, [head_of(network)])
 
 
 def alpha(network: nn.Module) -> list[str]:
@@ -57,7 +56,7 @@ def matched(network: nn.Module, entry: str) -> list[str]:
     return list(rule(network))
 
 
-def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
+def _tensors_of(network: nn.Module, modules: Sequence[nn.Module | None]) -> list[str]:
     chosen = set(modules)
     places = ((name, each) for name, each in network.named_modules() if each in chosen)
     return [f"{name}.{own}" for name, each in places for own in each.state_dict()]

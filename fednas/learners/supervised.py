@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,12 +19,18 @@ from fednas.learners.norms import measure_norms
 from fednas.learners.sharing import Sharing, matched
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
+from fednas.models.heads import freeze_backbone
 from fednas.on_device import sent, without_tf32
 from fednas.seeding import seeded_torch
 from fednas.tensors import Port, Tensors
 
 AUXILIARY_WEIGHT = 0.4
 ADAMW_BETA2 = 0.999
+
+
+def class_weights(counts: np.ndarray) -> np.ndarray:
+    """From a client's own counts, scaled so that its images' weights average 1."""
+    return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Learner(ClassifierModule):
         self.round, self.adapting = 1, False
         self._losses: list[Tensor] = []
         self._class_counts: np.ndarray = np.ones(1)
+        if settings.freeze_backbone:
+            freeze_backbone(network)
 
     # What a method decides.
 
@@ -76,6 +84,10 @@ class Learner(ClassifierModule):
     def initial_shared(self) -> Tensors:
         """What the server starts with. Called on a new learner."""
         return self.dump()
+
+    def initial_personal(self) -> Tensors | None:
+        """What a client keeps of the first weights, where those are pretrained or inherited."""
+        return None
 
     def train_round(self, visit: Visit) -> Outcome:
         self.receive(visit)
@@ -142,6 +154,19 @@ class Learner(ClassifierModule):
             return self.initial_shared()
         return self.sharing.initial.select(self.sharing.travelling)
 
+    def first_personal(self) -> Tensors | None:
+        """`initial_personal`, with the part of `initial_shared` that stays."""
+        if self.sharing is None:
+            return self.initial_personal()
+        return self.sharing.split(self.sharing.initial, self.initial_personal())[1]
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen backbone keeps its BN statistics too."""
+        super().train(mode)
+        if self.settings.freeze_backbone:
+            self.network.eval()
+        return self
+
     def trains_global_model(self) -> bool:
         """Whether the fit that is starting does, so that `proximal` applies to it."""
         return not self.adapting
@@ -185,7 +210,8 @@ class Learner(ClassifierModule):
 
     def refresh_norms(self, visit: Visit) -> None:
         """After a client's few steps, BN's running statistics still describe earlier weights."""
-        if self.settings.refresh_norms and self.settings.adapt_epochs:
+        settings = self.settings
+        if settings.refresh_norms and settings.adapt_epochs and not settings.freeze_backbone:
             measure_norms(self.network, visit.feed.keyed("norms", visit.round).shuffled())
 
     @property
@@ -227,9 +253,7 @@ class Learner(ClassifierModule):
             return self.loss(output[0], labels) + AUXILIARY_WEIGHT * self.loss(output[1], labels)
         if not self.settings.class_weights:
             return F.cross_entropy(output, labels)
-        # From the client's own counts, scaled so that its images' weights average 1.
-        counts = self._class_counts
-        weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
+        weights = class_weights(self._class_counts)
         losses = F.cross_entropy(output, labels, reduction="none")
         per_image = sent(torch.from_numpy(weights).to(losses.dtype), losses.device)[labels]
         return (per_image * losses).mean()

@@ -28,6 +28,7 @@ class Training(Options):
     optimizer: Optimizer = "sgd"
     proximal: NonNegative = 0.0
     keep_local: tuple[str, ...] = ()
+    freeze_backbone: bool = False
     callbacks: dict[str, dict[str, Any]] | None = None
 
     def progress(self, round: int) -> float:

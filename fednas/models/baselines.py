@@ -35,7 +35,7 @@ def resnet18(spec: NetworkSpec) -> nn.Module:
 
     network = models.resnet18(num_classes=spec.classes)
     network.conv1, network.maxpool = _stem(spec)
-    return _with_norm(network, spec)
+    return with_norm(network, spec)
 
 
 def densenet201(spec: NetworkSpec) -> nn.Module:
@@ -46,19 +46,19 @@ def densenet201(spec: NetworkSpec) -> nn.Module:
     for module in network.modules():
         if isinstance(module, nn.AvgPool2d):
             module.ceil_mode = True  # a side of one pixel must survive a transition
-    return _with_norm(network, spec)
+    return with_norm(network, spec)
 
 
 def _stem(spec: NetworkSpec) -> tuple[nn.Module, nn.Module]:
     """ImageNet's stem for large images. Small ones keep their size, as is usual for CIFAR."""
-    kernel, stride = (7, 2) if spec.large_images else (3, 1)
+    kernel, stride = (7, 2) if spec.imagenet_stem else (3, 1)
     conv = nn.Conv2d(spec.in_channels, 64, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv, nn.MaxPool2d(3, 2, padding=1) if spec.large_images else nn.Identity()
+    return conv, nn.MaxPool2d(3, 2, padding=1) if spec.imagenet_stem else nn.Identity()
 
 
-def _with_norm(network: nn.Module, spec: NetworkSpec) -> nn.Module:
+def with_norm(network: nn.Module, spec: NetworkSpec) -> nn.Module:
     for name, module in list(network.named_modules()):
-        if isinstance(module, nn.BatchNorm2d):
+        if type(module) is nn.BatchNorm2d:  # a subclass may do more, such as a ReLU
             network.set_submodule(name, make_norm(spec.norm, module.num_features))
     return network

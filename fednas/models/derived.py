@@ -11,7 +11,7 @@ from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
 from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
-from fednas.models.space import edge_name
+from fednas.models.space import CELL_KINDS, edge_name, is_own, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.seeding import seeded_torch, stream
 
@@ -27,7 +27,7 @@ class DerivedCell(Cell):
         self._terms = []
         for name, source, node in genotype.edges(shape.kind):
             operation = make_operation(name, shape.channels, shape.stride(source), norm)
-            self.edges[edge_name(source, node)] = nn.ModuleDict({name: operation})
+            self.edges[edge_name(source, node)] = nn.ModuleDict({module_name(name): operation})
             self._terms.append(Term(name, source, node, operation))
 
     def paths(self, drop: float, images: Tensor) -> tuple[list[Term], Tensor | None]:
@@ -78,6 +78,8 @@ class DerivedNetwork(nn.Module):
         self.auxiliary = auxiliary_head(width, spec.classes, norm) if auxiliary else None
         self.final_drop_path, self.ramp_drop_path = drop_path, ramp_drop_path
         self.drop_path = drop_path
+        edges = (edge for kind in CELL_KINDS for edge in genotype.edges(kind))
+        self.own_operations = any(is_own(name) for name, _, _ in edges)
         self._initialise_by_name(seed)
 
     def _initialise_by_name(self, seed: int) -> None:
@@ -92,7 +94,7 @@ class DerivedNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         older, newer = self.stem(images)
-        level = level_for(newer)
+        level = level_for(newer, self.own_operations)
         older, newer = level.enter(older), level.enter(newer)
         auxiliary = self.auxiliary if self.training else None
         midway = []

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from fednas.models.depthwise import Depthwise
 from fednas.models.pooling import AveragePool
+from fednas.models.space import is_own
+from fednas.options import locate
 
 MakeNorm = Callable[[int], nn.Module]
 
@@ -94,4 +96,6 @@ def make_operation(name: str, channels: int, stride: int, norm: MakeNorm) -> nn.
             return nn.Sequential(first, Separable(channels, kernel, 1, 1, norm))
         case "dil_conv_3x3" | "dil_conv_5x5":
             return Separable(channels, int(name[-1]), stride, 2, norm)
+    if is_own(name):
+        return locate(name)(channels, stride, norm)
     raise ValueError(f"unknown operation {name!r}")

@@ -1,5 +1,7 @@
 """The DARTS search space: which operations exist, and which edges a cell has."""
 
+import re
+
 ZERO = "none"
 IDENTITY = "skip_connect"
 OPERATIONS = (
@@ -18,6 +20,16 @@ INPUTS = 2
 NODES = (2, 3, 4, 5)  # nodes 0 and 1 are the cell's inputs
 EDGES_PER_NODE = 2  # in a genotype
 EDGES = tuple((source, node) for node in NODES for source in range(node))  # the rows of α
+
+
+def is_own(operation: object) -> bool:
+    """An operation of the user's own is named by its code, as `module:function`."""
+    return isinstance(operation, str) and bool(re.fullmatch(r"\w+(\.\w+)*:\w+", operation))
+
+
+def module_name(operation: str) -> str:
+    """PyTorch allows no dot in one."""
+    return operation.replace(".", "_")
 
 
 def edge_name(source: int, node: int) -> str:

@@ -17,11 +17,16 @@ class NetworkSpec:
     image_size: tuple[int, int]
     classes: int
     norm: Norm = "batch"
+    pretrained: bool = False  # whether it must have the shapes of ImageNet's weights
 
     @property
     def large_images(self) -> bool:
         """Whether the stem should shrink the image before the body sees it."""
         return max(self.image_size) > LARGEST_SMALL_IMAGE
+
+    @property
+    def imagenet_stem(self) -> bool:
+        return self.large_images or self.pretrained
 
 
 def make_norm(norm: Norm, channels: int, affine: bool = True) -> nn.Module:

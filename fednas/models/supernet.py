@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from fednas.models.levels import level_for
 from fednas.models.operations import Bypass, MakeNorm, make_operation
 from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
-from fednas.models.space import EDGES, OPERATIONS, edge_name
+from fednas.models.space import EDGES, OPERATIONS, edge_name, is_own, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 
 
@@ -43,8 +43,9 @@ class SearchCell(Cell):
             stride, modules, terms = shape.stride(source), nn.ModuleDict(), []
             for row, name in enumerate(candidates, start=edge * len(candidates)):
                 operation = make_operation(name, width, stride, norm)
-                after = norm(width) if "pool" in name else None
-                modules[name] = operation if after is None else nn.Sequential(operation, after)
+                after = norm(width) if "pool" in name and not is_own(name) else None
+                layers = operation if after is None else nn.Sequential(operation, after)
+                modules[module_name(name)] = layers
                 terms.append(Term(name, source, node, operation, row, after))
             self.edges[edge_name(source, node)] = modules
             self._choices.append(terms)
@@ -76,10 +77,11 @@ class Supernet(nn.Module):
             SearchCell(shape, candidates, channel_groups, norm) for shape in shapes
         )
         self.head = nn.Linear(shapes[-1].out_channels, spec.classes)
+        self.own_operations = any(map(is_own, candidates))
 
     def forward(self, images: Tensor, mixing: Mapping[str, Mixing]) -> Tensor:
         older, newer = self.stem(images)
-        level = level_for(newer)
+        level = level_for(newer, self.own_operations)
         older, newer = level.enter(older), level.enter(newer)
         weights = {kind: each.weights() for kind, each in mixing.items()}
         for cell in cast(Iterable[SearchCell], self.cells):

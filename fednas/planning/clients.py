@@ -10,7 +10,9 @@ from fednas.seeding import stream
 def load_federation(settings: Settings) -> Federation:
     with activity(lambda: "Reading the data"):
         images = settings.dataset.read()
-    return make_federation(images, settings.partition, settings.seed, settings.mode.personalized)
+    shares = settings.val_share, settings.test_share
+    personalized = settings.mode.personalized
+    return make_federation(images, settings.partition, settings.seed, personalized, *shares)
 
 
 def unseen_clients(settings: Settings, federation: Federation) -> frozenset[int]:

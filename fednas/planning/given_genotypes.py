@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from fednas.config.settings import Settings
 from fednas.data.splits import Federation
@@ -9,10 +10,11 @@ from fednas.errors import FedNASError
 from fednas.models.space import CELL_KINDS, EDGES
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import stream
-from fednas.spaces import genotype_text
+from fednas.spaces import genotype_text, picking
 from fednas.spaces.cost import Cost, Measure
 from fednas.spaces.genotype import Genotype
 from fednas.spaces.limits import Budget, Limits
+from fednas.spaces.space import Space
 from fednas.store.stored import RESULTS, StoredRun
 
 UNITS = {"parameters": "parameters", "macs": "multiply-accumulates"}
@@ -26,7 +28,7 @@ def limits_of(settings: Settings, spec: NetworkSpec) -> Limits:
         return Limits(identities=search.max_identities)
     trains_it_as_model = settings.mode.name == "personalized" and settings.model.name == "derived"
     key, size = ("model", settings.model) if trains_it_as_model else ("retrain", settings.retrain)
-    cost = Cost.of(measure, spec, size.channels, size.cells)
+    cost = Cost.of(measure, spec, size.channels, size.cells, search.candidates)
     limits = Limits(Budget(cost, most), search.max_identities)
     if (least := limits.least_cost(cost, search.candidates)) > most and not settings.genotype:
         raise FedNASError(
@@ -43,16 +45,30 @@ def random_genotype(settings: Settings, limits: Limits) -> Genotype:
     return limits.derive(stream(settings.seed, "genotype").random(shape), candidates)
 
 
-def given_genotypes(settings: Settings, federation: Federation, limits: Limits) -> list[Genotype]:
+def space_of(settings: Settings, spec: NetworkSpec) -> Space:
+    """At the size of the network that is trained."""
+    as_model = settings.picks_networks or settings.mode.name == "personalized"
+    size, choice = settings.model if as_model else settings.retrain, settings.space
+    candidates = settings.search.candidates
+    return choice.space_class(choice.name, spec, size.channels, size.cells, candidates)
+
+
+def given_genotypes(
+    settings: Settings, federation: Federation, limits: Limits, space: Space
+) -> list[Any]:
     """None, one for all clients, or in mode=transfer one for each."""
     if settings.baseline.name == "random":
-        return [random_genotype(settings, limits)]
+        if settings.in_darts:
+            return [random_genotype(settings, limits)]
+        return [space.genotype(picking.any_network(space, stream(settings.seed, "genotype")))]
     if settings.genotype is None:
         return []
     own = _clients_own(settings.genotype, federation) if settings.mode.name == "transfer" else []
     genotypes = own or [genotype_text.load(settings.genotype)]
     for genotype in genotypes:
-        _require_within(limits, genotype, _measure(settings))
+        space.require(genotype)
+        if settings.in_darts:
+            _require_within(limits, genotype, _measure(settings))
     return genotypes
 
 

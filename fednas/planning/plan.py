@@ -24,11 +24,15 @@ from fednas.learners.training import Training
 from fednas.models.derived import DerivedNetwork
 from fednas.models.spec import NetworkSpec, Norm
 from fednas.options import locate
+from fednas.planning.budgets import budgets_of, refuse_budgets_without_training
 from fednas.planning.clients import unseen_clients
-from fednas.planning.given_genotypes import given_genotypes, limits_of
+from fednas.planning.given_genotypes import given_genotypes, limits_of, space_of
+from fednas.planning.pretrained import Pretrained
 from fednas.planning.retrainer import first_step_fault, own_retrainer, plain_retrainer
-from fednas.spaces import genotype_text
+from fednas.seeding import stream
+from fednas.spaces import genotype_text, picking
 from fednas.spaces.genotype import Genotype
+from fednas.store.identity import checksum
 
 DERIVED_OPTIONS = {"channels", "cells", "drop_path", "ramp_drop_path", "auxiliary"}
 
@@ -41,17 +45,25 @@ class Stage:
 
     phase: Phase
     checkpoint_name: str
-    genotypes: Sequence[Genotype] = ()
+    genotypes: Sequence[Any] = ()
 
 
 class Plan:
     def __init__(self, settings: Settings, federation: Federation) -> None:
         self.settings, self.federation = settings, federation
         channels, height, width = federation.images.pixels.open().shape[1:]
-        settings.dataset.augment.require_channels(channels)
+        self.pretrained = Pretrained(settings) if settings.pretrained else None
+        self.dataset = settings.dataset  # with the normalisation that the network expects
+        if self.pretrained:
+            augment = self.pretrained.augmentation(channels)
+            self.dataset = self.dataset.model_copy(update={"augment": augment})
+        self.dataset.augment.require_channels(channels)
         # BN's running statistics are an average of clients' images, which privacy must not send.
-        norm: Norm = "group" if settings.privacy.private else "batch"
-        self.spec = NetworkSpec(channels, (height, width), len(federation.images.classes), norm)
+        measures_images = not (settings.pretrained or settings.freeze_backbone)
+        norm: Norm = "group" if settings.privacy.private and measures_images else "batch"
+        imagenet = bool(settings.pretrained) and settings.has_known_weights
+        classes = len(federation.images.classes)
+        self.spec = NetworkSpec(channels, (height, width), classes, norm, imagenet)
         self.unseen = unseen_clients(settings, federation)
         clients = len(federation.clients) - len(self.unseen)
         self.clients_per_round = settings.clients_per_round or clients
@@ -63,11 +75,28 @@ class Plan:
             )
         self.sampling_rate = self.clients_per_round / clients
         self.limits = limits_of(settings, self.spec)
-        self.given = given_genotypes(settings, federation, self.limits)
+        self.space = space_of(settings, self.spec)
+        self.given = given_genotypes(settings, federation, self.limits, self.space)
+        self.budgets: list[int] = []  # by client, where networks are picked for them
+        if settings.picks_networks:
+            self.budgets = budgets_of(settings, federation, self.space)
+            refuse_budgets_without_training(self.allowances, self.unseen)
+
+    @cached_property
+    def allowances(self) -> list[int]:
+        """What each client's network may cost. A global one must suit the weakest client."""
+        if self.settings.mode.personalized:
+            return self.budgets
+        return [min(self.budgets)] * len(self.budgets)
+
+    @property
+    def evolves(self) -> bool:
+        return bool(self.budgets) and self.settings.search.pick == "best"
 
     @property
     def searches(self) -> bool:
-        return self.settings.model.name == "supernet" and not self.given
+        """Whether it trains a supernet's α."""
+        return self.settings.model.name == "supernet" and not (self.given or self.budgets)
 
     @property
     def retrains(self) -> bool:
@@ -91,12 +120,17 @@ class Plan:
         rounds = sum(training.rounds for training in self.trainings().values())
         return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
 
-    def first_stage(self) -> Stage:
-        if self.searches:
+    def first_stage(self, winners: Sequence[Any] | None = None) -> Stage:
+        """From random weights. Until a search has given its `winners`, random networks stand in."""
+        if self.budgets:
+            stage = self._picked_networks(winners or self._controls())
+        elif self.searches:
             stage = self._search()
         else:
             stage = self.retraining(self.given) if self.retrains else self._fixed_network()
         _refuse_unmatched(self.settings.keep_local, stage.phase)
+        if self.settings.privacy.private:
+            _refuse_running_statistics(self.settings, stage.phase)
         return stage
 
     def next_stage(self, stage: Stage, state: State) -> Stage | None:
@@ -117,6 +151,12 @@ class Plan:
         options = settings.retrain.model_dump(include=DERIVED_OPTIONS, exclude_defaults=True)
         make = settings.model.network() if settings.model.name == "derived" else DerivedNetwork
         options |= getattr(make, "keywords", {})
+        if not settings.in_darts:
+            builder = self.space.builder(genotypes[0])
+            make, options = (
+                builder.func,
+                {k: v for k, v in builder.keywords.items() if k != "genotype"},
+            )
         training = settings.training(retraining=True)
         # A longer search leads to another retraining, which leaves the earlier one in place.
         name = f"retrain-after-{after or settings.rounds}" if self.searches else "retrain"
@@ -132,6 +172,34 @@ class Plan:
             phase = self._phase("retrain", name, [blueprints[each] for each in genotypes])
             return Stage(phase, name, self._by_client(genotypes))
 
+        return self._without_alpha(stage)
+
+    def _controls(self) -> list[Any]:
+        pick, seed, space = self.settings.search.pick, self.settings.seed, self.space
+        rule: picking.Control = "random" if pick == "best" else pick
+        points = {
+            most: picking.control(space, rule, most, stream(seed, "control", most))
+            for most in set(self.allowances)
+        }
+        return [space.genotype(points[most]) for most in self.allowances]
+
+    def _picked_networks(self, genotypes: Sequence[Any]) -> Stage:
+        training, seed = self.settings.training(), self.settings.seed
+        marks = {each: checksum(str(each)) * (len(set(genotypes)) > 1) for each in genotypes}
+
+        def stage(learner: Callable[..., Learner]) -> Stage:
+            blueprints = {
+                each: Blueprint(self.space.builder(each), learner, training, seed, mark=mark)
+                for each, mark in marks.items()
+            }
+            phase = self._phase("train", "train", [blueprints[each] for each in genotypes])
+            return Stage(phase, "train", genotypes)
+
+        return self._without_alpha(stage)
+
+    def _without_alpha(self, stage: Callable[[Callable[..., Learner]], Stage]) -> Stage:
+        """The stage, with the baseline's learner less any search."""
+        settings = self.settings
         if not issubclass(settings.baseline.learner_class, SearchLearner):
             return stage(settings.baseline.learner())
         if own := own_retrainer(settings, self._search_rules()):
@@ -176,7 +244,9 @@ class Plan:
     def _fixed_network(self) -> Stage:
         settings, model = self.settings, self.settings.model
         network = partial(model.network(), self.spec)
-        if self.given:
+        if self.given and not settings.in_darts:
+            network = self.space.builder(self.given[0])
+        elif self.given:
             network = partial(network, model.channels, model.cells, self.given[0])
         learner = settings.baseline.learner()
         blueprint = Blueprint(network, learner, settings.training(), settings.seed)
@@ -193,7 +263,7 @@ class Plan:
         return Phase(
             name,
             self.federation,
-            settings.dataset.augment,
+            self.dataset.augment,
             self._by_client(blueprints),
             self._server(stage),
             personalized=settings.mode.personalized,
@@ -204,6 +274,7 @@ class Plan:
             unseen=self.unseen,
             dropout=settings.client_dropout,
             early_end=EarlyEnd(settings.patience, watched, settings.max_seconds),
+            keep_better=settings.select if settings.keep_better else None,
         )
 
     def _server(self, stage: str) -> Server:
@@ -223,6 +294,19 @@ def searched_genotype(phase: Phase, state: State) -> Genotype | None:
     snapshot = state.selected.snapshot if state.selected else state.latest
     model = phase.as_model(snapshot.shared)
     return None if model is None else phase.learner.global_genotype(model)
+
+
+def _refuse_running_statistics(settings: Settings, phase: Phase) -> None:
+    """They describe clients' images, and noise would drive a variance below zero."""
+    sent = set(phase.layout(phase.members[0]).names) - set(phase.roles.frozen)
+    if variances := sorted(name for name in sent if name.endswith("running_var")):
+        fix = "Build the network's norms with fednas.models.spec.make_norm, which gives GroupNorm"
+        if settings.pretrained:
+            fix = "Add freeze_backbone=true"
+        raise FedNASError(
+            f"privacy=dp cannot add noise to BatchNorm's statistics, such as {variances[0]}. "
+            f"{fix}, or keep them on the clients with mode=personalized keep_local=[norms]."
+        )
 
 
 def _refuse_unmatched(keep_local: Sequence[str], phase: Phase) -> None:

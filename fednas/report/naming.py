@@ -34,6 +34,8 @@ def name(trial: Trial) -> str:
     if settings["mode.name"] == "transfer":
         shared = settings.get("retrain.share_weights", True)
         base = f"{base} transfer, {'shared weights' if shared else 'each alone'}"
+    elif "search.pick" in settings:
+        base = f"Control: {settings['search.pick']}"
     elif settings["genotype"]:
         genotype = _genotype_name(trial)
         searcher = settings["model.name"] == "supernet"
@@ -46,6 +48,12 @@ def name(trial: Trial) -> str:
 
 def _details(trial: Trial) -> Iterator[str]:
     settings = trial.settings
+    if trial.picks_networks and "search.pick" not in settings:
+        yield "evolution"
+    if "space.name" in settings and trial.results["model"] == "derived":
+        yield _assignment("space.name", settings)
+    if "pretrained" in settings:
+        yield "pretrained" + ", frozen" * ("freeze_backbone" in settings)
     if trial.searches and not trial.retrains:
         yield "adapted supernet" if settings.get("adapt_epochs") else "supernet"
     if trial.searches and settings["search.name"] != "dense":

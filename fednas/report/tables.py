@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fednas.console import duration, size
-from fednas.report import naming
+from fednas.report import budgets, naming
 from fednas.report.comparison import Comparison
 from fednas.report.method import Method
 from fednas.report.paper import paper_accuracy
 from fednas.report.table_formats import Table
 from fednas.report.trial import Trial
+from fednas.spaces import genotype_text
 from fednas.store.identity import NEUTRAL
 
 NOTHING = "–"
@@ -107,11 +108,44 @@ def further_tables(comparison: Comparison) -> Iterator[Table]:
         for trial in method.scored
         if trial.seed == example.seed
     }
+    yield from _budgets(comparison)
+    yield from _networks(comparison)
     if len(comparison.methods) > 1:
         yield from _settings(comparison)
     yield _clients(example, same_clients)
     yield from _classes(example, same_clients)
     yield _runs(comparison)
+
+
+def _budgets(comparison: Comparison) -> Iterator[Table]:
+    rows, records = [], []
+    for method, most, macs, accuracy, deviation in budgets.outcomes(comparison):
+        rows.append([method.label, _count(most), _count(macs), _percent(accuracy, deviation)])
+        records.append(
+            {"method": method.label, "budget_macs": most, "macs": macs}
+            | {"test_accuracy": accuracy, "test_accuracy_deviation": deviation}
+        )
+    if rows:
+        header = ["Method", "Clients' budget", "MACs", "Test accuracy"]
+        legend = "A method without budgets is scored on the same clients, and may cost more."
+        yield Table("budgets", "Accuracy by budget", header, rows, records, legend=legend)
+
+
+def _networks(comparison: Comparison) -> Iterator[Table]:
+    seed, rows, records = comparison.example.seed, [], []
+    for method in comparison.scored:
+        for trial in (t for t in method.scored if t.seed == seed and t.picks_networks):
+            for client in trial.results["clients"]:
+                network = str(genotype_text.from_json(client["genotype"]))
+                costs = {name: client[name] for name in ("budget_macs", "macs", "parameters")}
+                rows.append([method.label, client["id"], network, *map(_count, costs.values())])
+                records.append(
+                    {"method": method.label, "client": client["id"], "network": network} | costs
+                )
+    if rows:
+        header = ["Method", "Client", "Network", "Budget", "MACs", "Parameters"]
+        title = f"Each client's network, on seed {seed}"
+        yield Table("networks", title, header, rows, records, words=3)
 
 
 def _settings(comparison: Comparison) -> Iterator[Table]:

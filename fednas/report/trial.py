@@ -58,10 +58,15 @@ class Trial:
     def personalized(self) -> bool:
         return self.settings["mode.name"] in ("personalized", "transfer")
 
+    @property
+    def picks_networks(self) -> bool:
+        return any("budget_macs" in client for client in self.results["clients"])
+
     # These two follow `Plan`. The results cannot say: a search that diverges has no retraining.
     @property
     def searches(self) -> bool:
-        return self.settings["model.name"] == "supernet" and not self._has_genotype
+        has_alpha = self.settings["model.name"] == "supernet" and not self.picks_networks
+        return has_alpha and not self._has_genotype
 
     @property
     def retrains(self) -> bool:
@@ -103,6 +108,8 @@ class Trial:
         """What the runs of one method share. Files count by their content, wherever they lie."""
         apart = ("seed", *RATES, *BY_CONTENT)
         settings = {key: value for key, value in self.settings.items() if key not in apart}
+        if weights := self.results.get("pretrained_sha256"):
+            settings["pretrained"] = weights[:8]
         if self.settings["genotype"]:
             given = self.results["genotype"] or self.client_genotypes
             settings[CONTENT] = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]
@@ -122,9 +129,9 @@ class Trial:
             return []
 
     def rows(self, final: bool) -> list[dict[str, Any]]:
-        """Those of the phase that made the scored model, or those of the search before it."""
-        earlier = "search" if self.retrains else None
-        return [row for row in self.metrics if (row["phase"] != earlier) == final]
+        """Those of the phase that made the scored model, or those of what came before it."""
+        last = "retrain" if self.retrains else "search" if self.searches else "train"
+        return [row for row in self.metrics if (row["phase"] == last) == final]
 
     @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray] | None:

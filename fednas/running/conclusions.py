@@ -2,17 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from fednas.federation.state import State
+from fednas.federation.evolution import Evolution
+from fednas.federation.state import CANDIDATES, State
 from fednas.inference.card import Card
 from fednas.models.size import count_macs, count_parameters
 from fednas.planning.plan import Plan, Stage, searched_genotype
 from fednas.running import ledger
 from fednas.spaces import genotype_text
-from fednas.spaces.genotype import Genotype
 from fednas.store import stored
 from fednas.store.files import write_json
 from fednas.store.folder import RunFolder
@@ -24,25 +24,43 @@ STILL_ALPHA = 0.01  # ten times the deviation of α's random start
 log = logging.getLogger(__name__)
 
 
-def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -> None:
+def write(
+    plan: Plan,
+    ended: Sequence[tuple[Stage, State]],
+    folder: RunFolder,
+    prepared: Mapping[str, State],
+) -> None:
     stage, state = ended[-1]
     shelf = folder.checkpoints(stage.checkpoint_name)
-    results = summarize([(each.phase, its_state) for each, its_state in ended], shelf)
+    results = summarize([(each.phase, its_state) for each, its_state in ended], shelf, prepared)
     genotype = _genotype(stage, state)
     _describe_networks(plan, stage, results)
+    if plan.evolves:
+        results["candidates"] = list(_candidates(plan, prepared[Evolution.name]))
+    if plan.pretrained:
+        results["pretrained_sha256"] = plan.pretrained.sha256
     results |= ledger.spent(plan, folder)
     results["global_model"] = _global_model(plan, stage, state, results)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
     results["warnings"] = list(_search_warnings(plan, ended[0][1]))
     for warning in results["warnings"]:
         log.warning("%s", warning)
-    write_times(folder.path, {each.phase.name: its.history for each, its in ended})
+    states = {**prepared, **{each.phase.name: its for each, its in ended}}
+    write_times(folder.path, {name: its.history for name, its in states.items()})
     if genotype:
         write_json(folder.path / stored.GENOTYPE, results["genotype"])
     write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
 
 
-def _genotype(stage: Stage, state: State) -> Genotype | None:
+def _candidates(plan: Plan, searched: State) -> Iterator[dict[str, Any]]:
+    for row in searched.history:
+        for each in row[CANDIDATES]:
+            facts = {name: value for name, value in each.items() if name != "point"}
+            text = str(plan.space.genotype(each["point"]))
+            yield {"generation": row["round"], **facts, "network": text}
+
+
+def _genotype(stage: Stage, state: State) -> Any:
     if stage.phase.name == "search":
         return None if state.diverged else searched_genotype(stage.phase, state)
     return stage.genotypes[0] if len(set(stage.genotypes)) == 1 else None
@@ -53,7 +71,9 @@ def _describe_networks(plan: Plan, stage: Stage, results: dict[str, Any]) -> Non
     sizes = network_sizes(plan, stage)
     results["model"] = "derived" if stage.genotypes else plan.settings.model.name
     results |= {name: round(fmean(each[name] for each in sizes)) for name in sizes[0]}
-    if plan.settings.mode.name == "transfer" and stage.genotypes:
+    for client, most in zip(results["clients"], plan.budgets, strict=False):
+        client["budget_macs"] = most
+    if plan.budgets or (plan.settings.mode.name == "transfer" and stage.genotypes):
         for client, size, genotype in zip(results["clients"], sizes, stage.genotypes, strict=True):
             client |= size | {"genotype": genotype_text.to_json(genotype)}
 
@@ -81,7 +101,7 @@ def _global_model(
         return None
     classes = plan.federation.images.classes
     card = Card.of(
-        phase.blueprints[0].network, classes, plan.settings.dataset, plan.settings.model.model_extra
+        phase.blueprints[0].network, classes, plan.dataset, plan.settings.model.model_extra
     )
     accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
     facts = {"round": results["selected_round"], "test_accuracy": accuracy}

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from fednas.config.settings import Settings
 from fednas.federation.loop import conclude, federate
+from fednas.federation.preparation import Preparation
 from fednas.federation.state import State
 from fednas.federation.tasks import Execute, Score, Task
 from fednas.planning.plan import Stage
@@ -34,6 +35,22 @@ class Driver:
     check_stop: Callable[[], None]
     metrics: MetricsFile
     time_told: bool
+    prepared: dict[str, State] = field(default_factory=dict)
+
+    def prepare(self, preparation: Preparation) -> State:
+        name, rounds = preparation.name, preparation.rounds
+        checkpoints = self.folder.checkpoints(name)
+        if (state := checkpoints.load_ended(rounds)) is None:
+            state = checkpoints.load() or preparation.initial_state()
+            bar = RoundBar(name, state.round, rounds, preparation.tasks_per_round, is_scored=False)
+            with bar.shown():
+                for state in preparation.fold(state, self._watched(bar), checkpoints):  # noqa: B020
+                    checkpoints.save(state)
+                    self._report(name, state, bar)
+            checkpoints.save_final(state)
+        self.metrics.update(name, state.history)
+        self.prepared[name] = state
+        return state
 
     def train(self, stage: Stage) -> State:
         phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
@@ -43,15 +60,7 @@ class Driver:
             return ended
         state = self._starting_state(stage, checkpoints)
         bar = RoundBar(phase.name, state.round, phase.rounds, phase.server.clients_per_round)
-
-        def execute(tasks: Iterable[Task]) -> Iterator[Any]:
-            tasks = iter(tasks)
-            first = list(islice(tasks, 1))
-            scoring = any(isinstance(task, Score) for task in first)
-            for answer in bar.counting(self.execute(chain(first, tasks)), scoring):
-                self.check_stop()
-                yield answer
-
+        execute = self._watched(bar)
         with bar.shown():
             for state in federate(state, phase, execute, checkpoints):  # noqa: B020
                 checkpoints.save(state)
@@ -63,6 +72,17 @@ class Driver:
         if (reason := phase.ended_by(state)) not in ("rounds", "divergence"):
             log.info("%s ended the %s phase after round %d.", reason, phase.name, state.round)
         return state
+
+    def _watched(self, bar: RoundBar) -> Execute:
+        def execute(tasks: Iterable[Task]) -> Iterator[Any]:
+            tasks = iter(tasks)
+            first = list(islice(tasks, 1))
+            scoring = any(isinstance(task, Score) for task in first)
+            for answer in bar.counting(self.execute(chain(first, tasks)), scoring):
+                self.check_stop()
+                yield answer
+
+        return execute
 
     def _starting_state(self, stage: Stage, checkpoints: Checkpoints) -> State:
         phase, state = stage.phase, checkpoints.load()
@@ -81,6 +101,6 @@ class Driver:
         bar.round_ended(row)
         # A first round also warms up, which a long one hardly notices.
         known = bar.done > bar.first + 1 or time.monotonic() - bar.started > LONG_ROUND_SECONDS
-        if bar.seconds_left and known and not self.time_told:
+        if bar.seconds_left and known and bar.is_scored and not self.time_told:
             show_time(self.settings, bar.seconds_left, f"more in the {phase} phase, at this pace")
             self.time_told = True

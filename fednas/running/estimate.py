@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -15,12 +15,14 @@ from fednas.data.images import Shard
 from fednas.data.splits import Client
 from fednas.federation.evaluate import scoring_clients
 from fednas.federation.phase import Phase
+from fednas.federation.probing import Prober, Question
 from fednas.federation.tasks import Score, Train
 from fednas.federation.worker import Worker
 from fednas.learners.meta import MetaLearner
 from fednas.learners.norms import BATCH_NORMS
 from fednas.learners.supervised import Learner
 from fednas.planning.given_genotypes import random_genotype
+from fednas.planning.outset import Outset
 from fednas.planning.plan import Plan, Stage
 from fednas.running.conclusions import network_sizes
 from fednas.running.footprint import refuse_oversized
@@ -28,6 +30,7 @@ from fednas.running.footprint import refuse_oversized
 FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
+STAND_IN = "derived (a random genotype stands in)"
 
 
 class Estimate(NamedTuple):
@@ -85,20 +88,65 @@ def estimates(plan: Plan, device: torch.device) -> list[Estimate]:
     """One for each phase. A random genotype stands in for one that is still to be found."""
     first = plan.first_stage()
     model = "derived" if first.genotypes else plan.settings.model.name
-    stages = [(first, model)]
+    stages = [(first, STAND_IN if plan.evolves else model)]
     if plan.searches and plan.retrains:
         stand_in = plan.retraining([random_genotype(plan.settings, plan.limits)])
-        stages.append((stand_in, "derived (a random genotype stands in)"))
+        stages.append((stand_in, STAND_IN))
     for stage, _ in stages:
         refuse_oversized(stage.phase, plan.spec, device)
-    return [_estimate(plan, stage, model, device) for stage, model in stages]
+    trained = (_estimate(plan, stage, model, device) for stage, model in stages)
+    return [*_preparations(plan, first, device), *trained]
 
 
-def _estimate(plan: Plan, stage: Stage, model: str, device: torch.device) -> Estimate:
+def _preparations(plan: Plan, first: Stage, device: torch.device) -> Iterator[Estimate]:
+    outset, blueprints = Outset(plan), first.phase.blueprints
+    if plan.evolves:
+        if shared := outset.shared_training():
+            stage = Stage(shared.drawn(1), shared.name)
+            yield _estimate(plan, stage, "drawn networks", device, scored=False)
+        search = outset.evolution(None)
+        questions = [
+            (blueprints[tier.clients[0].index].network, tier.clients) for tier in search.tiers
+        ]
+        costs = [_probing(search.prober, question, device) for question in questions]
+        seconds, sent = np.array([search.population_of(tier) for tier in search.tiers]) @ costs
+        yield Estimate(
+            search.name, search.rounds, "", 0, 0, sent, search.rounds * seconds, search.name
+        )
+    if plan.settings.closed_form_head:
+        heads = outset.closed_form_heads(first.phase, None)
+        seconds, sent = np.sum([_probing(heads.prober, q, device) for q in heads.questions], 0)
+        yield Estimate(heads.name, heads.rounds, "", 0, 0, sent, seconds, heads.name)
+
+
+def _probing(prober: Prober, question: Question, device: torch.device) -> tuple[float, float]:
+    """The seconds and the bytes of asking all its clients."""
+    (network, clients), worker = question, Worker(device)
+    decoded = len(prober.pixels.open())
+    (task,) = prober.tasks([(network, [_resized(clients[0], decoded, 2, 2)])], 1)
+    sent = task.shared.layout.nbytes + worker.perform(task).nbytes
+    pace = Pace.of(
+        lambda images: worker.perform(replace(task, client=_resized(task.client, decoded, images))),
+        *(2 * FEWEST_IMAGES, len(clients[0].train)),
+    )
+    return sum(pace(len(each.train) + len(each.val)) for each in clients), sent * len(clients)
+
+
+def _estimate(
+    plan: Plan, stage: Stage, model: str, device: torch.device, scored: bool = True
+) -> Estimate:
     phase, sizes = stage.phase, network_sizes(plan, stage)
     sent = fmean(phase.layout(client).nbytes for client in phase.federation.clients)
-    trial = _Trial(phase, device)
-    scorings = math.ceil(phase.rounds / phase.eval_every)
+    # Networks differ in pace by their budget.
+    tiers = plan.allowances or [0] * len(phase.blueprints)
+    groups = [[each for each in phase.members if tiers[each.index] == most] for most in set(tiers)]
+    trials = [_Trial(phase, device, clients) for clients in groups]
+    seconds = phase.rounds * plan.sampling_rate * sum(trial.training() for trial in trials)
+    if scored:
+        scorings, clients = math.ceil(phase.rounds / phase.eval_every), scoring_clients(phase)
+        for trial in trials:
+            tier = tiers[trial.client.index]
+            seconds += scorings * trial.scoring([c for c in clients if tiers[c.index] == tier])
     return Estimate(
         phase.name,
         phase.rounds,
@@ -106,7 +154,7 @@ def _estimate(plan: Plan, stage: Stage, model: str, device: torch.device) -> Est
         round(fmean(size["parameters"] for size in sizes)),
         round(fmean(size["macs"] for size in sizes)),
         2 * sent * plan.clients_per_round,
-        phase.rounds * plan.sampling_rate * trial.training() + scorings * trial.scoring(),
+        seconds,
         stage.checkpoint_name,
     )
 
@@ -114,9 +162,9 @@ def _estimate(plan: Plan, stage: Stage, model: str, device: torch.device) -> Est
 class _Trial:
     """Times real tasks on a few of one client's training images, and throws the answers away."""
 
-    def __init__(self, phase: Phase, device: torch.device) -> None:
+    def __init__(self, phase: Phase, device: torch.device, clients: Sequence[Client]) -> None:
         self.phase, self.worker = phase, Worker(device)
-        self.clients = phase.members
+        self.clients = clients
         self.client = max(self.clients, key=lambda client: len(client.train))
         blueprint = phase.blueprints[self.client.index]
         self.settings = blueprint.settings
@@ -126,7 +174,7 @@ class _Trial:
             "pixels": phase.federation.images.pixels,
             "augmentation": phase.augmentation,
             "round": phase.rounds,  # past any warm-up
-            "shared": phase.initial_state().latest.shared.select(phase.layout(self.client)),
+            "shared": blueprint.build().first_message(),
             "personal": None,
         }
         self.decoded = len(phase.federation.images.pixels.open())  # in a dry run, only a sample
@@ -145,7 +193,7 @@ class _Trial:
     def _training_pace(self) -> Pace:
         return self._pace(lambda images: Train(client=self._with(images), **self.inputs))
 
-    def scoring(self) -> float:
+    def scoring(self, scored: Sequence[Client]) -> float:
         personalized, shares = self.phase.personalized, self.learner.has_global_model
 
         def score(train: int, val: int, personalize: bool) -> Score:
@@ -155,7 +203,6 @@ class _Trial:
         predicting = self._pace(
             lambda images: score(2, images, personalize=not shares), SLOW_SECONDS / 4
         )
-        scored = scoring_clients(self.phase)
         if not personalized:
             return sum(predicting(len(each.val) + len(each.test)) for each in scored)
         adapting = self._fine_tuning(predicting) or self._pace(
@@ -185,6 +232,11 @@ class _Trial:
         )
 
     def _with(self, train: int, val: int = 0) -> Client:
-        held = Shard(self.client.train.rows % self.decoded, self.client.train.labels)
-        shards = (held[np.arange(count) % len(held)] for count in (train, val, 0))
-        return Client(self.client.index, self.client.id, *shards)
+        return _resized(self.client, self.decoded, train, val)
+
+
+def _resized(client: Client, decoded: int, train: int, val: int = 0) -> Client:
+    """With that many images, all from the first `decoded` of the pixel file."""
+    held = Shard(client.train.rows % decoded, client.train.labels)
+    shards = (held[np.arange(count) % len(held)] for count in (train, val, 0))
+    return Client(client.index, client.id, *shards)

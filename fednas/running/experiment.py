@@ -15,6 +15,7 @@ from fednas.federation.state import State
 from fednas.federation.threads import thread_count
 from fednas.heartbeat import activity
 from fednas.planning.clients import load_federation
+from fednas.planning.outset import Outset
 from fednas.planning.plan import Plan, Stage
 from fednas.report import ensure_report
 from fednas.running import conclusions, ledger, preview, provenance
@@ -99,13 +100,14 @@ def _carry_out(
     workload = Workload(device, settings.threads, plan.clients_per_round)
     with settings.logger.track(folder.path, settings.as_config()) as tracker:
         ended: list[tuple[Stage, State]] = []
-        stage: Stage | None = plan.first_stage()
+        plan.first_stage()  # for its refusals, which should not wait for a search
         with settings.executor.start(workload) as execute:
             metrics = MetricsFile(folder.path)
             driver = Driver(settings, folder, execute, tracker, check_stop, metrics, time_told)
+            stage: Stage | None = Outset(plan).first_stage(driver.prepare)
             while stage is not None:
                 ended.append((stage, driver.train(stage)))
                 stage = plan.next_stage(*ended[-1])
         with activity(lambda: "Writing the results"):
-            conclusions.write(plan, ended, folder)
+            conclusions.write(plan, ended, folder, driver.prepared)
             tracker.log_result(StoredRun(folder.path))

@@ -47,7 +47,13 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     for phase, training in plan.trainings().items():
         name = "derived" if phase == "retrain" else settings.model.name
         shape = settings.retrain if phase == "retrain" else settings.model
-        has_cells = name in ("supernet", "derived")
+        has_cells = name in ("supernet", "derived") and settings.in_darts
+        if plan.budgets or (settings.uses_space and not settings.in_darts):
+            name = f"a network of space={settings.space.name}"
+        if plan.budgets:
+            how = "search=evolution" if plan.evolves else f"search.pick={settings.search.pick}"
+            name = f"{how}: {name}" + " for each budget" * (len(set(plan.allowances)) > 1)
+        name += ", pretrained" * bool(plan.pretrained) + ", frozen" * settings.freeze_backbone
         models.append(name + f" (C={shape.channels} L={shape.cells})" * has_cells)
         epochs = f"{training.local_epochs} local epoch{'s' * (training.local_epochs > 1)}"
         rounds.append(f"{training.rounds:,} to {phase} ({epochs})")

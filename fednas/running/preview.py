@@ -134,10 +134,13 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
     memory = resources.peak_memory()
     workers = _workers(plan, device, memory)
     for each in phases:
+        network = (
+            f"{each.model}: {each.parameters:,} parameters, "
+            f"{each.macs:,} multiply-accumulates an image\n{'':9}"
+        )
         console.print(
-            f"{each.phase:8} {each.model}: {each.parameters:,} parameters, "
-            f"{each.macs:,} multiply-accumulates an image\n"
-            f"{'':8} {each.rounds:,} rounds, {size(each.bytes_per_round)} sent a round, "
+            f"{each.phase:8} {network * bool(each.model)}"
+            f"{each.rounds:,} rounds, {size(each.bytes_per_round)} sent a round, "
             f"about {duration(each.seconds / workers)}"
         )
     _show_time(plan, device, sum(each.seconds for each in phases), workers)

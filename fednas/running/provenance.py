@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fednas.config.settings import Settings
+from fednas.models.space import is_own
 from fednas.options import locate
 from fednas.planning.plan import Plan
 from fednas.store.identity import Identity, flattened
@@ -32,6 +33,7 @@ def of_plan(plan: Plan, device: torch.device) -> Identity:
         content={
             "data": plan.federation.fingerprint(),
             "genotype": _digest("\n".join(map(str, plan.given))),
+            **({"pretrained weights": plan.pretrained.sha256} if plan.pretrained else {}),
         },
         environment={
             "device": device.type,
@@ -64,6 +66,11 @@ def _own_code(settings: Settings) -> dict[str, str]:
         "learner code": [settings.baseline.learner_class],
         "server code": [type(settings.server)],
         "network code": [locate(settings.model.target), locate(settings.search.target)],
+        "space code": [
+            settings.space.space_class,
+            settings.space.space_class.network,
+            *map(locate, filter(is_own, settings.search.candidates)),
+        ],
     }
     sources = {name: "".join(map(_source, code)) for name, code in parts.items()}
     return {name: _digest(source)[:12] for name, source in sources.items() if source}

@@ -14,7 +14,10 @@ from fednas.heartbeat import activity
 class RoundBar:
     """Phase, round, accuracy and time left. It also moves within a round, client by client."""
 
-    def __init__(self, phase: str, done: int, rounds: int, clients_per_round: int) -> None:
+    def __init__(
+        self, phase: str, done: int, rounds: int, clients_per_round: int, is_scored: bool = True
+    ) -> None:
+        self.is_scored = is_scored
         self.phase, self.first, self.rounds = phase, done, rounds
         self.clients_per_round = clients_per_round
         self.done, self.answers, self.accuracy = done, 0, "-"
@@ -67,7 +70,8 @@ class RoundBar:
 
     def _line(self) -> str:
         left = "?" if self.seconds_left is None else duration(self.seconds_left)
-        line = f"round {self.done}/{self.rounds}  val accuracy {self.accuracy}"
+        line = f"round {self.done}/{self.rounds}"
+        line += f"  val accuracy {self.accuracy}" * self.is_scored
         if self.scored is not None:  # the pace of rounds says nothing of the last scoring
             line += f"  {left} left" if self.seconds_left else ""
             return f"{line}  scoring: {self.scored} done"

@@ -14,6 +14,7 @@ from fednas.models.space import (
     NODES,
     OPERATIONS,
     ZERO,
+    is_own,
     rows_into,
 )
 
@@ -47,6 +48,10 @@ class Genotype:
     def identities(self, kind: str = "normal") -> int:
         return sum(operation == IDENTITY for operation, _, _ in self.edges(kind))
 
+    @property
+    def own_operations(self) -> set[str]:
+        return {edge.operation for edge in self.normal + self.reduce if is_own(edge.operation)}
+
     def __str__(self) -> str:
         """The form that DARTS prints, which other code bases read."""
         parts = (
@@ -68,7 +73,7 @@ def _checked_cell(kind: str, edges: object) -> Cell:
         if not isinstance(edge, list | tuple) or len(edge) != 2:
             raise FedNASError(f"{where}: write each edge as a pair, such as ('sep_conv_3x3', 0).")
         operation, source = edge
-        if operation == ZERO or operation not in OPERATIONS:
+        if operation == ZERO or not (operation in OPERATIONS or is_own(operation)):
             raise FedNASError(
                 f"{where}: {operation!r:.40} is not an operation. "
                 f"Choose from {', '.join(OPERATIONS[1:])}."

@@ -11,30 +11,42 @@ from typing import Any
 
 from fednas.errors import FedNASError
 from fednas.models.space import CELL_KINDS, NODES
+from fednas.spaces.choices import Choice, Choices
 from fednas.spaces.genotype import PUBLISHED, Genotype
 
-FORMAT = 1
+FORMAT, CHOICES_FORMAT = 1, 2  # for DARTS's cells, and for the other spaces
 MAX_BYTES = 64 * 1024
 PRINTED_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 FORMS = f"a genotype.json, {' or '.join(PUBLISHED)}, or DARTS's printed Genotype(...)"
 TOO_LARGE = f"A genotype may be {MAX_BYTES // 1024} KB at most, and this is larger. Give {FORMS}."
 
 
-def to_json(genotype: Genotype) -> dict[str, Any]:
+def to_json(genotype: Genotype | Choices) -> dict[str, Any]:
+    if isinstance(genotype, Choices):
+        fields = {"format": CHOICES_FORMAT, "space": genotype.space, "choices": dict(genotype)}
+        return fields | {"text": str(genotype)}
     cells = {kind: [list(edge) for edge in getattr(genotype, kind)] for kind in CELL_KINDS}
     return {"format": FORMAT, **cells}
 
 
-def from_json(fields: Any) -> Genotype:
+def from_json(fields: Any) -> Any:
     """Read a genotype's fields, or those of a results file that holds one."""
     if isinstance(fields, dict) and "genotype" in fields:
         fields = fields["genotype"]
+    version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
+    if version not in (FORMAT, CHOICES_FORMAT):
+        raise FedNASError(
+            f"This genotype has format {version!r:.20}, and this FedNAS reads "
+            f"formats {FORMAT} and {CHOICES_FORMAT}. Upgrade FedNAS."
+        )
+    if version == CHOICES_FORMAT and "choices" in fields:
+        return _choices(fields)
     if not isinstance(fields, dict) or not all(kind in fields for kind in CELL_KINDS):
         raise FedNASError(f"A genotype needs a normal and a reduce cell. Give {FORMS}.")
-    if fields.get("format", FORMAT) != FORMAT:
+    if version != FORMAT:
         raise FedNASError(
-            f"This genotype has format {fields['format']!r:.20}, and this FedNAS reads "
-            f"format {FORMAT}. Upgrade FedNAS."
+            f"These cells have format {version}, and this FedNAS reads cells of format {FORMAT}. "
+            "Upgrade FedNAS."
         )
     for kind in CELL_KINDS:
         if fields.get(f"{kind}_concat", NODES) not in (NODES, list(NODES)):
@@ -42,7 +54,18 @@ def from_json(fields: Any) -> Genotype:
     return Genotype(fields["normal"], fields["reduce"])
 
 
-def parse(text: str) -> Genotype:
+def _choices(fields: dict[str, Any]) -> Choices:
+    space, choices = fields.get("space"), fields["choices"]
+    is_table = isinstance(choices, dict) and all(isinstance(x, Choice) for x in choices.values())
+    if not (isinstance(space, str) and is_table):
+        raise FedNASError(
+            "This genotype needs the name of its space, and choices that are words or numbers. "
+            "Give a genotype.json as a run wrote it."
+        )
+    return Choices(space, tuple(choices.items()), str(fields.get("text", "")))
+
+
+def parse(text: str) -> Any:
     """Read JSON, or the printed form with or without a `NAME =` before it."""
     if len(text) > MAX_BYTES:
         raise FedNASError(TOO_LARGE)
@@ -53,7 +76,7 @@ def parse(text: str) -> Genotype:
         raise FedNASError(f"Cannot read the genotype {text[:60]!r}. Give {FORMS}.") from error
 
 
-def load(given: str) -> Genotype:
+def load(given: str) -> Any:
     """Read whichever form the `genotype` setting holds."""
     for name, genotype in PUBLISHED.items():
         if given.strip().lower() == name.lower():

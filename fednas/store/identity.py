@@ -12,12 +12,22 @@ from fednas.moved import released_name
 # These say where and how a run is carried out, not what it computes.
 FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
 # These name files, which may move. What the files hold is compared instead.
-BY_CONTENT = ("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype")
+BY_CONTENT = ("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype", "pretrained")
 EXTENDABLE = ("rounds", "retrain.rounds")
 # Keys that the first release lacked, each with the value at which it changes nothing.
 NEUTRAL: dict[str, Any] = {
     "server.name": "fedavg",
     "server._target_": "fednas.federation.server_rules.ServerRule",
+    "space.name": "darts",
+    "space._target_": "fednas.spaces.darts.Darts",
+    "search.budgets": None,
+    "search.pick": "best",
+    "pretrained": False,
+    "freeze_backbone": False,
+    "closed_form_head": False,
+    "keep_better": False,
+    "val_share": 0.1,
+    "test_share": 0.2,
     "client_dropout": 0,
     "unseen_clients": 0,
     "patience": None,
@@ -100,7 +110,8 @@ class Identity:
                 differences.append(f"{key} was {_shown(was)}, and is now {_shown(now)}")
             elif new[key] < was:
                 differences.append(f"{key} was {was}, and is now {now}; it can only be raised")
-        changed = (name for name, now in self.content.items() if before.content.get(name) != now)
+        names = {**before.content, **self.content} if self.content else {}
+        changed = (name for name in names if before.content.get(name) != self.content.get(name))
         return differences or [f"the {name} changed" for name in changed]
 
     def raised_from(self, before: "Identity") -> list[str]:

@@ -14,7 +14,7 @@ import fednas
 from fednas.data.splits import Federation
 from fednas.federation.meter import SCORING_TRAFFIC
 from fednas.federation.phase import Phase
-from fednas.federation.state import SECONDS, Row, Shelf, Snapshot, State
+from fednas.federation.state import CANDIDATES, SECONDS, Row, Shelf, Snapshot, State
 from fednas.store import stored
 from fednas.store.files import append_csv, write_csv
 
@@ -56,7 +56,9 @@ def _flat_rows(histories: Mapping[str, Sequence[Row]]) -> list[Row]:
 
 def flat_row(row: Row) -> Row:
     left_out = json.dumps(row["left_out"], ensure_ascii=False) if row["left_out"] else None
-    return {name: row[name] for name in row if name != SECONDS} | {"left_out": left_out}
+    return {name: row[name] for name in row if name not in (SECONDS, CANDIDATES)} | {
+        "left_out": left_out
+    }
 
 
 def write_times(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
@@ -66,14 +68,17 @@ def write_times(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
     write_csv(folder / stored.TIMES, [["phase", "round", "seconds"], *rows])
 
 
-def summarize(ended: Sequence[tuple[Phase, State]], shelf: Shelf) -> dict[str, Any]:
+def summarize(
+    ended: Sequence[tuple[Phase, State]], shelf: Shelf, prepared: Mapping[str, State] | None = None
+) -> dict[str, Any]:
     """The results that all runs have. Scores and rounds are the last phase's; costs are totals."""
     phase, state = ended[-1]
     selected = state.selected if phase.tested else None
     scores = dict(selected.scores) if selected else {}
     own_scores = scores.pop("clients", None) or [{}] * len(phase.federation.clients)
     tests = [row["test_accuracy"] for row in state.history if "test_accuracy" in row]
-    phases = {each.name: _costs(its) | {"ended_by": each.ended_by(its)} for each, its in ended}
+    phases = {name: _costs(its) | {"ended_by": "rounds"} for name, its in (prepared or {}).items()}
+    phases |= {each.name: _costs(its) | {"ended_by": each.ended_by(its)} for each, its in ended}
     return {
         "format": stored.FORMAT,
         "status": "diverged" if state.diverged else "finished",

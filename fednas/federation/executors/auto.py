@@ -14,7 +14,7 @@ from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.packing import packed
 from fednas.federation.executors.processes import Pool, Processes
-from fednas.federation.tasks import Execute, Task, Train
+from fednas.federation.tasks import Execute, Probe, Task, Train
 from fednas.federation.worker import Worker
 
 START_SECONDS = 8.0  # for a worker to import its libraries and build its learner
@@ -48,12 +48,16 @@ class _Adaptive:
         self._here = Worker(workload.device)
         self._pool: Pool | None = None
         self._paces: list[float] = []  # seconds an image and epoch, in the last two tasks here
+        self._probing_seconds = 0.0
 
     def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
         tasks = iter(tasks)
         for task in tasks:
-            if self._pool is None and self._room > 1 and isinstance(task, Train):
-                self._consider_workers(task)
+            if self._pool is None and self._room > 1:
+                if isinstance(task, Train):
+                    self._consider_workers(task)
+                elif self._probing_seconds > START_SECONDS / 2:  # and training is still to come
+                    self._start_workers(task)
             # Short tasks go on here while the workers start.
             if self._pool and (self._pool.ready or self._seconds(task) > START_SECONDS / 4):
                 self._here.forget()
@@ -95,10 +99,12 @@ class _Adaptive:
         answer = self._here.perform(task)
         if isinstance(task, Train):
             self._paces = [*self._paces[-1:], (time.perf_counter() - started) / _images(task)]
+        elif isinstance(task, Probe):
+            self._probing_seconds += time.perf_counter() - started
         return answer
 
     def _seconds(self, task: Task) -> float:
-        return min(self._paces) * _images(task)
+        return min(self._paces, default=0) * _images(task)
 
 
 def _images(task: Task) -> int:

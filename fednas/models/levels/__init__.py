@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fednas.models.levels.termwise import Termwise
 from fednas.models.levels.wide import Wide
 from fednas.models.skeleton import Cell, Term
 
@@ -49,8 +50,10 @@ def forced(level: Callable[[], Level]) -> Iterator[None]:
         _forced.reset(token)
 
 
-def level_for(x: Tensor) -> Level:
+def level_for(x: Tensor, own_operations: bool = False) -> Level:
     """The fastest level that can take the stem's output."""
+    if own_operations:  # which only their own modules can compute
+        return Termwise()
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return Wide()
     if level := _forced.get():

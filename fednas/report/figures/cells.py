@@ -26,7 +26,7 @@ Edges = Sequence[tuple[str, int, int]]
 
 
 def drawing(trial: Trial) -> Chart | None:
-    if not trial.results["genotype"]:
+    if "normal" not in (trial.results["genotype"] or {}):
         return None
     genotype = genotype_text.from_json(trial.results["genotype"])
     edges = {kind: list(genotype.edges(kind)) for kind in CELL_KINDS}
@@ -80,7 +80,7 @@ def _draw_box(axes: Axes, place: Place, edges: Edges, left: float, y: float, wid
     if place.kind == "operation":
         operation = edges[place.number][0]
         text, ink, rounding = style.operation_name(operation), style.INK, 0.03
-        outline = style.OPERATION_COLOURS[operation]
+        outline = style.operation_colour(operation)
         red, green, blue = (0.75 + 0.25 * part for part in to_rgb(outline))
         fill = red, green, blue
     elif place.kind == "node" and place.number >= INPUTS:

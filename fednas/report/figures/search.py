@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from fednas.models.space import CELL_KINDS, EDGES, NODES, OPERATIONS, rows_into
+from fednas.models.space import CELL_KINDS, EDGES, NODES, OPERATIONS, is_own, rows_into
 from fednas.report.figures import style
 from fednas.report.figures.clients import NAMED_CLIENTS
 from fednas.report.figures.style import Chart
@@ -22,12 +22,12 @@ def alpha(trial: Trial) -> Chart | None:
     all_axes = figure.subplots(1, 2, sharey=True)
     rounds, lines = [row["round"] for row in rows], {}
     for axes, kind in zip(all_axes, CELL_KINDS, strict=True):
-        for at, (operation, colour) in enumerate(style.OPERATION_COLOURS.items()):
+        for at, operation in enumerate(_operations(trial)):
             if (key := f"{kind}/{operation}") in rows[0]:
                 (lines[style.operation_name(operation)],) = axes.plot(
                     rounds,
                     [row.get(key, np.nan) for row in rows],
-                    color=colour,
+                    color=style.operation_colour(operation),
                     marker=style.MARKERS[at % len(style.MARKERS)],
                     markevery=1 if len(rows) <= 12 else 0.15,
                 )
@@ -40,7 +40,7 @@ def alpha(trial: Trial) -> Chart | None:
 
 
 def choices(trial: Trial) -> Chart | None:
-    if not trial.client_genotypes:
+    if "normal" not in next(iter(trial.client_genotypes.values()), {}):
         return None
     clients, chosen = list(trial.client_genotypes), chosen_operations(trial)
     distinct = len(np.unique(chosen, axis=0))
@@ -54,7 +54,8 @@ def choices(trial: Trial) -> Chart | None:
         caption += " Clients are sorted by genotype."
     figure = style.new_figure(style.PAGE, 0.9 + 0.14 * min(max(len(clients), 4), NAMED_CLIENTS))
     all_axes = figure.subplots(1, 2, sharey=True)
-    colours = ListedColormap(["white", *list(style.OPERATION_COLOURS.values())[1:]])
+    operations = _operations(trial)
+    colours = ListedColormap(["white", *map(style.operation_colour, operations[1:])])
     for at, (axes, kind) in enumerate(zip(all_axes, CELL_KINDS, strict=True)):
         axes.imshow(colours(chosen[:, at]), aspect="auto", interpolation="nearest")
         axes.set_xticks(range(len(EDGES)), [f"{a}→{b}" for a, b in EDGES], rotation=90)
@@ -67,8 +68,8 @@ def choices(trial: Trial) -> Chart | None:
     style.name_ticks(all_axes[0].yaxis, clients, NAMED_CLIENTS)
     all_axes[0].set_ylabel(f"Client ({len(clients):,})")
     all_axes[1].tick_params(left=False)
-    used = [OPERATIONS[number] for number in np.unique(chosen) if number]
-    patches = [(style.operation_name(o), Patch(color=style.OPERATION_COLOURS[o])) for o in used]
+    used = [operations[number] for number in np.unique(chosen) if number]
+    patches = [(style.operation_name(o), Patch(color=style.operation_colour(o))) for o in used]
     style.add_legend(figure, patches)
     return Chart("operations", caption, figure)
 
@@ -76,9 +77,14 @@ def choices(trial: Trial) -> Chart | None:
 def chosen_operations(trial: Trial) -> np.ndarray:
     """By client, kind of cell and edge, the operation's number. A dropped edge has zero's."""
     genotypes = [genotype_text.from_json(each) for each in trial.client_genotypes.values()]
+    operations = _operations(trial)
     chosen = np.zeros((len(genotypes), len(CELL_KINDS), len(EDGES)), dtype=int)
     for client, genotype in enumerate(genotypes):
         for at, kind in enumerate(CELL_KINDS):
             for operation, source, node in genotype.edges(kind):
-                chosen[client, at, EDGES.index((source, node))] = OPERATIONS.index(operation)
+                chosen[client, at, EDGES.index((source, node))] = operations.index(operation)
     return chosen
+
+
+def _operations(trial: Trial) -> list[str]:
+    return [*OPERATIONS, *filter(is_own, trial.settings.get("search.candidates", ()))]

@@ -151,6 +151,13 @@ def wrapped(label: str, length: int) -> str:
     return textwrap.fill(one_line(label), length, max_lines=4, placeholder="…")
 
 
+def operation_colour(operation: str) -> str:
+    """The user's own operations share one."""
+    return OPERATION_COLOURS.get(operation, INK)
+
+
 def operation_name(operation: str) -> str:
-    plain = operation.replace("_", " ").replace("3x3", "3×3").replace("5x5", "5×5")
+    plain = (
+        operation.rpartition(":")[2].replace("_", " ").replace("3x3", "3×3").replace("5x5", "5×5")
+    )
     return {ZERO: "zero", IDENTITY: "identity"}.get(operation, plain)

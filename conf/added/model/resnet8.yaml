@@ -1,0 +1,2 @@
+name: resnet8
+_target_: fednas.models.resnet.resnet8

@@ -1,0 +1,3 @@
+name: timm
+_target_: fednas.models.timm_models.timm_network
+architecture: resnet18.a1_in1k

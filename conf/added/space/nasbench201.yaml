@@ -1,0 +1,2 @@
+name: nasbench201
+_target_: fednas.spaces.nasbench201.NasBench201

@@ -1,0 +1,2 @@
+name: resnet
+_target_: fednas.spaces.resnet.ResNets

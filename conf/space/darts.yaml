@@ -1,0 +1,2 @@
+name: darts
+_target_: fednas.spaces.darts.Darts

@@ -1,0 +1,233 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import fednas
+from fednas.cli import main
+from fednas.errors import FedNASError
+from fednas.federation.tasks import Probe, Train
+from fednas.federation.worker import Worker
+from fednas.models.size import count_macs, count_parameters
+from fednas.planning.clients import load_federation
+from fednas.planning.plan import Plan
+from fednas.running import experiment
+from fednas.store.checkpoint import Checkpoints
+from tests import support
+from tests.runs import Crash, outcome, tasks_performed
+
+SEARCH = (
+    *("search=evolution", "search.generations=2", "search.population=2", "search.shared_rounds=2"),
+    *("mode=personalized", "dataset.limit=90", "partition=iid", "eval_every=2"),
+)
+CELLS = (*SEARCH, "space=nasbench201", "search.budgets=[1,0.4]", "closed_form_head=true")
+SPACES = {
+    "nasbench201": CELLS,
+    "darts": (*SEARCH, "search.budgets=[1,0.6]", "rounds=1"),
+    "resnet": (*SEARCH, "space=resnet", "search.budgets=[0.02,0.005]", "rounds=1"),
+}
+
+
+def plan_of(*overrides):
+    settings = support.settings(*overrides)
+    return Plan(settings, load_federation(settings))
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    with tasks_performed() as tasks:
+        return support.run(tmp_path_factory.mktemp("evolution"), *CELLS), tasks
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_no_client_meets_a_network_above_its_budget(run, searched, space):
+    with tasks_performed() as tasks:
+        stored, tasks = searched if space == "nasbench201" else (run(*SPACES[space]), tasks)
+    plan, clients = plan_of(*SPACES[space]), stored.results["clients"]
+    assert {type(task).__name__ for task in tasks} == {"Train", "Probe", "Score"}
+    networks = {
+        each.key: each.network() for each in {t.blueprint.key: t.blueprint for t in tasks}.values()
+    }
+    costs = {key: count_macs(network, plan.spec) for key, network in networks.items()}
+    for task in tasks:
+        own = networks[task.blueprint.key].state_dict()
+        assert costs[task.blueprint.key] <= clients[task.client.index]["budget_macs"]
+        assert {n: x.shape for n, x in task.shared.items()} == {n: x.shape for n, x in own.items()}
+    last = {task.client.index: costs[task.blueprint.key] for task in tasks}
+    assert [client["macs"] for client in clients] == [last[0], last[1], last[2]]
+    assert clients[0]["budget_macs"] == clients[2]["budget_macs"] > clients[1]["budget_macs"]
+
+
+def test_each_budget_gets_its_candidate_of_least_error(searched):
+    results = searched[0].results
+    for client in results["clients"]:
+        its = [c for c in results["candidates"] if c["budget_macs"] == client["budget_macs"]]
+        assert len({each["network"] for each in its}) == len(its) == 4
+        assert client["genotype"]["text"] == min(its, key=lambda each: each["error"])["network"]
+
+
+def test_all_of_the_search_is_counted(searched):
+    stored, tasks = searched
+    results, phases = stored.results, stored.results["phases"]
+    assert list(phases) == ["shared", "evolution", "head", "train"]
+    sent = sum(task.shared.layout.nbytes for task in tasks if isinstance(task, Train | Probe))
+    assert results["bytes_down"] == sent
+    assert results["seconds"] == pytest.approx(sum(each["seconds"] for each in phases.values()))
+    # Of 16 features and 10 classes: a count, f, ffᵀ, y and fyᵀ in float64, for two splits.
+    one_answer = 2 * 8 * (1 + 16 + 16 * 16 + 10 + 16 * 10)
+    assert phases["evolution"]["bytes_up"] == 4 * 3 * one_answer
+
+
+def test_different_networks_share_weights_but_no_head_or_statistics(searched):
+    shared = Checkpoints(searched[0].folder / "checkpoint/train").load_final().latest.shared
+    copies = {"body.0.weight": 1, "body.1.bias": 1, "body.1.running_var": 2, "head.weight": 2}
+    assert {name: sum(n.split()[0] == name for n in shared) for name in copies} == copies
+
+
+def test_the_winners_inherit_the_shared_weights(searched):
+    stored, tasks = searched
+    store = Checkpoints(stored.folder / "checkpoint/shared").load_final().latest.shared
+    first = [task for task in tasks if isinstance(task, Train)][2 * 3]
+    assert torch.equal(first.shared["body.0.weight"], store["body.0.weight"])
+    assert not torch.equal(tasks[0].shared["body.0.weight"], store["body.0.weight"])
+
+
+def test_test_images_steer_nothing(searched, run, monkeypatch):
+    def with_other_tests(settings):
+        federation = load_federation(settings)
+        clients = (replace(each, test=each.train[:5]) for each in federation.clients)
+        return replace(federation, clients=tuple(clients))
+
+    monkeypatch.setattr(experiment, "load_federation", with_other_tests)
+    ours, other = searched[0].results, run(*CELLS, "keep_better=true").results
+    assert ours["test_accuracy"] != other["test_accuracy"]
+    assert [ours[k] for k in ("candidates", "state_sha256")] == [
+        other["candidates"],
+        other["state_sha256"],
+    ]
+
+
+def test_it_resumes_to_the_same_bits_from_every_phase(searched, run, monkeypatch):
+    perform, done, crashes = Worker.perform, [], [4, 12, 10, 6]
+
+    def failing(worker, task):
+        if crashes and len(done) == crashes[0]:
+            raise Crash
+        done.append(task)
+        return perform(worker, task)
+
+    monkeypatch.setattr(Worker, "perform", failing)
+    while crashes:
+        with pytest.raises(Crash):
+            run(*CELLS)
+        crashes.pop(0)
+        done.clear()
+    assert outcome(run(*CELLS)) == outcome(searched[0])
+    assert not any(isinstance(task, Probe) for task in done)
+
+
+def test_a_worker_process_gives_the_same_bits(searched, run):
+    assert outcome(run(*CELLS, "executor=processes", "executor.workers=1")) == outcome(searched[0])
+
+
+def test_more_rounds_keep_the_search(searched, run, tmp_path):
+    shutil.copytree(searched[0].folder, tmp_path / "run")
+    with tasks_performed() as tasks:
+        run(*CELLS, "rounds=3")
+    assert {(type(task).__name__, task.round) for task in tasks} == {("Train", 3), ("Score", 3)}
+
+
+def test_a_clients_export_holds_its_own_network_alone(searched, tmp_path):
+    client = searched[0].results["clients"][1]
+    model = fednas.load_model(searched[0], "1")
+    assert model.card.test_accuracy == client["test_accuracy"]
+    again, images = (
+        fednas.load_model(model.export(tmp_path)),
+        np.random.default_rng(0).random((3, 8, 8)),
+    )
+    assert count_parameters(again.network) == client["parameters"]
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (logits,) = session.run(None, {"images": again.preprocess(images).numpy()})
+    np.testing.assert_allclose(
+        torch.tensor(logits).softmax(1), model.probabilities(images), atol=1e-4
+    )
+
+
+def test_a_global_network_suits_the_weakest_client_and_can_be_retrained(run):
+    stored = run(*CELLS, "mode=global", "rounds=1")
+    results = stored.results
+    assert results["macs"] <= min(client["budget_macs"] for client in results["clients"])
+    assert len({client["budget_macs"] for client in results["clients"]}) == 2
+    assert count_parameters(fednas.load_model(stored).network) == results["parameters"]
+    given = "mode=retrain", f"genotype={stored.folder}", "dataset.limit=90", "partition=iid"
+    assert run(*given, "space=nasbench201", out="again").results["genotype"] == results["genotype"]
+    with pytest.raises(FedNASError, match="belongs to space=nasbench201"):
+        run(*given, out="darts")
+
+
+def test_the_report_sets_the_search_beside_a_control_and_a_baseline(searched, run, tmp_path):
+    control = run(*CELLS, "search.pick=uniform", out="control")
+    assert list(control.results["phases"]) == ["head", "train"]
+    drawn = run(*SEARCH, "space=nasbench201", "baseline=random", out="random")
+    folders = [str(each.folder) for each in (searched[0], control, drawn)]
+    assert main(["report", *folders, "--out", str(tmp_path / "report")]) == 0
+    rows = (tmp_path / "report/tables/budgets.csv").read_text(encoding="utf-8").splitlines()
+    weak = control.results["clients"][1]
+    expected = f"{weak['budget_macs']},{float(weak['macs'])},{weak['test_accuracy']}"
+    assert len(rows) == 1 + 3 * 2
+    assert any("Control: uniform" in row and expected in row for row in rows)
+    networks = (tmp_path / "report/tables/networks.csv").read_text(encoding="utf-8")
+    assert weak["genotype"]["text"] in networks
+    figures = {path.stem for path in (tmp_path / "report/figures").iterdir()}
+    assert {"accuracy-by-cost", "networks-row-1", "networks-row-3"} <= figures
+
+
+def test_a_dry_run_tells_every_phase(run, capsys):
+    run(*CELLS, "dry_run=true")
+    words = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()]
+    assert {"shared", "evolution", "head", "train"} <= set(words)
+
+
+@pytest.mark.parametrize(
+    ("budgets", "shares"),
+    [
+        ("[1,0.5]", [1, 0.5, 1]),
+        ("0.5", [0.5] * 3),
+        ("{1:0.5,0:0.75}", [0.75, 0.5, 1]),
+        (repr(json.dumps({"2": 0.5})), [1, 1, 0.5]),
+    ],
+)
+def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
+    plan = plan_of(*CELLS, f"search.budgets={budgets}")
+    assert plan.budgets == [int(share * plan.space.whole_cost) for share in shares]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "says"),
+    [
+        (["search.budgets={clinic:0.5}"], "names 'clinic', which is no client. Choose from '0'"),
+        (["search.budgets=[1,1,1,1]"], "4 budgets for 3 clients"),
+        (["search.budgets=[0.01]"], r"cannot be met.*search.budgets of 0\.\d+ or more"),
+        (["search.budgets=[2]"], "above 0 and up to 1"),
+        (["search.budgets=[1,0.5,0.4]", "unseen_clients=0.3"], "never be trained"),
+        (["baseline=fedavg"], "search.budgets needs baseline=fednas"),
+        (["privacy=dp", "privacy.noise=1"], "does not cover the scores"),
+        (["mode=transfer"], "Use mode=personalized"),
+        (["search.max_macs=1000"], "search.budgets"),
+        (["pretrained=true"], "no pretrained weights for space=nasbench201"),
+        (["freeze_backbone=true"], "has to be trained"),
+        (["keep_better=true", "mode=global"], "keep_better=false"),
+    ],
+)
+def test_refusals(run, overrides, says):
+    with pytest.raises(FedNASError, match=says):
+        run(*CELLS, *overrides)
+
+
+def test_another_space_than_darts_has_no_alpha(run):
+    with pytest.raises(FedNASError, match="Add search=evolution"):
+        run("space=resnet")

@@ -1,0 +1,204 @@
+import shutil
+
+import huggingface_hub
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import load_file, save_file
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import StandardScaler
+
+import fednas
+from fednas.cli import main
+from fednas.errors import FedNASError
+from fednas.federation.closed_form import LOGIT_SCALE
+from fednas.federation.ridge import PENALTIES
+from fednas.federation.tasks import Train
+from fednas.models.resnet import resnet8
+from fednas.models.spec import NetworkSpec
+from fednas.planning.clients import load_federation
+from fednas.planning.outset import Outset
+from fednas.planning.plan import Plan
+from fednas.store.checkpoint import Checkpoints
+from tests import support
+from tests.runs import FEDAVG, tasks_performed
+
+SMALL = (*FEDAVG, "model=resnet8", "rounds=1")
+
+
+def plan_of(*overrides):
+    settings = support.settings(*overrides)
+    return Plan(settings, load_federation(settings))
+
+
+def saved(network, path):
+    """With norms unlike a new network's."""
+    for name, tensor in network.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.uniform_(*((-0.3, 0.3) if name.endswith(("bias", "mean")) else (0.5, 1.5)))
+    save_file(network.state_dict(), path)
+    return path
+
+
+@pytest.fixture
+def small(tmp_path):
+    torch.manual_seed(0)
+    return saved(resnet8(NetworkSpec(1, (8, 8), 3)), tmp_path / "my weights.safetensors")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    torch.manual_seed(0)
+    return saved(torchvision.models.resnet18(), tmp_path_factory.mktemp("w") / "model.safetensors")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """No network, and whatever copy the test puts in the list."""
+
+    def unreachable(*_):
+        raise ConnectionError
+
+    copies = [None]
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: copies[-1])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    return copies
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        ("baseline=fedavg", "model=resnet18"),
+        ("baseline=fedavg", "model=timm"),
+        ("space=resnet", "search=evolution", "search.pick=largest"),
+    ],
+    ids=lambda choice: choice[1],
+)
+def test_the_features_are_those_of_the_weights_own_network(large, hub, choice):
+    hub.append(str(large))
+    plan = plan_of(*choice, "pretrained=true", "dataset.image_size=16")
+    augment = plan.dataset.augment
+    assert (*augment.mean, *augment.std) == pytest.approx((0.449, 0.226))
+    phase = Outset(plan).first_stage(None).phase
+    ours, theirs = (
+        phase.blueprints[0].build(start=phase.start).network,
+        torchvision.models.resnet18(),
+    )
+    theirs.load_state_dict(load_file(large))
+    theirs.fc, grey, seen = torch.nn.Identity(), torch.randn(2, 1, 16, 16), []
+    list(ours.children())[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    assert ours.eval()(grey).shape == (2, 10)
+    torch.testing.assert_close(
+        seen[0], theirs.eval()(grey.repeat(1, 3, 1, 1)), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, large, tmp_path):
+    copy = shutil.copy(large, tmp_path)
+    stored = run(
+        *("experiment=sites", "dataset=digits", "dataset.image_size=32", "dataset.limit=60"),
+        *(f"pretrained={copy}", "search.budgets=[0.05,0.03]", "search.generations=1"),
+        *("search.population=2", "rounds=1"),
+    )
+    (tmp_path / "model.safetensors").unlink()
+    assert main(["export", str(stored.folder), "--client", "1"]) == 0
+    folder = stored.folder / "export/client-1"
+    model, images = fednas.load_model(folder), np.random.default_rng(0).random((3, 32, 32))
+    assert (folder / "model.onnx").stat().st_size < large.stat().st_size / 10
+    assert model.card.network.genotype["choices"]["scale"] < 1
+    assert model.card.preprocessing.std == pytest.approx((0.226,))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    (logits,) = session.run(None, {"images": model.preprocess(images).numpy()})
+    np.testing.assert_allclose(
+        torch.tensor(logits).softmax(1), model.probabilities(images), atol=1e-3
+    )
+
+
+def test_the_closed_form_head_is_centralised_ridge_regression(run, small):
+    choice = *SMALL, f"pretrained={small}", "freeze_backbone=true", "closed_form_head=true"
+    with tasks_performed() as tasks:
+        stored = run(*choice, "dataset.limit=120")
+    plan, start = plan_of(*choice, "dataset.limit=120"), tasks[3].shared
+    network = resnet8(NetworkSpec(1, (8, 8), 3)).eval()
+    network.load_state_dict(load_file(small))
+    network.head3 = torch.nn.Identity()
+    train = sum((c.train for c in plan.federation.clients[1:]), plan.federation.clients[0].train)
+    pixels = torch.tensor(plan.federation.images.pixels.open()[train.rows])
+    features = network(pixels / 127.5 - 1).detach().double()
+    ours = (features @ start["head3.weight"].double().T + start["head3.bias"]) / LOGIT_SCALE
+    x, y = StandardScaler().fit_transform(features), np.eye(10)[train.labels]
+    theirs = (Ridge(penalty * len(y)).fit(x, y).predict(x) for penalty in PENALTIES)
+    assert min(np.abs(ours.numpy() - each).max() for each in theirs) < 1e-3
+    assert stored.results["phases"]["head"]["bytes_up"] == 3 * 8 * (1 + 64 + 64 * 64 + 10 + 640)
+
+
+@pytest.mark.parametrize("more", [("mode=personalized",), ("privacy=dp", "privacy.noise=1")])
+def test_a_frozen_backbone_stays_as_it_is(run, small, more):
+    with tasks_performed() as tasks:
+        stored = run(*SMALL, f"pretrained={small}", "freeze_backbone=true", *more)
+    client = "0" if more[0].startswith("mode") else None
+    start, end = tasks[0].shared, fednas.load_model(stored, client).network.state_dict()
+    changed = {name for name in start if not torch.equal(start[name], end[name])}
+    assert changed == {"head3.weight", "head3.bias"}
+    assert torch.equal(end["bn1.running_var"], load_file(small)["bn1.running_var"])
+
+
+@pytest.mark.parametrize("choice", ["baseline=local", "baseline=ditto", "keep_local=[norms]"])
+def test_what_stays_on_a_client_starts_from_the_weights_too(run, small, choice):
+    stored = run(*SMALL, f"pretrained={small}", "mode=personalized", choice, "lr=1e-9")
+    shelf = Checkpoints(stored.folder / "checkpoint/train")
+    own = shelf.get(shelf.load_final().latest.personal[0])
+    (name,) = (name for name in own if name.removeprefix("kept:") == "bn1.bias")
+    torch.testing.assert_close(own[name], load_file(small)["bn1.bias"])
+
+
+def test_the_weights_count_by_their_content(run, small, tmp_path):
+    run(*SMALL, f"pretrained={small}")
+    with tasks_performed() as tasks:
+        run(*SMALL, f"pretrained={shutil.copy(small, tmp_path / 'moved')}")
+    assert not tasks
+    saved(resnet8(NetworkSpec(1, (8, 8), 3)), small)
+    for other in (small, "false"):
+        with pytest.raises(FedNASError, match="the pretrained weights changed"):
+            run(*SMALL, f"pretrained={other}")
+
+
+def test_a_transformer_of_timm_trains_and_loads(run, tmp_path):
+    torch.manual_seed(0)
+    weights = saved(timm.create_model("test_vit"), tmp_path / "vit.safetensors")
+    choice = "model=timm", "model.architecture=test_vit", "dataset.image_size=32"
+    with tasks_performed() as tasks:
+        stored = run(*SMALL, *choice, f"pretrained={weights}", "closed_form_head=true")
+    start = next(task.shared for task in tasks if isinstance(task, Train))
+    assert torch.equal(start["norm.weight"], load_file(weights)["norm.weight"])
+    assert fednas.load_model(stored).probabilities(np.zeros((1, 32, 32))).shape == (1, 10)
+
+
+def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a: asked.append(a) or large)
+    assert main(["prepare", "baseline=fedavg", "model=resnet18", "pretrained=true"]) == 0
+    assert asked == [("timm/resnet18.a1_in1k", "model.safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "says"),
+    [
+        (["model=resnet18", "pretrained=true"], "resolve/main/model.safetensors.*pretrained=PATH"),
+        (["pretrained=true"], "no pretrained weights for model=resnet8"),
+        (["pretrained=missing.safetensors"], "there is no file"),
+        ([f"pretrained={__file__}"], "no safetensors file"),
+        (["model=cnn", "pretrained={}"], "has no tensor 0.weight"),
+        (["model=resnet18", "pretrained={}"], r"conv1.weight is \[16, 1, 3, 3\], not \[64, 1, 7"),
+        (["model=timm", "pretrained={}"], "does not fit"),
+        (["model=timm", "model.architecture=hf-hub:a/b"], "timm has no model.architecture"),
+        (["pretrained={}", "privacy=dp", "privacy.noise=1"], "Add freeze_backbone=true"),
+        (["closed_form_head=true", "privacy=dp", "privacy.noise=1"], "does not cover the sums"),
+    ],
+)
+def test_refusals(run, small, hub, overrides, says):
+    with pytest.raises(FedNASError, match=says):
+        run(*SMALL, *(each.format(small) for each in overrides))
