@@ -7,6 +7,11 @@ from typing import Any
 PROJECT = "fednas"
 # Any other dataset may be confidential, and so may its client and class names.
 PUBLIC_DATASETS = ("digits", "cifar10", "gld23k")
+PUBLIC_READERS = (
+    "fednas.data.digits.Digits",
+    "fednas.data.cifar10.Cifar10",
+    "fednas.data.gld23k.Gld23k",
+)
 
 
 def client() -> Any:
@@ -34,8 +39,10 @@ def logged_in() -> bool:
 
 def may_upload(config: Mapping[str, Any]) -> bool:
     """Whether the run's settings let it leave this machine unasked."""
-    mode = config["logger"].get("mode", "auto")
-    return mode == "online" or (mode == "auto" and config["dataset"]["name"] in PUBLIC_DATASETS)
+    mode, dataset = config["logger"].get("mode", "auto"), config["dataset"]
+    # The name alone proves nothing: it stays when `dataset._target_` is changed.
+    public = dataset.get("_target_") in PUBLIC_READERS and dataset["name"] in PUBLIC_DATASETS
+    return mode == "online" or (mode == "auto" and public)
 
 
 def chosen_project(logger: Mapping[str, Any]) -> str:
