@@ -18,6 +18,7 @@ from fednas.data.annotations import Annotations
 from fednas.data.arrays import as_labels, as_pixels
 from fednas.data.files.cache import cache_folder, cached_pixels
 from fednas.data.files.decode import resized
+from fednas.data.files.pixel_file import is_intact
 from fednas.data.images import ImageSet, Pixels, natural_order
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
@@ -94,7 +95,8 @@ def _read_stored(path: Path) -> tuple[Annotations, Pixels]:
         if index["format"] != FORMAT:
             raise ValueError("another format")
         pixels = Pixels(path.with_suffix(".npy"), index["sha256"])
-        pixels.open()
+        if not is_intact(pixels.path, pixels.open().shape, pixels.sha256):
+            raise ValueError("another checksum")
         *columns, counts = zip(*index["parts"], strict=True)
         splits, owners = (np.repeat(np.array(each, dtype=object), counts) for each in columns)
         labels = np.array(index["labels"], dtype=np.int64)

@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 from rich.filesize import decimal
 
 from fednas.atomic import publish
-from fednas.data.files.pixel_file import PartialPixels
+from fednas.data.files.pixel_file import PartialPixels, is_intact
 from fednas.data.files.progress import with_progress
 from fednas.data.images import Pixels
 from fednas.errors import FedNASError
@@ -104,7 +104,7 @@ def cached_pixels(
 def cached_rows(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) -> Pixels:
     """For images that take time. `decode` yields just the rows that it is asked for."""
     step = shape[0] // SAMPLE
-    if is_sampling() and step > 1 and not _is_whole(_place(name, key, shape), shape):
+    if is_sampling() and step > 1 and not _place(name, key, shape).exists():
         sample = range(0, SAMPLE * step, step)
         few = SAMPLE, *shape[1:]
         return _cached(name, [key, "sample"], few, lambda rows: decode(sample[rows.start :]))
@@ -117,6 +117,8 @@ def _cached(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) 
     if not _is_whole(path, shape):  # a prepared cache may be read-only
         with locked(path.with_suffix(".lock")):
             if not _is_whole(path, shape):
+                if path.exists():
+                    log.warning("%s is damaged, so its images are decoded again.", path)
                 _fill(path, shape, decode)
     return Pixels(path, path.with_suffix(CHECKSUM).read_text(encoding="ascii"))
 
@@ -145,8 +147,8 @@ def _fill(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> None:
 
 
 def _is_whole(path: Path, shape: tuple[int, ...]) -> bool:
+    """It reads the whole file every time, as a failing disk changes neither size nor date."""
     try:
-        checksum_bytes = path.with_suffix(CHECKSUM).stat().st_size
-        return np.load(path, mmap_mode="r").shape == shape and checksum_bytes == 64
-    except (OSError, ValueError, EOFError):
+        return is_intact(path, shape, path.with_suffix(CHECKSUM).read_text(encoding="ascii"))
+    except (OSError, ValueError):
         return False

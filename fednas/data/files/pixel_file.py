@@ -1,4 +1,4 @@
-"""Writing a file of pixels, in such a way that an interrupted attempt can be continued."""
+"""Writing a file of pixels so that an interrupted attempt can be continued, and checking one."""
 
 import hashlib
 import io
@@ -15,6 +15,26 @@ FORMAT = 1
 SECONDS_BETWEEN_NOTES = 2.0  # the most work that a killed process loses
 
 
+def is_intact(path: Path, shape: tuple[int, ...], checksum: str) -> bool:
+    """Whether a finished file still holds, byte for byte, what was written."""
+    header = _header(shape)
+    with path.open("rb") as file:
+        if file.read(len(header)) != header:
+            return False
+        return hashlib.file_digest(file, lambda: _empty_digest(shape)).hexdigest() == checksum
+
+
+def _header(shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    fields = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def _empty_digest(shape: tuple[int, ...]) -> "hashlib._Hash":
+    return hashlib.sha256(repr(shape).encode())
+
+
 class PartialPixels:
     """Its note says how many images it holds, with their checksum.
 
@@ -24,11 +44,8 @@ class PartialPixels:
     def __init__(self, target: Path, shape: tuple[int, ...]) -> None:
         self.path, self._note = target.with_suffix(".partial"), target.with_suffix(".progress")
         self._shape, self.image_bytes = shape, math.prod(shape[1:])
-        header = io.BytesIO()
-        fields = {"descr": "|u1", "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(header, fields)
-        self._header = header.getvalue()
-        self.rows, self._digest = 0, hashlib.sha256(repr(shape).encode())
+        self._header = _header(shape)
+        self.rows, self._digest = 0, _empty_digest(shape)
         with suppress(OSError, ValueError, KeyError, TypeError):
             self._take_up()
         if not self.rows:

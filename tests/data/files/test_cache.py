@@ -37,6 +37,25 @@ def test_a_truncated_file_is_made_again(suffix, kept):
     assert (first.open() == IMAGES).all()
 
 
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        (".npy", lambda content: content[:-5] + b"?" + content[-4:]),
+        (".npy", lambda content: content.replace(b"False", b"True ")),  # the order of the axes
+        (".sha256", lambda content: content[::-1]),
+    ],
+)
+def test_a_damaged_file_of_the_right_length_is_made_again(suffix, damage, messages):
+    first = cached()
+    path = first.path.with_suffix(suffix)
+    before = path.stat()
+    path.write_bytes(damage(path.read_bytes()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cached() == first
+    assert (first.open() == IMAGES).all()
+    assert "is damaged" in messages[0]
+
+
 def interrupt(after, error=KeyboardInterrupt):
     def interrupted():
         yield from IMAGES[:after]
