@@ -77,15 +77,16 @@ def _override(key: str, value: Any) -> str:
     if key.startswith("callbacks."):  # whose keys are the user's own
         key = f"++{key}"
     # config.composed quotes paths and genotypes itself.
-    return f"{key}={value if key in config.TEXT_KEYS and value is not None else _written(value)}"
+    as_text = key in config.TEXT_KEYS and not isinstance(value, list | tuple | None)
+    return f"{key}={value if as_text else _written(value)}"
 
 
 def _written(value: Any) -> str:
     """The value in Hydra's grammar."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
-    if isinstance(value, str):
-        return QuotedString(value, Quote.single).with_quotes()
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value), Quote.single).with_quotes()
     if isinstance(value, Sequence):
         return f"[{','.join(map(_written, value))}]"
     return "null" if value is None else str(value)

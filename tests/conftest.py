@@ -11,6 +11,7 @@ from tests import support
 from tests.runs import warnings_given
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_OFFLINE="1")
 settings.register_profile(
     "seeded",
     derandomize=True,

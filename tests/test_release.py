@@ -130,7 +130,9 @@ def test_the_export_predicts_as_its_own_onnx_file_does():
 def test_every_later_key_is_listed_with_its_default():
     released = flattened(StoredRun(FIXTURES / "runs" / FOLDERS["finished"]).config)
     today = flattened(Settings.checked(composed(COMMANDS["common"].split())).as_config())
-    assert {key: today[key] for key in today.keys() - released.keys()} == NEUTRAL
+    # tests/data/test_stored.py has the keys that only other datasets have.
+    expected = {k: v for k, v in NEUTRAL.items() if k in today or not k.startswith("dataset.")}
+    assert {key: today[key] for key in today.keys() - released.keys()} == expected
 
 
 def test_a_class_that_has_moved_leaves_a_run_the_same():

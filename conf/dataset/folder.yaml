@@ -5,8 +5,12 @@ defaults:
 name: folder
 _target_: fednas.data.folder.Folder
 root: null # class/image or site/class/image, alone or inside train/, val/ and test/
+layout: null # what each level of folders is, such as class/group
+ignore: [] # patterns of files and folders to leave out
 limit: null
 image_size: 128
 skip_bad: false # leave out images that are missing or damaged
-bits: null # in use in 16-bit files; null is 12 or 16, by each image's brightest pixel
+bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
+window: null # [low,high]: the values that are black and white in deep images
+decoding: null # that with which the run began, or else the newest; 1 is the first release's
 augment: { mean: [0.5], std: [0.5], shift: 4, resized_crop: false, flip: false, cutout: 0 }

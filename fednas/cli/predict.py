@@ -70,7 +70,7 @@ def _classified(model: "Classifier", paths: list[Path]) -> Iterator[tuple[Path, 
 
 
 def _files(given: str) -> list[Path]:
-    from fednas.data.files.decode import SUFFIXES
+    from fednas.data.files.decode import is_image
 
     path = Path(os.path.expanduser(given))
     if os.path.isfile(path):
@@ -79,8 +79,8 @@ def _files(given: str) -> list[Path]:
         found = [
             each
             for each in path.rglob("*")
-            if each.suffix.lower() in SUFFIXES
-            and not any(part.startswith(".") for part in each.relative_to(path).parts)
+            if not any(part.startswith(".") for part in each.relative_to(path).parts)
+            and is_image(each)
         ]
     else:  # Windows' shells leave patterns to the program
         found = [Path(name) for name in glob.glob(str(path), recursive=True)]

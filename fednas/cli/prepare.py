@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
         if forecast.advice:
             console.print(forecast.advice)
     with activity(lambda: "Reading the data"):
-        images = dataset.read()
+        images = dataset.load()
     count = len(images.train) + len(images.val) + len(images.test)
     clients = "" if images.owners is None else f", {len(set(images.owners) - {''}):,} clients"
     console.print(

@@ -27,7 +27,15 @@ GLOBAL = "@package _global_"
 TEXT_KEYS = (
     *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
     *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
+    *(f"dataset.{name}" for name in ("columns.image", "images", "ignore", "url", "sheet")),
+    *(f"dataset.{name}" for name in ("repository", "subset", "revision")),
 )
+# These also take a list of texts. A column's own name may be in brackets, so that needs a comma.
+LISTS = {
+    "dataset.images": r"\[.*\]",
+    "dataset.ignore": r"\[.*\]",
+    "dataset.columns.label": r"\[.*,.*\]",
+}
 NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
 
 
@@ -100,9 +108,20 @@ def quoted(argument: str, sweeping: bool = False) -> str:
         return argument
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         return argument
+    if (form := LISTS.get(key.lstrip("+"))) and re.fullmatch(form, value):
+        lists = re.split(r"(?<=\]),(?=\[)", value)  # a sweep may have several
+        return f"{key}={','.join(map(_texts, lists))}"
     is_list = sweeping and key != "out" and not re.search(r"Genotype|^\s*\{", value)
     values = value.split(",") if is_list and not Path(value).expanduser().exists() else [value]
     return f"{key}={','.join(map(_literal, values))}"
+
+
+def _texts(written: str) -> str:
+    """A list, with each entry as text. One that has quotes of its own is left to Hydra."""
+    entries = [each.strip() for each in written[1:-1].split(",")]
+    if any(each.startswith(("'", '"')) for each in entries):
+        return written
+    return f"[{','.join(map(_literal, filter(None, entries)))}]"
 
 
 def _literal(text: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fednas.data.labels import ONE_LABEL
 from fednas.errors import FedNASError
 
 SMALLEST_SIDE = 8
@@ -53,14 +54,11 @@ def as_pixels(given: Any, what: str) -> np.ndarray:
 
 def as_labels(given: Any, what: str) -> np.ndarray:
     """One whole number from 0, or one name, for each image."""
-    labels = as_array(given, what)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1:
-        raise FedNASError(
-            f"{what} have shape {labels.shape}. Give one label an image; for one-hot labels, "
-            "that is labels.argmax(1)."
-        )
+    if isinstance(given, list) and len({len(x) for x in given if isinstance(x, list)}) > 1:
+        given = np.fromiter(given, dtype=object, count=len(given))
+    labels = single_labels(given, what)
+    if as_array(given, what).shape[1:] not in ((), (1,)):
+        raise FedNASError(f"{what} are one-hot. Give labels.argmax(1), and any names as classes=.")
     if labels.dtype.kind == "O":  # as a column of a pandas table is
         if len({isinstance(label, str) for label in labels}) > 1:
             raise FedNASError(f"{what} mix names with other values. Give every image a name.")
@@ -76,6 +74,23 @@ def as_labels(given: Any, what: str) -> np.ndarray:
             f"{what} include {labels[wrong][0]}. Give whole numbers from 0, or names."
         )
     return labels.astype(np.int64)
+
+
+def single_labels(given: Any, what: str) -> np.ndarray:
+    """One entry for each image. A row of zeros with a single one gives that one's place."""
+    labels = as_array(given, what)
+    if labels.dtype.kind == "O" and any(isinstance(x, list | set | tuple) for x in labels.flat):
+        rows = [list(each) if isinstance(each, list | set | tuple) else [each] for each in labels]
+        if len(set(map(len, rows))) > 1:
+            raise FedNASError(f"{what} give some images several labels, or none. {ONE_LABEL}")
+        labels = np.array(rows)
+    if labels.ndim == 1 or labels.shape[1:] == (1,):
+        return labels.reshape(-1)
+    if labels.ndim != 2 or labels.dtype.kind not in "biuf" or not np.isin(labels, (0, 1)).all():
+        raise FedNASError(f"{what} have shape {labels.shape}: several for an image. {ONE_LABEL}")
+    if wrong := np.count_nonzero(labels.sum(axis=1) != 1):
+        raise FedNASError(f"{what} give {wrong:,} images several labels, or none. {ONE_LABEL}")
+    return labels.argmax(axis=1)
 
 
 def _check_range(images: np.ndarray, what: str) -> None:

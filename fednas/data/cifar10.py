@@ -4,9 +4,10 @@ import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import AfterValidator
 
 from fednas.data.files.cache import cache_folder, cached_rows, file_stamps, locked
 from fednas.data.files.decode import read_image, resized
@@ -30,11 +31,19 @@ class Source(NamedTuple):
     decode: Callable[..., Iterable[np.ndarray]]  # the rows that it is given, or else all
 
 
+def _on_the_web(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("should start with https:// or http://; a copy on disk is dataset.root")
+    return url
+
+
 class Cifar10(Reader):
     quick_preset = "cifar10_global"
 
+    url: Annotated[str, AfterValidator(_on_the_web)] | None = None
+
     def read(self) -> ImageSet:
-        source = self._source(download() if self.root is None else self.existing_root())
+        source = self._source(download(self.url) if self.root is None else self.existing_root())
         shape = (len(source.labels), 3, *self.size)
         pixels = cached_rows("cifar10", file_stamps(source.files), shape, source.decode)
         everything = Shard(np.arange(len(source.labels)), source.labels.astype(np.int64))
@@ -123,7 +132,7 @@ def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
         ) from error
 
 
-def download() -> Path:
+def download(url: str | None = None) -> Path:
     """Fetch the official archive once. torchvision knows its checksums, and unpacks it."""
     from torchvision.datasets import CIFAR10
 
@@ -138,11 +147,12 @@ def download() -> Path:
             CIFAR10(folder)  # raises unless the batches are here, and whole
             return folder
         try:
-            fetch_file(CIFAR10.url, folder / CIFAR10.filename, CIFAR10.tgz_md5)
+            fetch_file(url or CIFAR10.url, folder / CIFAR10.filename, CIFAR10.tgz_md5)
             CIFAR10(folder, download=True)
         except (DownloadError, RuntimeError) as error:
             raise FedNASError(
                 f"Could not download CIFAR-10. {error} The same command continues from what has "
-                "arrived. Or unpack a copy, and give its folder as dataset.root=PATH."
+                "arrived. Or name a mirror of the archive as dataset.url=URL, or unpack a copy "
+                "and give its folder as dataset.root=PATH."
             ) from error
     return folder

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from fednas.data.faults import some
 from fednas.data.images import ImageSet, Shard, positions_by_name
 from fednas.seeding import stream
 
@@ -20,26 +21,30 @@ def hand_out_declared(
     declared: Shard,
 ) -> dict[str, Shard]:
     """Each image goes to its owner, or else to a client that trains on its class."""
-    given, loose = dict.fromkeys(held, Shard.empty()), declared
+    given, loose, untrained = dict.fromkeys(held, Shard.empty()), declared, []
     if by_owner and images.owners is not None:
         loose = Shard.empty()
         for owner, positions in positions_by_name(images.owners[declared.rows]).items():
             if owner in held:
                 given[owner] = declared[positions]
             elif owner and personalized:
-                log.warning(
-                    "Client %r has no training images, so its %s images are unused.", owner, split
-                )
+                untrained.append(owner)
             else:
                 loose += declared[positions]
+    if untrained:
+        log.warning(
+            "These clients have no training images, so their %s images are unused: %s.",
+            split,
+            some(untrained),
+        )
     if len(loose):
         shares = _like_training(images, list(held.values()), loose, stream(seed, "declared", split))
         given = {name: given[name] + share for name, share in zip(held, shares, strict=True)}
-    if len(declared) and (without := [repr(name) for name in held if not len(given[name])]):
+    if len(declared) and (without := [name for name in held if not len(given[name])]):
         log.warning(
             "These clients have no declared %s images, and hold out training images instead: %s.",
             split,
-            ", ".join(without),
+            some(without),
         )
     return given
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fednas.data.files.scale import Decoding
+
 
 @dataclass(frozen=True)
 class Pixels:
@@ -17,6 +19,7 @@ class Pixels:
 
     path: Path
     sha256: str
+    decoding: Decoding | None = None  # how they were made, where there is more than one way
 
     def open(self) -> np.ndarray:
         return np.load(self.path, mmap_mode="r")
@@ -62,6 +65,7 @@ class ImageSet:
     owners: np.ndarray | None = None
     groups: np.ndarray | None = None
     declared: bool = False  # the user chose `test`, so personalized clients are tested on it too
+    warnings: tuple[str, ...] = ()  # what the reader found that bears on a result
 
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it lies."""

@@ -2,8 +2,6 @@
 
 import filecmp
 import logging
-import re
-import unicodedata
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fednas.data.annotations import Annotations
-from fednas.data.faults import listed
+from fednas.data.faults import warn
 from fednas.data.files.image_files import FileReader
+from fednas.data.files.listing import Texts, matcher
 from fednas.data.images import ImageSet, Pixels, positions_by_name
+from fednas.data.labels import check_training, chosen_rows
 from fednas.errors import FedNASError
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,24 @@ class Entry(NamedTuple):
 
 
 class OwnImages(FileReader):
+    ignore: Texts = ()
+
     @abstractmethod
     def entries(self) -> list[Entry]: ...
+
+    def advice(self, entry: Entry) -> str:
+        """For a user who may not have meant this image to have its label."""
+        return "Check the labels and the splits."
+
+    def not_ignored(self, files: Sequence[Path], root: Path) -> list[int]:
+        """Their positions. The folders above `root` are no part of a match."""
+        if not self.ignore:
+            return list(range(len(files)))
+        ignored = matcher(self.ignore)
+        below = (file.relative_to(root) if file.is_relative_to(root) else file for file in files)
+        kept = [position for position, path in enumerate(below) if not ignored(path.parts)]
+        log.info("dataset.ignore leaves out %s of %s files.", len(files) - len(kept), len(files))
+        return kept
 
     def read(self) -> ImageSet:
         # In one order, so that neither the file system nor a sorted spreadsheet changes a run.
@@ -46,42 +62,20 @@ class OwnImages(FileReader):
             groups if any(groups) else None,
             splits if any(splits) else None,
         )
-        chosen = self._chosen(annotations)
+
+        def advice(position: int) -> str:
+            return self.advice(entries[position])
+
+        chosen = chosen_rows(self, annotations, advice)
         pixels, readable = self.decoded([files[position] for position in chosen])
-        annotations = annotations[chosen[readable]]
-        images = annotations.image_set(pixels)
+        images = annotations[chosen[readable]].image_set(pixels)
         if not len(images.train):
             raise FedNASError("No training image can be read. Restore them.")
-        _warn_of_spellings("classes", images.classes)
-        _warn_of_spellings("clients", clients)
-        _warn_of_spellings("groups", groups)
+        if len(readable) < len(chosen):
+            check_training(self, annotations, chosen[readable], lambda _: "Restore skipped images.")
         if len(pixels.open()) == len(readable):  # and not a dry run's sample
             _warn_of_copies(pixels, [entries[position] for position in chosen[readable]])
         return images
-
-    def _chosen(self, annotations: Annotations) -> np.ndarray:
-        """`limit` of the training images, and all the others."""
-        trained = annotations.splits == "train"
-        train = annotations[trained]
-        within = np.flatnonzero(trained)[self.within_limit(train.labels, train.owners)]
-        return np.union1d(within, np.flatnonzero(~trained))
-
-
-def _warn_of_spellings(kind: str, names: Sequence[str]) -> None:
-    distinct = np.array(sorted(set(names)), dtype=object)
-    folded = np.array([_plainly(name) for name in distinct], dtype=object)
-    alike = (distinct[found] for found in positions_by_name(folded).values() if len(found) > 1)
-    if lines := [" and ".join(map(repr, spellings)) for spellings in alike]:
-        log.warning(
-            "These count as different %s. If they are the same, spell them alike:\n%s",
-            kind,
-            listed(lines, "  "),
-        )
-
-
-def _plainly(name: str) -> str:
-    """Without what typing and word processors vary: case, spaces, apostrophes and full stops."""
-    return re.sub(r"[\s'’]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _warn_of_copies(pixels: Pixels, entries: Sequence[Entry]) -> None:
@@ -96,7 +90,4 @@ def _warn_of_copies(pixels: Pixels, entries: Sequence[Entry]) -> None:
             if clash and filecmp.cmp(first.file, other.file, shallow=False):
                 lines.append(f"{first.file} ({clash[0]}) and {other.file} ({clash[1]})")
     if lines:
-        log.warning(
-            "The same image has two labels, or is in two splits. Remove one of each pair:\n%s",
-            listed(lines, "  "),
-        )
+        warn("The same image has two labels, or is in two splits. Remove one of each pair.", lines)

@@ -20,6 +20,7 @@ from fednas.data.files.cache import cache_folder, cached_pixels
 from fednas.data.files.decode import resized
 from fednas.data.files.pixel_file import is_intact
 from fednas.data.images import ImageSet, Pixels, natural_order
+from fednas.data.labels import chosen_rows
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -82,10 +83,7 @@ class OwnTensors(Reader):
                 shape,
                 lambda: (resized(each, self.size) for each in images),
             )
-        assert annotations.owners is not None
-        trained = annotations.splits == "train"
-        kept = self.within_limit(annotations.labels[trained], annotations.owners[trained])
-        rows = np.append(np.flatnonzero(trained)[kept], np.flatnonzero(~trained))
+        rows = chosen_rows(self, annotations, lambda _: "Check the labels that fednas.run got.")
         return annotations.image_set(pixels, rows)
 
 

@@ -1,13 +1,17 @@
 """What every dataset's reader has in common."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fednas.data.augment import Augmentation
+from fednas.data.faults import listed, noting_warnings, warn
+from fednas.data.files.scale import NEWEST, Bits, Decoding, Version, Window
 from fednas.data.images import ImageSet, positions_by_name
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
@@ -36,9 +40,26 @@ class Reader(Component):
     limit: Count | None = None
     image_size: Side | tuple[Side, Side]
     augment: Augmentation = Augmentation()
+    decoding: Version | None = None  # that with which the run began, or else the newest
 
     @abstractmethod
     def read(self) -> ImageSet: ...
+
+    def load(self) -> ImageSet:
+        """What `read` gives, with the warnings that it gave."""
+        with noting_warnings() as noted:
+            images = self.read()
+        return replace(images, warnings=(*images.warnings, *noted))
+
+    @property
+    def version(self) -> Version:
+        return self.decoding or NEWEST
+
+    def refuse(self, message: str, files: Sequence[str] = ()) -> None:
+        """Data that decoding 1 accepted. A run that began on it stays open, with a warning."""
+        if self.version > 1:
+            raise FedNASError(f"{message}\n{listed(files, '  ')}" if files else message)
+        warn(message, files)
 
     def forecast(self) -> Forecast | None:
         """Given if `read` is about to start a long download. It downloads nothing itself."""
@@ -84,3 +105,26 @@ class Reader(Component):
             in_order = members[np.argsort(place[members], kind="stable")]
             place[in_order] = np.arange(len(members)) / len(members)
         return np.sort(np.argsort(place, kind="stable")[: self.limit])
+
+
+class DeepReader(Reader):
+    """A dataset whose images may have more than 8 bits."""
+
+    bits: Bits | None = None
+    window: Window | None = None
+
+    @model_validator(mode="after")
+    def _one_scale(self) -> Self:
+        if self.bits and self.window:
+            raise ValueError("dataset.bits and dataset.window both set the scale. Remove one")
+        return self
+
+    @property
+    def asked_decoding(self) -> Decoding:
+        """It lacks the scale, which only the images can tell."""
+        return Decoding(self.version, self.bits, self.window)
+
+    def key(self, stamps: object) -> list[Any]:
+        """For the cache. Decoding 1 keeps the key under which it has always stored its pixels."""
+        later = [self.version, self.window] if self.version > 1 or self.window else []
+        return [stamps, self.bits, *later]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, model_validator
 from torch import nn
 
+from fednas.data.files.scale import Bits, Decoding, Version, Window
 from fednas.data.reader import Reader, Side
 from fednas.errors import FedNASError
 from fednas.models import baselines
@@ -47,7 +48,10 @@ class Preprocessing(Options):
     width: Side
     mean: tuple[float, ...]
     std: tuple[Positive, ...]
-    bits: Annotated[int, Field(ge=8, le=16)] | None = None  # in use in 16-bit files
+    bits: Bits | None = None  # in use in 16-bit files
+    decoding: Version = 1
+    window: Window | None = None  # the values that are black and white, in every deep image
+    scale: Window | None = None  # the same, but only in those that do not say so themselves
 
     @model_validator(mode="after")
     def _one_number_a_channel(self) -> Self:
@@ -58,6 +62,10 @@ class Preprocessing(Options):
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
+
+    @property
+    def of_files(self) -> Decoding:
+        return Decoding(self.decoding, self.bits, self.window, self.scale)
 
 
 class Network(Options):
@@ -113,6 +121,13 @@ class Card(Options):
             ),
             network=Network(name=_name_of(make.func, NETWORKS), norm=spec.norm, **fields),
         )
+
+    def decoded_as(self, decoding: Decoding | None) -> Self:
+        """With the way in which the run's images were read."""
+        if decoding is None:
+            return self
+        kept = {"decoding": decoding.version, "window": decoding.window, "scale": decoding.scale}
+        return self.model_copy(update={"preprocessing": self.preprocessing.model_copy(update=kept)})
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:

@@ -1,5 +1,6 @@
 """A trained network, together with its class names and preprocessing."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fednas.data.arrays import as_pixels
+from fednas.data.arrays import ROUNDING, as_array, as_pixels
 from fednas.data.augment import Augmentation
-from fednas.data.files.decode import read_image, resized
+from fednas.data.files.decode import Unreadable, decode, is_dicom, read_image, resized
+from fednas.data.files.scale import Deep, eight_bits
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
 from fednas.models.levels import forced
@@ -21,6 +23,8 @@ from fednas.on_device import without_tf32
 from fednas.tensors import Layout, Port, Tensors
 
 BATCH_SIZE = 64
+
+log = logging.getLogger(__name__)
 
 
 class Classifier:
@@ -75,10 +79,22 @@ class Classifier:
         are_files = isinstance(images, list | tuple) and all(map(_is_path, images))
         fitted = self._read if are_files else self._fit
         if not are_files:
-            images = self._checked(as_pixels(images, "The images"))
+            images = self._checked(as_pixels(self._on_scale(images), "The images"))
         for start in range(0, len(images), BATCH_SIZE):
             pixels = np.stack([fitted(image) for image in images[start : start + BATCH_SIZE]])
             yield normalise(torch.from_numpy(pixels))
+
+    def _on_scale(self, images: Any) -> np.ndarray:
+        """Deep arrays are scaled as the model's own images were."""
+        images, decoding = as_array(images, "The images"), self.card.preprocessing.of_files
+        window = decoding.window or decoding.scale
+        if not window or images.dtype == np.uint8 or images.dtype.kind not in "biuf":
+            return images
+        # On a scale this wide, floats from 0 to 1 can only mean what they mean to every model.
+        fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
+        if fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
+            return images
+        return eight_bits(Deep(images), decoding)[0]
 
     def _checked(self, pixels: np.ndarray) -> np.ndarray:
         found, needed = pixels.shape[1], self.card.preprocessing.channels
@@ -99,7 +115,15 @@ class Classifier:
                 f"The model takes {steps.channels} channels, which no image file gives. "
                 "Pass arrays to fednas.load_model(...).predict."
             )
-        colour = read_image(Path(path).expanduser(), steps.size, steps.bits)
+        file = Path(path).expanduser()
+        try:
+            colour = decode(file, steps.size, steps.bits, steps.of_files).pixels
+        except Unreadable:
+            if steps.decoding > 1 or not is_dicom(file):
+                raise
+            colour = read_image(file, steps.size, steps.bits)  # decoding 1 knew no DICOM
+        if (window := steps.window or steps.scale) and np.ptp(colour) <= 1:
+            log.warning("%s is blank on the model's scale, from %g to %g.", file, *window)
         if steps.channels == 3:
             return colour
         return np.asarray(Image.fromarray(colour.transpose(1, 2, 0)).convert("L"))[None]

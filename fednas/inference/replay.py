@@ -22,7 +22,7 @@ from fednas.inference.card import Card, Untrusted
 from fednas.inference.classifier import Classifier
 from fednas.learners.sharing import is_code
 from fednas.moved import current_name
-from fednas.planning.clients import load_federation
+from fednas.planning.clients import as_begun, load_federation
 from fednas.planning.plan import Plan, Stage
 from fednas.store import stored
 from fednas.store.folder import RunFolder
@@ -61,7 +61,7 @@ def client_model(
         plan.federation.images.classes,
         settings.dataset,
         settings.model.model_extra,
-    )
+    ).decoded_as(plan.federation.images.pixels.decoding)
     facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
     weights = worker.learner_for(task).network.state_dict()
     return Classifier(card.model_copy(update=facts), weights, trust)
@@ -76,6 +76,8 @@ def _settings(run: StoredRun, data: str | os.PathLike[str] | None, trust: bool) 
         for target in _targets(config):
             if current_name(str(target)) not in ours:
                 raise Untrusted(target)
+        if isinstance(config.get("dataset"), dict):  # CIFAR-10 comes from its own host, if need be
+            config["dataset"] = {k: v for k, v in config["dataset"].items() if k != "url"}
     if data is not None and isinstance(config.get("dataset"), dict):
         config["dataset"] = config["dataset"] | {"root": os.path.abspath(os.path.expanduser(data))}
     if config.get("genotype"):  # its source may be gone, and the results hold one or each client's
@@ -105,7 +107,7 @@ def _plan(settings: Settings, run: StoredRun) -> Plan:
     try:
         if settings.dataset.forecast() is not None:
             raise FedNASError("It is not here: fednas prepare, with its settings, downloads it.")
-        federation = load_federation(settings)
+        federation = load_federation(as_begun(settings, RunFolder(run.folder)))
     except FedNASError as error:
         raise FedNASError(f"{NEEDS_DATA} {error}\n{MOVED}") from None
     if federation.fingerprint() != run.results["splits_sha256"]:

@@ -33,7 +33,7 @@ def write(plan: Plan, ended: Sequence[tuple[Stage, State]], folder: RunFolder) -
     results |= ledger.spent(plan, folder)
     results["global_model"] = _global_model(plan, stage, state, results)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
-    results["warnings"] = list(_search_warnings(plan, ended[0][1]))
+    results["warnings"] = [*plan.federation.images.warnings, *_search_warnings(plan, ended[0][1])]
     for warning in results["warnings"]:
         log.warning("%s", warning)
     write_times(folder.path, {each.phase.name: its.history for each, its in ended})
@@ -82,7 +82,7 @@ def _global_model(
     classes = plan.federation.images.classes
     card = Card.of(
         phase.blueprints[0].network, classes, plan.settings.dataset, plan.settings.model.model_extra
-    )
+    ).decoded_as(plan.federation.images.pixels.decoding)
     accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
     facts = {"round": results["selected_round"], "test_accuracy": accuracy}
     return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}

@@ -14,7 +14,7 @@ from fednas.federation.executors.base import Workload
 from fednas.federation.state import State
 from fednas.federation.threads import thread_count
 from fednas.heartbeat import activity
-from fednas.planning.clients import load_federation
+from fednas.planning.clients import as_begun, load_federation
 from fednas.planning.plan import Plan, Stage
 from fednas.report import ensure_report
 from fednas.running import conclusions, ledger, preview, provenance
@@ -58,7 +58,7 @@ def run_experiment(settings: Settings) -> StoredRun:
         if settings.dry_run:
             _dry_run(settings, folder, device)
             return StoredRun(folder.path)
-        plan = Plan(settings, load_federation(settings))
+        plan = _plan(settings, folder)
         with folder.locked():
             identity = provenance.of_plan(plan, device)
             folder.claim(identity, settings.overwrite)
@@ -79,9 +79,14 @@ def out_folder(settings: Settings) -> Path:
     return Path(settings.out or Path("runs", folder_name(settings.as_config()))).expanduser()
 
 
+def _plan(settings: Settings, folder: RunFolder) -> Plan:
+    reading = settings if settings.overwrite else as_begun(settings, folder)
+    return Plan(settings, load_federation(reading))
+
+
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device) -> None:
     with only_a_sample():
-        plan = Plan(settings, load_federation(settings))
+        plan = _plan(settings, folder)
     show_opening(plan, device, folder.path)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.federation)

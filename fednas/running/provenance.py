@@ -26,7 +26,7 @@ def of_settings(settings: Settings) -> Identity:
 
 
 def of_plan(plan: Plan, device: torch.device) -> Identity:
-    settings = plan.settings
+    settings, decoding = plan.settings, plan.federation.images.pixels.decoding
     return replace(
         of_settings(settings),
         content={
@@ -39,6 +39,7 @@ def of_plan(plan: Plan, device: torch.device) -> Identity:
             "torch": str(torch.__version__),
             "numerics": str(NUMERICS[device.type]),
             **_own_code(settings),
+            **({"decoding": str(decoding.version)} if decoding else {}),
         },
         totals=_totals(plan),
     )

@@ -12,10 +12,16 @@ from fednas.moved import released_name
 # These say where and how a run is carried out, not what it computes.
 FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
 # These name files, which may move. What the files hold is compared instead.
-BY_CONTENT = ("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype")
+BY_CONTENT = (
+    *("dataset.root", "dataset.splits_url", "dataset.images_url", "genotype"),
+    *("dataset.images", "dataset.url"),
+)
 EXTENDABLE = ("rounds", "retrain.rounds")
 # Keys that the first release lacked, each with the value at which it changes nothing.
 NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(f"dataset.{key}" for key in ("decoding", "window", "layout", "sheet", "url")),
+    "dataset.ignore": [],
+    "dataset.images": [],
     "server.name": "fedavg",
     "server._target_": "fednas.federation.server_rules.ServerRule",
     "client_dropout": 0,

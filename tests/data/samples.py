@@ -133,3 +133,23 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_dicom(path, stored, kind="MONOCHROME2", **tags):
+    from pydicom import Dataset
+
+    dataset = Dataset()
+    dataset.SOPClassUID, dataset.SOPInstanceUID = "1.2.840.10008.5.1.4.1.1.7", "1.2.3"
+    unsigned = stored.view(f"u{stored.itemsize}")
+    dataset.set_pixel_data(unsigned, kind, 8 * stored.itemsize, generate_instance_uid=False)
+    dataset.PixelRepresentation = int(stored.dtype.kind == "i")
+    dataset.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path

@@ -131,6 +131,13 @@ def test_a_download_may_fail_and_then_happens_once(host, mishap):
     assert not host.sent
 
 
+def test_a_mirror_takes_the_place_of_the_official_host(host):
+    host.files["/mirror.tgz"] = host.files.pop("/cifar.tar.gz")
+    assert_is_the_sample(Cifar10(image_size=32, url=f"{host.url}/mirror.tgz").read())
+    with pytest.raises(ValueError, match=r"a copy on disk is dataset\.root"):
+        Cifar10(image_size=32, url="cifar.tar.gz")
+
+
 @pytest.mark.parametrize("mishap", [503, "stall"])
 def test_a_download_that_stops_continues_where_it_was(host, monkeypatch, mishap):
     monkeypatch.setattr(download, "SILENT_SECONDS", 0.5)

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from fednas.config import composed
 from fednas.config.settings import Settings
@@ -29,16 +28,21 @@ def described(images):
     return [found[row] for row in sorted(found)]
 
 
+def trained(folder, site):
+    return {f"{folder}/{name}/1.png": ("train", site, name) for name in ("cat", "dog")}
+
+
 @pytest.mark.parametrize(
     "layout",
     [
         {"cat/1.png": ("train", None, "cat"), "dog/1.PNG": ("train", None, "dog")},
         {"car/1.png": ("train", None, "car"), "train/1.png": ("train", None, "train")},
         {"A/dog/1.png": ("train", "A", "dog"), "B (2)/cat/1.png": ("train", "B (2)", "cat")},
-        {"Test/cat/1.png": ("test", None, "cat"), "Train/dog/1.png": ("train", None, "dog")},
-        {"train/A/cat/1.png": ("train", "A", "cat"), "valid/A/dog/1.png": ("val", "A", "dog")},
-        {"A/test/cat/1.png": ("test", "A", "cat"), "A/train/dog/1.png": ("train", "A", "dog")},
-        {"test/cat/1.png": ("test", "", "cat"), "train/A/dog/1.png": ("train", "A", "dog")},
+        {"Test/cat/1.png": ("test", None, "cat")} | trained("Train", None),
+        trained("train/A", "A") | {"valid/A/dog/1.png": ("val", "A", "dog")},
+        {"A/test/cat/1.png": ("test", "A", "cat")} | trained("A/train", "A"),
+        {"test/cat/1.png": ("test", "", "cat")} | trained("train/A", "A"),
+        {"cat/images/1.png": ("train", None, "cat"), "dog/Images/1.png": ("train", None, "dog")},
         {"Ko\u0308ln/a/1.png": ("train", "Köln", "a"), "Ulm/b/1.png": ("train", "Ulm", "b")},
     ],
 )
@@ -67,7 +71,7 @@ def test_a_class_that_a_site_lacks_keeps_its_index(tmp_path):
         (["train/1.png", "test/1.png"], "name splits, but no classes"),
         (["test/a/1.png", "test/b/1.png"], "no training images"),
         (["a/1.png"], "two or more"),
-        (["a/1.dcm", "b/1.dcm"], "holds no images.*2 .dcm.*Convert DICOM"),
+        (["a/1.nii", "b/1.nii"], "holds no images.*2 .nii"),
     ],
 )
 def test_an_unclear_layout_is_refused(tmp_path, names, message):
@@ -84,10 +88,10 @@ def test_hidden_files_are_passed_over_and_others_counted(tmp_path, messages):
     root = write_images(tmp_path / "data", "a/1.png", "b/1.png", ".git/1.png", "__MACOSX/a/1.png")
     for name in ("a/._1.png", "a/Thumbs.db", "a/x.txt", "b/y.TXT", "notes.pdf"):
         write(root / name, "text")
-    write(root / "b/IM0001", bytes(128) + b"DICM")
+    write(root / "DICOMDIR", bytes(128) + b"DICM")
     assert len(read(root).train) == 2
-    assert "1 .pdf, 2 .txt, 1 without extension. Convert DICOM" in messages[0]
-    assert "cannot say which images belong to one group" in messages[1]
+    assert "1 .pdf, 2 .txt, 1 without extension." in messages[0]
+    assert "do not say which images belong to one group" in messages[1]
     assert len(messages) == 2
 
 
@@ -135,11 +139,9 @@ def test_likely_mistakes_are_named(tmp_path, messages):
     root = write_images(tmp_path / "data", "train/A/ill/1.png", "train/B/Ill/1.png")
     write(root / "train/B/well/copy.png", (root / "train/A/ill/1.png").read_bytes())
     write(root / "test/B/Ill/leak.png", (root / "train/B/Ill/1.png").read_bytes())
-    for name, value in (("dark", 4000), ("bright", 5000)):
-        Image.fromarray(np.full((8, 8), value, np.uint16)).save(root / f"train/B/well/{name}.png")
     read(root)
     said = "\n".join(messages)
-    for part in ("'Ill' and 'ill'", "copy.png (well)", "leak.png (test)", "dark.png, and others"):
+    for part in ("'Ill' and 'ill'", "copy.png (well)", "leak.png (test)"):
         assert part in said
     assert "no two sites share a class" in said
 

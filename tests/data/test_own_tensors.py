@@ -111,3 +111,26 @@ def test_wrong_tensors_are_refused_before_anything_is_stored(given, message, tmp
     with pytest.raises(FedNASError, match=message):
         store(**given)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [np.eye(3)[Y] + np.eye(3)[1], np.eye(3)[Y] * 0, np.stack([Y, Y + 1], 1), [[0, 1], *[[1]] * 5]],
+)
+def test_several_labels_are_refused_without_advice_that_would_drop_some(labels):
+    with pytest.raises(FedNASError, match="An image has one label") as refusal:
+        store([(X, labels)])
+    assert "argmax" not in str(refusal.value)
+
+
+def test_test_images_of_classes_that_are_never_trained_are_refused():
+    with pytest.raises(FedNASError, match="no training image has: '3', '5'"):
+        read([(X, Y)], test=(X, Y + 3))
+
+
+def test_tensors_that_were_damaged_in_the_cache_are_refused_and_put_back():
+    images = read([(X, Y)])
+    images.pixels.path.write_bytes(images.pixels.path.read_bytes()[:-9] + bytes(9))
+    with pytest.raises(FedNASError, match="gone or damaged"):
+        OwnTensors(root=images.pixels.path.with_suffix(".json").name, image_size=8).read()
+    assert np.array_equal(read([(X, Y)]).pixels.open(), X)

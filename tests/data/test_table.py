@@ -25,6 +25,7 @@ SAVED_AS = {
     "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
+    "utf-16 unmarked, padded": CLEAN.encode("utf-16-le") + bytes(4),
     "old mac": CLEAN.replace("\n", "\r"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": '"Scans, 2024,,,,\n,,,,\n' + CLEAN,
@@ -65,8 +66,8 @@ def test_a_table_in_any_order_equals_the_folders_that_it_lists(tmp_path):
 
 def test_groups_and_splits_reach_the_image_set(tmp_path):
     write_images(tmp_path / "scans", "a.png", "b.png", "ü.png")
-    images = table(tmp_path, CLEAN).read()
-    assert images.classes == ("01", "1", "NA")
+    images = table(tmp_path, CLEAN.replace(",1,", ",01,")).read()
+    assert images.classes == ("01", "NA")
     assert images.groups.tolist() == ["1e3", "1000", "None"]
     assert (images.train.rows.tolist(), images.test.rows.tolist()) == ([0, 1], [2])
 
@@ -116,6 +117,7 @@ def test_another_code_page_is_a_setting(tmp_path, messages):
         ('path,label,note\na,x,\nb,y,"open\nc,x,\n', "row 3: a quotation mark"),
         ("path,label\na,ü\n".encode() + b"b,\xfc\n", "line 3: this is not utf-8"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
+        (b"\xd0\xcf\x11\xe0", "no .xlsx workbook"),
         ("path,label,group,split\na,x,p,train\nb,y,p,test\n", "'p' is in test and train"),
         ("path,label\na,x\nb,y\n", r"(?s)2 of the 2 images.*a: it is missing.*b: it is missing"),
     ],

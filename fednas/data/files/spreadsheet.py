@@ -1,4 +1,4 @@
-"""The cells of a CSV file, however a spreadsheet saved it. Every cell stays text."""
+"""The cells of a table, however a spreadsheet saved it. Every cell stays text."""
 
 import codecs
 import csv
@@ -6,11 +6,12 @@ import io
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from fednas.data.files import workbook
 from fednas.errors import FedNASError
 
 MAX_ROWS = 2_000_000
@@ -40,15 +41,26 @@ class Sheet(NamedTuple):
     rows: list[Row]
 
 
-def read_sheet(path: Path, needed: Collection[str], encoding: str | None = None) -> Sheet:
+def read_sheet(
+    path: Path, needed: Collection[str], encoding: str | None = None, sheet: str | None = None
+) -> Sheet:
     """The header is the first row with the `needed` names, or else the likeliest one."""
+    names = {folded(name) for name in needed}
+    with path.open("rb") as file:
+        if file.read(4) in WORKBOOKS:
+            return _of_workbook(path, names, sheet)
+    if sheet is not None:
+        raise FedNASError(f"{path} is text, and has no sheets. Remove dataset.sheet.")
     _refuse_huge(path)
     text = _text(path, path.read_bytes(), encoding)
-    delimiter, header, end = _find_header(path, text, {folded(name) for name in needed})
+    delimiter, header, end = _find_header(path, text, names)
     below = io.StringIO(text[end:], newline="")
-    rows, repeated = [], list(map(folded, header.cells))
     records = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = header.number
+    return _below(path, header, records)
+
+
+def _below(path: Path, header: Row, records: Iterable[list[str]]) -> Sheet:
+    rows, repeated, number = [], list(map(folded, header.cells)), header.number
     try:
         for number, record in enumerate(records, header.number + 1):
             cells = _cleaned(record)
@@ -60,6 +72,28 @@ def read_sheet(path: Path, needed: Collection[str], encoding: str | None = None)
             f'({error}). Put a cell that holds one in quotes, and double it: "5"" disc".'
         ) from None
     return Sheet(header, rows)
+
+
+def _of_workbook(path: Path, needed: set[str], chosen: str | None) -> Sheet:
+    with workbook.open_sheets(path, MAX_BYTES) as sheets:
+        headers = {}
+        for name in (each for each in sheets if chosen is None or folded(each) == folded(chosen)):
+            top = islice(workbook.records(sheets[name]), ROWS_ABOVE_HEADER + 1)
+            rows = [Row(number, _cleaned(record)) for number, record in enumerate(top, 1)]
+            if rows := [row for row in rows if row.cells]:
+                headers[name] = max(rows, key=lambda row: _likeness(row, needed))
+        fitting = [
+            name for name, row in headers.items() if _likeness(row, needed)[0] == len(needed)
+        ]
+        if len(fitting) > 1 or not headers:
+            fault = "more than one sheet with these columns" if headers else "no such table"
+            raise FedNASError(
+                f"{path} has {fault}. Put all rows on one sheet, or choose among "
+                f"{fitting or list(sheets)} with dataset.sheet=NAME."
+            )
+        name = max(headers, key=lambda each: _likeness(headers[each], needed))
+        below = islice(workbook.records(sheets[name]), headers[name].number, None)
+        return _below(path, headers[name], below)
 
 
 def folded(name: str) -> str:
@@ -81,8 +115,9 @@ def _refuse_huge(path: Path) -> None:
 
 
 def _text(path: Path, raw: bytes, encoding: str | None) -> str:
-    if raw.startswith(WORKBOOKS):
-        raise FedNASError(f"{path} is a workbook or an archive. Save the sheet as CSV UTF-8.")
+    # charset-normalizer (3.5) guesses by language, and a table is too little of that. Even when
+    # held to these encodings, it finds none for some short Windows-1252 and UTF-16 tables, and it
+    # takes UTF-8 with one stray byte for Windows-1252, which changes every accented label.
     known = next((MARKS[mark] for mark in MARKS if raw.startswith(mark)), encoding)
     if known is None and raw[:200].count(0) > len(raw[:200]) // 4:
         known = "utf-16-le" if raw[1:200:2].count(0) > raw[0:200:2].count(0) else "utf-16-be"
@@ -111,13 +146,18 @@ def _find_header(path: Path, text: str, needed: set[str]) -> tuple[str, Row, int
     best, best_score = None, (0, 0)
     for delimiter in DELIMITERS:
         for row, end in _top_rows(text, delimiter):
-            found = len(needed & set(map(folded, row.cells)))
-            score = (found, -row.number if found == len(needed) else len(row.cells))
+            score = _likeness(row, needed)
             if row.cells and score > best_score:
                 best, best_score = (delimiter, row, end), score
     if best is None:
         raise FedNASError(f"{path} is empty. It needs a header, and a row for each image.")
     return best
+
+
+def _likeness(row: Row, needed: set[str]) -> tuple[int, int]:
+    """To a header. Of those with all names the first is best, and of the others the widest."""
+    found = len(needed & set(map(folded, row.cells)))
+    return found, -row.number if found == len(needed) else len(row.cells)
 
 
 def _top_rows(text: str, delimiter: str) -> Iterator[tuple[Row, int]]:

@@ -125,7 +125,7 @@ def test_arrays_are_resized_plane_by_plane():
         (None, "it is missing"),
         (b"", "damaged or in another format"),
         (encoded(0, "JPEG", side=64)[:-500], "truncated"),
-        (bytes(128) + b"DICM", "Convert DICOM"),
+        (bytes(128) + b"DICM", "holds no image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "another format"),
         (png(13_100, 13_100, 8, 2, []), "more than 170,000,000 pixels"),
         (png(90_000, 90_000, 8, 2, []), "more than 170,000,000 pixels"),

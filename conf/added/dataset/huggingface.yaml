@@ -1,0 +1,24 @@
+# @package _global_
+# The recipe is included here, as one in recipe/ would also apply to a user's own file of this name.
+defaults:
+  - /recipe/folder/global@_global_
+  - override /model@_global_.model: cnn
+  - override /partition@_global_.partition: auto
+  - _self_
+
+dataset:
+  name: huggingface
+  _target_: fednas.data.huggingface.HuggingFace
+  root: null # a folder; or else
+  repository: null # a name on the Hub, such as flwrlabs/femnist
+  subset: null
+  revision: null # a branch, tag or commit
+  # null is the column called image or label, or else the only one of that type.
+  columns: { image: null, label: null, client: client, group: group, split: null }
+  ignore: [] # splits to leave out
+  limit: null
+  image_size: 32
+  skip_bad: false # leave out images that are missing or damaged
+  bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
+  window: null # [low,high]: the values that are black and white in deep images
+  augment: { mean: [0.5], std: [0.5], shift: 2, resized_crop: false, flip: false, cutout: 0 }

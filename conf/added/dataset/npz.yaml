@@ -1,0 +1,20 @@
+# @package _global_
+# The recipe is included here, as one in recipe/ would also apply to a user's own file of this name.
+defaults:
+  - /recipe/folder/global@_global_
+  - override /model@_global_.model: cnn
+  - override /partition@_global_.partition: auto
+  - _self_
+
+dataset:
+  name: npz
+  _target_: fednas.data.npz.Npz
+  root: null # the .npz file
+  # The arrays' names, less any train_ or _test. null is images and labels, or x and y.
+  columns: { image: null, label: null, client: client, group: group, split: split }
+  ignore: [] # splits to leave out
+  limit: null
+  image_size: 28
+  bits: null # in use in 16-bit arrays; null is 12 or 16, by the brightest pixel
+  window: null # [low,high]: the values that are black and white, unless the arrays are uint8
+  augment: { mean: [0.5], std: [0.5], shift: 2, resized_crop: false, flip: false, cutout: 0 }

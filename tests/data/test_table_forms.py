@@ -1,0 +1,154 @@
+"""Tables as public datasets have them: bare ids, a column for each class, and workbooks."""
+
+from datetime import datetime
+
+import pytest
+
+from fednas import api
+from fednas.config import composed, quoted
+from fednas.config.settings import Settings
+from fednas.data.own import Entry
+from fednas.errors import FedNASError
+from tests.data.samples import write_images
+from tests.data.test_table import table
+
+ONE_HOT = "path,male,cyst,Clear,solid\na,1,1.0,0.0,0.0\nb,1,0,TRUE,\nc,0,no,0,x\n"
+
+
+def found(tmp_path, paths, **options):
+    content = "path,label\n" + "".join(f"{path},x\n" for path in paths)
+    entries = table(tmp_path, content, **options).entries()
+    return [entry.file.relative_to(tmp_path).as_posix() for entry in entries]
+
+
+@pytest.mark.parametrize(
+    ("written", "files", "decoys", "options"),
+    [
+        (["a", "1.2.3"], ["a.JPG", "1.2.3.dcm"], ["a.txt", "masks/a.png"], {}),
+        (["a", "b.png"], ["part1/a.png", "part2/deep/b.png"], [], {}),
+        (["cat/1", "dog/1"], ["all/cat/1.png", "all/dog/1.png"], [], {}),
+        (["C:\\old\\scans\\a.png", "/old/scans/b.png"], ["scans/a.png", "scans/b.png"], [], {}),
+        (["a", "b"], ["scans/a.png", "scans/b.png"], ["masks/a.png"], {"images": "scans"}),
+        (["a", "b"], ["scans/a.png", "scans/b.png"], ["masks/a.png"], {"ignore": "masks"}),
+        (["a.png", "b.png"], ["a.png", "more/b.png"], [], {"images": [".", "more"]}),
+    ],
+)
+def test_each_id_finds_its_one_file(tmp_path, written, files, decoys, options):
+    write_images(tmp_path, *files, *decoys)
+    assert found(tmp_path, written, **options) == files
+
+
+@pytest.mark.parametrize(
+    ("written", "files", "options", "message"),
+    [
+        (["a"], ["a.png", "a.jpg"], {}, "fit several files"),
+        (["a"], ["scans/a.png", "masks/a.png"], {}, "fit several files"),
+        (["a.png"], ["x/a.png", "y/a.png"], {"images": ["x", "y"]}, "fit several files"),
+        (["a", "b"], ["a.png", "masks/b.png"], {"skip_bad": True}, "not where the table says"),
+    ],
+)
+def test_a_file_that_is_in_doubt_is_never_taken(tmp_path, written, files, options, message):
+    write_images(tmp_path, *files)
+    with pytest.raises(FedNASError, match=rf"(?s){message}.*dataset\.images"):
+        found(tmp_path, written, **options)
+
+
+def test_images_beyond_the_tables_folder_are_asked_for_and_not_skipped(tmp_path):
+    write_images(tmp_path, "scans/a.png", "scans/b.png", "lists/c.png")
+    content = "path,label\na,x\nb,y\nc,x\n"
+    with pytest.raises(FedNASError, match=r"dataset\.images") as refusal:
+        table(tmp_path / "lists", content).read()
+    assert "skip_bad" not in str(refusal.value)
+    assert len(table(tmp_path / "lists", content, images=["../scans", "."]).read().train) == 3
+    with pytest.raises(FedNASError, match="there is no folder"):
+        table(tmp_path / "lists", content, images="absent").read()
+
+
+def test_a_missing_image_takes_no_namesake_of_another_class_and_rows_can_be_ignored(tmp_path):
+    write_images(tmp_path, "dog/1.png")
+    assert found(tmp_path, ["cat/1.png", "dog/1.png"]) == ["cat/1.png", "dog/1.png"]
+    assert found(tmp_path, ["cat/1.png", "dog/1.png"], ignore="cat") == ["dog/1.png"]
+
+
+def test_a_column_for_each_class_is_advised_and_read(tmp_path):
+    write_images(tmp_path, *"abc")
+    with pytest.raises(FedNASError, match=r"dataset\.columns\.label=\[cyst,Clear,solid\]"):
+        table(tmp_path, ONE_HOT).read()
+    images = table(tmp_path, ONE_HOT, columns={"label": ["cyst", "clear", "solid"]}).load()
+    assert [images.classes[label] for label in images.train.labels] == ["cyst", "Clear", "solid"]
+    assert images.warnings == ()
+    one = table(tmp_path, ONE_HOT.replace("0.0", "0").replace("no", "0"), columns={"label": "cyst"})
+    assert "'cyst' against all the rest" in one.load().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "label", "message"),
+    [
+        ("path,a,b\n1,1,1\n", ["a", "b"], "several labels, 'a' and 'b'.*An image has one label"),
+        ("path,a,b\n1,0,0\n", ["a", "b"], "no class is marked"),
+        ("path,a,b\n1,1,-1\n", ["a", "b"], "'b' holds '-1', which is neither"),
+        ("path,a,b\n1,1,0\n", ["a", "c"], "there is no column 'c'"),
+        ("path,a,b,c\n1,1,1,0\n2,0,1,1\n", "label", "several labels or none"),
+        ("path,label\n1,a\n1,b\n", "label", "two labels.*An image has one label"),
+    ],
+)
+def test_an_image_without_one_label_is_refused(tmp_path, content, label, message):
+    with pytest.raises(FedNASError, match=f"(?s){message}"):
+        table(tmp_path, content, columns={"label": label}).entries()
+
+
+def test_lists_in_settings_stay_text(tmp_path):
+    given = ["dataset.columns.label=[No Finding, 1e3,(a)]", "dataset.ignore=*_mask.png"]
+    given.append(api._override("dataset.images", [tmp_path, "a,b"]))
+    reader = Settings.checked(composed(["dataset=table", *given])).dataset
+    assert reader.columns.label == ("No Finding", "1e3", "(a)")
+    assert (reader.ignore, reader.images) == (("*_mask.png",), (str(tmp_path), "a,b"))
+    assert quoted("dataset.columns.label=[kg]") == "dataset.columns.label='[kg]'"
+    assert quoted("dataset.ignore=[],[a,b]", sweeping=True) == "dataset.ignore=[],['a','b']"
+
+
+def workbook(tmp_path, sheets, **options):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+        sheet["D4"].number_format = "000"
+    book.save(tmp_path / "book.xlsx")
+    return table(tmp_path, (tmp_path / "book.xlsx").read_bytes(), **options)
+
+
+def test_a_workbook_reads_as_its_cells_are_shown(tmp_path):
+    rows = [
+        ["Scans of 2024"],
+        [],
+        [None, "Path", "Label", "client", "group"],
+        [None, "a.png", 1.0, 7, datetime(2024, 3, 1)],
+        [],
+        [None, 12, True, "007", 2.5],
+    ]
+    write_images(tmp_path, "a.png", "12.png")
+    assert workbook(tmp_path, {"Notes": [["Read me"]], "Scans": rows}).entries() == [
+        Entry(tmp_path / "a.png", "1", "007", "2024-03-01"),
+        Entry(tmp_path / "12.png", "TRUE", "007", "2.5"),
+    ]
+    with pytest.raises(FedNASError, match="row 7: the label is empty"):
+        workbook(tmp_path, {"Scans": [*rows, [None, "c.png", None, "a", "b"]]}).entries()
+
+
+def test_a_second_sheet_is_never_left_out_unasked(tmp_path):
+    sheets = {name: [["path", "label"], ["a.png", name]] for name in ("North", "South")}
+    with pytest.raises(FedNASError, match=r"\['North', 'South'\] with dataset\.sheet"):
+        workbook(tmp_path, sheets).entries()
+    assert workbook(tmp_path, sheets, sheet="south").entries()[0].label == "South"
+    with pytest.raises(FedNASError, match="no such table"):
+        workbook(tmp_path, sheets, sheet="East").entries()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_a_short_table_full_of_accents_is_read(tmp_path, encoding):
+    """charset-normalizer finds no encoding for these."""
+    content = 'path,label\n0,"é|é;é=é"\n1,ééé.,\n'.encode(encoding)
+    assert [entry.label for entry in table(tmp_path, content).entries()] == ["é|é;é=é", "ééé."]
