@@ -18,7 +18,9 @@ from fednas.data.annotations import Annotations
 from fednas.data.arrays import as_labels, as_pixels
 from fednas.data.files.cache import cache_folder, cached_pixels
 from fednas.data.files.decode import resized
+from fednas.data.files.pixel_file import is_intact
 from fednas.data.images import ImageSet, Pixels, natural_order
+from fednas.data.labels import chosen_rows
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -81,10 +83,7 @@ class OwnTensors(Reader):
                 shape,
                 lambda: (resized(each, self.size) for each in images),
             )
-        assert annotations.owners is not None
-        trained = annotations.splits == "train"
-        kept = self.within_limit(annotations.labels[trained], annotations.owners[trained])
-        rows = np.append(np.flatnonzero(trained)[kept], np.flatnonzero(~trained))
+        rows = chosen_rows(self, annotations, lambda _: "Check the labels that fednas.run got.")
         return annotations.image_set(pixels, rows)
 
 
@@ -94,7 +93,8 @@ def _read_stored(path: Path) -> tuple[Annotations, Pixels]:
         if index["format"] != FORMAT:
             raise ValueError("another format")
         pixels = Pixels(path.with_suffix(".npy"), index["sha256"])
-        pixels.open()
+        if not is_intact(pixels.path, pixels.open().shape, pixels.sha256):
+            raise ValueError("another checksum")
         *columns, counts = zip(*index["parts"], strict=True)
         splits, owners = (np.repeat(np.array(each, dtype=object), counts) for each in columns)
         labels = np.array(index["labels"], dtype=np.int64)
