@@ -25,6 +25,7 @@ from fednas.data import own_tensors
 from fednas.errors import FedNASError
 from fednas.running.experiment import run_experiment
 from fednas.stopping import Stopped
+from fednas.store.files import shallow
 from fednas.store.identity import flattened
 from fednas.store.stored import StoredRun
 
@@ -49,7 +50,10 @@ def run(
             'Give each setting as text, such as "rounds=3", or as a keyword, such as rounds=3, '
             "and your own data as clients=. For a sweep, call fednas.run in a loop."
         )
-    search = settings.get("search")
+    try:
+        search = shallow(settings).get("search")
+    except RecursionError:
+        raise FedNASError(config.TOO_DEEP) from None
     if isinstance(search, Mapping):
         settings |= {f"search.{key}": value for key, value in settings.pop("search").items()}
     if isinstance(budgets := settings.get("search.budgets"), Mapping):  # whose keys are any text

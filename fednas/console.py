@@ -1,13 +1,29 @@
 """Standard output and standard error. Names are never markup."""
 
 import logging
+import re
 from datetime import timedelta
 
-from rich.console import Console
+from rich.console import Console, ConsoleRenderable, RenderHook
 from rich.text import Text
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Harmless(RenderHook):
+    """No text steers the terminal, whichever message a name reaches it in."""
+
+    def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
+        for each in renderables:
+            if isinstance(each, Text):
+                each.plain = STEERING.sub("\N{REPLACEMENT CHARACTER}", each.plain)
+        return renderables
+
+
+console.push_render_hook(_Harmless())
+errors.push_render_hook(_Harmless())
 
 
 def duration(seconds: float) -> str:

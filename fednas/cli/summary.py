@@ -17,16 +17,17 @@ IDS_SHOWN = 4
 
 def print_summary(run: StoredRun) -> None:
     results = run.results
+    unsearched = results.get("unsearched_cells", ())
     console.print()
     if any("budget_macs" in client for client in results["clients"]):
-        _print_budgets(results["clients"])
+        _print_budgets(results["clients"], unsearched)
     elif results["genotype"]:
-        _print_network(results["genotype"])
+        _print_network(results["genotype"], unsearched)
     for label, value in _facts(run):
         console.print(Text.assemble((f"{label:16}", "bold"), value))
 
 
-def _print_budgets(clients: Sequence[Mapping[str, Any]]) -> None:
+def _print_budgets(clients: Sequence[Mapping[str, Any]], unsearched: Sequence[str]) -> None:
     for most in sorted({client["budget_macs"] for client in clients}, reverse=True):
         its = [client for client in clients if client["budget_macs"] == most]
         more = f" and {len(its) - IDS_SHOWN:,} more" * (len(its) > IDS_SHOWN)
@@ -37,16 +38,19 @@ def _print_budgets(clients: Sequence[Mapping[str, Any]]) -> None:
             f"  {its[0]['macs']:,} of {most:,} multiply-accumulates, {its[0]['parameters']:,} "
             "parameters" + (f", test accuracy {fmean(scores):.2%}" if scores else "")
         )
-        _print_network(its[0]["genotype"])
+        _print_network(its[0]["genotype"], unsearched)
 
 
-def _print_network(fields: Mapping[str, Any]) -> None:
+def _print_network(fields: Mapping[str, Any], unsearched: Sequence[str]) -> None:
     genotype = genotype_text.from_json(fields)
     if isinstance(genotype, Choices):
         console.print(f"  {printable(str(genotype))}")
         return
     for kind in CELL_KINDS:
         console.print(Text(f"{kind.capitalize()} cell", "bold"))
+        if kind in unsearched:
+            console.print("  not searched: a network of one or two cells has none")
+            continue
         for node in NODES:
             terms = (f"{op}({source})" for op, source, to in genotype.edges(kind) if to == node)
             console.print(f"  node {node} = {' + '.join(terms)}")
@@ -60,13 +64,16 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
         yield from _scores(results)
     yield "Model", f"{results['model']}, {results['parameters']:,} parameters"
     if results.get("epsilon") is not None:
-        yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}"
+        given = ", which does not cover the given genotype" * bool(run.config["genotype"])
+        yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}{given}"
     sent = size(results["bytes_up"] + results["bytes_down"])
     phases = results.get("phases", {})
     search = sum(phases[name]["seconds"] for name in ("shared", "evolution") if name in phases)
     share = f" ({search / results['seconds']:.0%} of it the search)" if search else ""
     yield "Cost", f"{duration(results['seconds'])}{share}, {sent} sent"
     yield "Folder", str(run.folder)
+    for warning in results.get("warnings", ()):
+        yield "Warning", warning
 
 
 def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

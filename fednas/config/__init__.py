@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fednas.errors import FedNASError
+from fednas.store.files import shallow
 from fednas.store.identity import flattened
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -37,6 +38,9 @@ LISTS = {
     "dataset.ignore": r"\[.*\]",
     "dataset.columns.label": r"\[.*,.*\]",
 }
+TOO_DEEP = (
+    "The settings are nested too deeply. Check their brackets, and any YAML file of your own."
+)
 NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
 
 
@@ -97,7 +101,7 @@ def composed(overrides: Sequence[str], folder: Path | None = None) -> dict[str, 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return plain
+    return shallow(plain)
 
 
 def quoted(argument: str, sweeping: bool = False) -> str:
@@ -132,13 +136,15 @@ def _literal(text: str) -> str:
 
 
 def is_config_error(error: BaseException) -> bool:
-    from_hydra = isinstance(error, HydraException | OmegaConfBaseException)
+    from_hydra = isinstance(error, HydraException | OmegaConfBaseException | RecursionError)
     return from_hydra or str(error).startswith(NOT_A_CHOICE)
 
 
 def explained(error: BaseException) -> FedNASError:
     """Hydra's error, without its search paths and links."""
     message = str(error).strip()
+    if isinstance(error, RecursionError) or "RecursionError" in message or "recursion" in message:
+        return FedNASError(TOO_DEEP)
     first_line = message.splitlines()[0] if message else type(error).__name__
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
@@ -147,7 +153,7 @@ def explained(error: BaseException) -> FedNASError:
         return FedNASError(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
     if isinstance(error, OverrideParseException):
         return FedNASError(
-            f"Cannot read {error.override!r}. Write settings as key=value, "
+            f"Cannot read {error.override!r:.200}. Write settings as key=value, "
             "and quote a value with spaces or brackets: \"key='a value'\"."
         )
     if unknown := re.match(r"Could not override '([^']+)'", message):

@@ -28,6 +28,7 @@ class ClosedFormHeads(Preparation):
 
     prober: Prober
     questions: Sequence[Question]
+    networks: str = ""
 
     @property
     def tasks_per_round(self) -> int:

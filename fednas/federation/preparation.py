@@ -16,6 +16,7 @@ class Preparation(ABC):
 
     name: str
     rounds: int
+    networks: str = ""  # as a stage's, where its result suits those alone
 
     @property
     @abstractmethod

@@ -56,6 +56,7 @@ class PrivateServer(Server):
     clip: float  # S
     alpha_share: float  # S_α / S
     stage: str  # composition needs each stage's draws to be independent of the others'
+    key: str | None = None  # the same for other runs: see `Plan.noise_key`
 
     def sample(self, clients: Sequence[Client], round: int) -> list[Client]:
         draws = stream(self.seed, "poisson sampling", self.stage, round).random(len(clients))
@@ -71,7 +72,8 @@ class PrivateServer(Server):
             for positions, bound in parts:
                 part = change[positions]
                 total[positions] += part * (bound / max(bound, part.norm().item()))
-        rng = stream(self.seed, "noise", self.stage, round)
+        keys = [int(self.key, 16)] if self.key else []
+        rng = stream(self.seed, "noise", self.stage, round, *keys)
         total += torch.from_numpy(rng.normal(0, self.noise * self.clip, len(total)))
         return previous.with_values(start + total / self.clients_per_round)
 

@@ -104,18 +104,18 @@ class Worker:
             unadapted_val = logits(client.val) if task.keep_better else None
         learner.personalize(visit)
         learner.refresh_norms(visit)
-        val, kept = logits(client.val), {}
-        if unadapted is not None and unadapted_val is not None:
+        val, test, facts = logits(client.val), None, {}
+        if unadapted_val is not None:
             which = task.keep_better == "balanced_accuracy"
             before, after = (accuracies(x, client.val.labels)[which] for x in (unadapted_val, val))
-            kept = {"kept_global": after < before}
+            facts["kept_global"] = after < before
             if after < before:
                 learner.receive(visit)
-                return Predictions(
-                    unadapted_val, unadapted, unadapted, learner.describe_client() | kept
-                )
-        description = learner.describe_client() | kept
-        return Predictions(val, logits(client.test), unadapted, description)
+                val, test = unadapted_val, unadapted
+        description = learner.describe_client() | learner.describe_cost(visit) | facts
+        return Predictions(
+            val, logits(client.test) if test is None else test, unadapted, description
+        )
 
     def _probe(self, task: Probe) -> FeatureSums:
         learner, visit, client = self.learner_for(task), self.visit(task), task.client

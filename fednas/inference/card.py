@@ -97,6 +97,7 @@ class Card(Options):
     client: str | None = None  # None for a global model
     round: CountOrZero | None = None
     test_accuracy: float | None = None  # as the run reported it
+    warnings: tuple[str, ...] = ()  # what its scores say against it
 
     @classmethod
     def of(
@@ -148,7 +149,7 @@ class Card(Options):
             raise FedNASError(f"{path} is damaged ({where}: {fault['msg']}). Restore it.") from None
 
     def to_json(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json")
+        fields = self.model_dump(mode="json", exclude=set() if self.warnings else {"warnings"})
         return fields | {"network": self.network.model_dump(mode="json", exclude_none=True)}
 
     def build(self, trust: bool = False) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from fednas.tensors import Tensors
 FORMAT = 1
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
 
+log = logging.getLogger(__name__)
+
 
 def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
     from fednas.inference.export_onnx import to_onnx  # takes seconds to import
@@ -33,6 +36,8 @@ def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
     write_json(folder / CARD, head | {"sha256": checksums})
     for name, content in files.items():
         write_bytes(folder / name, content)
+    for warning in card.warnings:
+        log.warning("%s", warning)
     return folder
 
 

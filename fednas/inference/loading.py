@@ -8,7 +8,7 @@ from fednas.errors import FedNASError
 from fednas.inference import export
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
-from fednas.store import stored
+from fednas.store import doubts, stored
 from fednas.store.folder import RunFolder
 from fednas.store.stored import StoredRun
 
@@ -75,8 +75,8 @@ def _of_run(
     if client is None:
         if personalized:
             log.warning("This is the global model. For a client's own, add --client: %s.", choices)
-        selected = shelf.load_final().selected
-        return Classifier(card, selected.snapshot.shared if selected else {}, trust)
+        card = card.model_copy(update={"warnings": tuple(doubts.of_model(run.results, None))})
+        return Classifier(card, shelf.load_round(run.results["selected_round"]).shared, trust)
     if shared and not personalized:
         raise FedNASError(
             f"{run.folder} has one model for all clients. Remove --client, or train with "

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from fednas.config.settings import Settings
 from fednas.errors import FedNASError
 from fednas.federation.devices import choose_device
 from fednas.federation.metrics import accuracies
-from fednas.federation.state import State
 from fednas.federation.tasks import Predictions
 from fednas.federation.threads import thread_count
 from fednas.federation.worker import Worker
@@ -25,7 +25,8 @@ from fednas.moved import current_name
 from fednas.planning.clients import as_begun, load_federation
 from fednas.planning.outset import Outset
 from fednas.planning.plan import Plan, Stage
-from fednas.store import stored
+from fednas.spaces import genotype_text
+from fednas.store import doubts, stored
 from fednas.store.folder import RunFolder
 from fednas.store.identity import flattened
 from fednas.store.stored import StoredRun
@@ -39,13 +40,19 @@ log = logging.getLogger(__name__)
 def client_model(
     run: StoredRun, index: int, data: str | os.PathLike[str] | None, trust: bool
 ) -> Classifier:
-    settings, folder = _settings(run, data, trust), RunFolder(run.folder)
-    plan = _plan(settings, run)
+    plan, folder = _found_plan(_settings(run, data, trust), run), RunFolder(run.folder)
+    settings = plan.settings
     with thread_count(settings.threads), torch.inference_mode(False), torch.enable_grad():
-        stage, state = _last_stage(plan, folder)
-        assert state.selected is not None
-        client, shelf = plan.federation.clients[index], folder.checkpoints(stage.checkpoint_name)
-        task = stage.phase.score_task(client, state.selected.snapshot, shelf)
+        stage, client = _last_stage(plan, run.results), plan.federation.clients[index]
+        shelf = folder.checkpoints(stage.checkpoint_name)
+        snapshot = shelf.load_round(run.results["selected_round"])
+        # What a client keeps of the model is still the start's if it has never trained.
+        needs_start = index not in snapshot.personal and stage.phase.learner.first_personal()
+        if needs_start and not plan.searches:
+            stage = Outset(plan).first_stage(
+                lambda each: folder.checkpoints(each.name).load_final()
+            )
+        task = stage.phase.score_task(client, snapshot, shelf)
         worker = Worker(_device(folder))
         predictions = worker.perform(task)
     assert isinstance(predictions, Predictions)
@@ -64,6 +71,7 @@ def client_model(
         settings.model.model_extra,
     ).decoded_as(plan.federation.images.pixels.decoding)
     facts = {"client": client.id, "round": task.round, "test_accuracy": accuracy}
+    facts["warnings"] = tuple(doubts.of_model(run.results, index))
     weights = worker.learner_for(task).network.state_dict()
     return Classifier(card.model_copy(update=facts), weights, trust)
 
@@ -104,6 +112,33 @@ def _targets(config: Any) -> Iterator[object]:
             yield from filter(is_code, map(str, value))
 
 
+def _found_plan(settings: Settings, run: StoredRun) -> Plan:
+    """A relative path is tried from here, from where the run began, and from above its folder."""
+    began_in = RunFolder(run.folder).identity().working_folder
+    places = [*filter(None, [began_in]), *run.folder.resolve().parents]
+    tried, errors = [], []
+    for each in (settings, *(_seen_from(Path(place), settings) for place in places)):
+        if each not in tried:
+            tried.append(each)
+            try:
+                return _plan(each, run)
+            except FedNASError as error:
+                errors.append(error)
+    raise errors[-1]
+
+
+def _seen_from(place: Path, settings: Settings) -> Settings:
+    def found(path: Any) -> Any:
+        return str(place / path) if isinstance(path, str) and os.path.exists(place / path) else path
+
+    dataset = settings.dataset
+    paths = {"root": found(dataset.root)}
+    if folders := getattr(dataset, "images", None):
+        paths["images"] = tuple(map(found, folders))
+    moved = {"dataset": dataset.model_copy(update=paths), "pretrained": found(settings.pretrained)}
+    return settings.model_copy(update=moved)
+
+
 def _plan(settings: Settings, run: StoredRun) -> Plan:
     try:
         if settings.dataset.forecast() is not None:
@@ -119,13 +154,14 @@ def _plan(settings: Settings, run: StoredRun) -> Plan:
     return Plan(settings, federation)
 
 
-def _last_stage(plan: Plan, folder: RunFolder) -> tuple[Stage, State]:
-    stage = Outset(plan).first_stage(lambda each: folder.checkpoints(each.name).load_final())
-    while True:
-        state = folder.checkpoints(stage.checkpoint_name).load_final()
-        if (following := plan.next_stage(stage, state)) is None:
-            return stage, state
-        stage = following
+def _last_stage(plan: Plan, results: dict[str, Any]) -> Stage:
+    """The results name its networks, so no earlier phase's checkpoints are needed."""
+    if not (plan.budgets or (plan.searches and plan.retrains)):
+        return plan.first_stage()
+    genotypes = [genotype_text.from_json(client) for client in results["clients"]]
+    if plan.budgets:
+        return plan.first_stage(genotypes)
+    return plan.retraining(genotypes, results["phases"]["search"]["rounds"])
 
 
 def _device(folder: RunFolder) -> torch.device:

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
-from fednas.learners.supervised import Learner
+from fednas.learners.supervised import Learner, Visit
 from fednas.learners.training import Training
-from fednas.models.architecture import SearchNetwork
+from fednas.models.architecture import Sampled, SearchNetwork
+from fednas.models.size import count_macs
 from fednas.models.space import CELL_KINDS
+from fednas.models.spec import NetworkSpec
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
 from fednas.spaces.limits import Limits
@@ -118,6 +120,12 @@ class SearchLearner(Learner):
 
     def describe_client(self) -> dict[str, Any]:
         return {"genotype": genotype_text.to_json(self.genotype())}
+
+    def describe_cost(self, visit: Visit) -> dict[str, int]:
+        if not isinstance(self.network.architecture, Sampled):
+            return {}
+        _, channels, height, width = visit.feed.pixels.shape
+        return {"macs": count_macs(self.network, NetworkSpec(channels, (height, width), 0))}
 
     @torch.no_grad()
     def describe_shared(self, shared: Tensors) -> dict[str, float]:

@@ -131,6 +131,10 @@ class Learner(ClassifierModule):
         """Further JSON fields for a client's results, asked for after `personalize`."""
         return {}
 
+    def describe_cost(self, visit: Visit) -> dict[str, int]:
+        """The `macs` of the client's own model, where they depend on its values."""
+        return {}
+
     # What all methods share.
 
     @cached_property

@@ -23,8 +23,9 @@ def count_parameters(network: nn.Module) -> int:
 def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
     """The multiply-accumulates of the convolutions and matrix products, for one image."""
     was_training = network.training
+    device = next((weight.device for weight in network.parameters()), None)
     # The counter cannot see into the fused kernels.
     with torch.no_grad(), portable(), FlopCounterMode(display=False) as counter:
-        network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size))
+        network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size, device=device))
     network.train(was_training)
     return counter.get_total_flops() // 2

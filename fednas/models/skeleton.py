@@ -10,6 +10,7 @@ from fednas.models.space import INPUTS, NODES
 from fednas.models.spec import NetworkSpec, make_norm
 
 STEM_MULTIPLIER = 3
+FEWEST_WITH_NORMAL_CELL = 3  # in a network of one or two cells, every cell reduces
 
 
 @dataclass(frozen=True)

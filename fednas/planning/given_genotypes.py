@@ -87,12 +87,6 @@ def _clients_own(given: str, federation: Federation) -> list[Genotype]:
             f"{folder} has no genotype for client {missing[0]!r}. Use that run's dataset and "
             f"partition, or give every client its global one with {Path(folder, 'genotype.json')}."
         )
-    same_images = results["data_sha256"] == federation.images.fingerprint()
-    if same_images and results["splits_sha256"] != federation.fingerprint():
-        raise FedNASError(
-            f"{folder} split these images differently, so its search saw some of this run's test "
-            "images. Use that run's seed and partition settings."
-        )
     return [genotype_text.from_json(found[client.id]) for client in federation.clients]
 
 

@@ -46,7 +46,7 @@ class Outset:
             genotypes = [plan.space.genotype(winner(searched, most)) for most in plan.allowances]
         stage = plan.first_stage(genotypes)
         if plan.settings.closed_form_head:
-            heads = self.closed_form_heads(stage.phase, start)
+            heads = self.closed_form_heads(stage, start)
             start = _with_heads(start, heads, carry_out(heads).latest.shared)
         return replace(stage, phase=replace(stage.phase, start=start))
 
@@ -113,13 +113,14 @@ class Outset:
             judges.append(replace(clients[at], train=train, val=val))
         return largest_first(judges)
 
-    def closed_form_heads(self, phase: Phase, start: Start | None) -> ClosedFormHeads:
+    def closed_form_heads(self, stage: Stage, start: Start | None) -> ClosedFormHeads:
+        phase = stage.phase
         clients: dict[Any, list[Client]] = {}
         for client in largest_first(phase.members):
             clients.setdefault(phase.blueprints[client.index].network, []).append(client)
         # Only a frozen network will go on using the statistics that it came with.
         prober = self._prober(start, measures_norms=not self.plan.settings.freeze_backbone)
-        return ClosedFormHeads(prober, list(clients.items()))
+        return ClosedFormHeads(prober, list(clients.items()), stage.networks)
 
     def _prober(self, start: Start | None, measures_norms: bool) -> Prober:
         plan = self.plan

@@ -1,5 +1,7 @@
 """From settings to phases. This is the one place that knows what each mode consists of."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ from fednas.planning.retrainer import first_step_fault, own_retrainer, plain_ret
 from fednas.seeding import stream
 from fednas.spaces import genotype_text, picking
 from fednas.spaces.genotype import Genotype
-from fednas.store.identity import checksum
+from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_settings
 
 DERIVED_OPTIONS = {"channels", "cells", "drop_path", "ramp_drop_path", "auxiliary"}
 
@@ -46,6 +48,11 @@ class Stage:
     phase: Phase
     checkpoint_name: str
     genotypes: Sequence[Any] = ()
+
+    @property
+    def networks(self) -> str:
+        """A checksum that its checkpoints carry, so that no other networks continue from them."""
+        return checksum("\n".join(map(str, self.genotypes))) if self.genotypes else ""
 
 
 class Plan:
@@ -120,6 +127,17 @@ class Plan:
         rounds = sum(training.rounds for training in self.trainings().values())
         return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
 
+    @cached_property
+    def noise_key(self) -> str | None:
+        """Runs that differ must not share noise, or comparing them would cancel it."""
+        if not self.settings.privacy.private:
+            return None
+        settings = computed_settings(self.settings.as_config())
+        own = {key: settings[key] for key in settings.keys() - {*EXTENDABLE, *BY_CONTENT}}
+        files = [*map(str, self.given), self.pretrained and self.pretrained.sha256]
+        parts = [self.federation.fingerprint(), self.noise, own, files]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
     def first_stage(self, winners: Sequence[Any] | None = None) -> Stage:
         """From random weights. Until a search has given its `winners`, random networks stand in."""
         if self.budgets:
@@ -129,8 +147,6 @@ class Plan:
         else:
             stage = self.retraining(self.given) if self.retrains else self._fixed_network()
         _refuse_unmatched(self.settings.keep_local, stage.phase)
-        if self.settings.privacy.private:
-            _refuse_running_statistics(self.settings, stage.phase)
         return stage
 
     def next_stage(self, stage: Stage, state: State) -> Stage | None:
@@ -281,7 +297,9 @@ class Plan:
         privacy, common = self.settings.privacy, (self.settings.seed, self.clients_per_round)
         if not privacy.private:
             return Server(*common)
-        return PrivateServer(*common, self.noise, privacy.clip, privacy.alpha_share, stage)
+        return PrivateServer(
+            *common, self.noise, privacy.clip, privacy.alpha_share, stage, self.noise_key
+        )
 
     def _by_client(self, one_or_each: Sequence[Any]) -> list[Any]:
         repeats = len(self.federation.clients) if len(one_or_each) == 1 else 1
@@ -294,19 +312,6 @@ def searched_genotype(phase: Phase, state: State) -> Genotype | None:
     snapshot = state.selected.snapshot if state.selected else state.latest
     model = phase.as_model(snapshot.shared)
     return None if model is None else phase.learner.global_genotype(model)
-
-
-def _refuse_running_statistics(settings: Settings, phase: Phase) -> None:
-    """They describe clients' images, and noise would drive a variance below zero."""
-    sent = set(phase.layout(phase.members[0]).names) - set(phase.roles.frozen)
-    if variances := sorted(name for name in sent if name.endswith("running_var")):
-        fix = "Build the network's norms with fednas.models.spec.make_norm, which gives GroupNorm"
-        if settings.pretrained:
-            fix = "Add freeze_backbone=true"
-        raise FedNASError(
-            f"privacy=dp cannot add noise to BatchNorm's statistics, such as {variances[0]}. "
-            f"{fix}, or keep them on the clients with mode=personalized keep_local=[norms]."
-        )
 
 
 def _refuse_unmatched(keep_local: Sequence[str], phase: Phase) -> None:

@@ -10,10 +10,11 @@ from fednas.federation.evolution import Evolution
 from fednas.federation.state import CANDIDATES, State
 from fednas.inference.card import Card
 from fednas.models.size import count_macs, count_parameters
+from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.planning.plan import Plan, Stage, searched_genotype
-from fednas.running import ledger
+from fednas.running import ledger, soundness
 from fednas.spaces import genotype_text
-from fednas.store import stored
+from fednas.store import doubts, stored
 from fednas.store.files import write_json
 from fednas.store.folder import RunFolder
 from fednas.store.results import summarize, write_times
@@ -42,9 +43,13 @@ def write(
     results |= ledger.spent(plan, folder)
     results["global_model"] = _global_model(plan, stage, state, results)
     results["genotype"] = genotype and genotype_text.to_json(genotype)
-    results["warnings"] = [*plan.federation.images.warnings, *_search_warnings(plan, ended[0][1])]
-    for warning in results["warnings"]:
+    has_cells = plan.searches or (plan.evolves and plan.settings.in_darts)
+    if has_cells and plan.settings.model.cells < FEWEST_WITH_NORMAL_CELL:
+        results["unsearched_cells"] = ["normal"]
+    found = [*doubts.of_run(results), *_search_warnings(plan, ended[0][1], results)]
+    for warning in (*plan.federation.images.warnings, *found):
         log.warning("%s", warning)
+    results["warnings"] = [*plan.federation.images.warnings, *soundness.faults(plan), *found]
     states = {**prepared, **{each.phase.name: its for each, its in ended}}
     write_times(folder.path, {name: its.history for name, its in states.items()})
     if genotype:
@@ -68,7 +73,11 @@ def _genotype(stage: Stage, state: State) -> Any:
 
 def _describe_networks(plan: Plan, stage: Stage, results: dict[str, Any]) -> None:
     """The network that was scored. Where clients' networks differ, its sizes are their means."""
-    sizes = network_sizes(plan, stage)
+    # A client reports its own cost where that depends on its α.
+    sizes = [
+        size | {"macs": client.get("macs", size["macs"])}
+        for size, client in zip(network_sizes(plan, stage), results["clients"], strict=True)
+    ]
     results["model"] = "derived" if stage.genotypes else plan.settings.model.name
     results |= {name: round(fmean(each[name] for each in sizes)) for name in sizes[0]}
     for client, most in zip(results["clients"], plan.budgets, strict=False):
@@ -108,11 +117,11 @@ def _global_model(
     return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}
 
 
-def _search_warnings(plan: Plan, search: State) -> Iterator[str]:
+def _search_warnings(plan: Plan, search: State, results: dict[str, Any]) -> Iterator[str]:
     last = search.history[-1]
     if search.diverged or "identities" not in last:
         return
-    if last["identities"] >= COLLAPSED_IDENTITIES:
+    if last["identities"] >= COLLAPSED_IDENTITIES and "unsearched_cells" not in results:
         yield (
             f"The search has collapsed: {last['identities']} of the normal cell's 8 edges are "
             "identities. Set search.max_identities=2, or search.warmup_rounds."

@@ -14,6 +14,7 @@ from fednas.federation.preparation import Preparation
 from fednas.federation.state import State
 from fednas.federation.tasks import Execute, Score, Task
 from fednas.planning.plan import Stage
+from fednas.running import ledger
 from fednas.running.opening import show_time
 from fednas.running.round_bar import RoundBar
 from fednas.store.checkpoint import Checkpoints
@@ -36,10 +37,11 @@ class Driver:
     metrics: MetricsFile
     time_told: bool
     prepared: dict[str, State] = field(default_factory=dict)
+    trained: bool = False  # whether an earlier stage has run rounds in this process
 
     def prepare(self, preparation: Preparation) -> State:
         name, rounds = preparation.name, preparation.rounds
-        checkpoints = self.folder.checkpoints(name)
+        checkpoints = self._claimed(name, preparation.networks)
         if (state := checkpoints.load_ended(rounds)) is None:
             state = checkpoints.load() or preparation.initial_state()
             bar = RoundBar(name, state.round, rounds, preparation.tasks_per_round, is_scored=False)
@@ -53,7 +55,7 @@ class Driver:
         return state
 
     def train(self, stage: Stage) -> State:
-        phase, checkpoints = stage.phase, self.folder.checkpoints(stage.checkpoint_name)
+        phase, checkpoints = stage.phase, self._claimed(stage.checkpoint_name, stage.networks)
         ends_early = partial(phase.early_end.reason, eval_every=phase.eval_every)
         if ended := checkpoints.load_ended(phase.rounds, ends_early):
             self.metrics.update(phase.name, ended.history)
@@ -64,6 +66,9 @@ class Driver:
         with bar.shown():
             for state in federate(state, phase, execute, checkpoints):  # noqa: B020
                 checkpoints.save(state)
+                self.trained = True
+                if self.settings.privacy.private:
+                    ledger.note(self.folder)
                 if not phase.ended_by(state):
                     self._report(phase.name, state, bar)
             state = conclude(state, phase, execute, checkpoints)
@@ -72,6 +77,15 @@ class Driver:
         if (reason := phase.ended_by(state)) not in ("rounds", "divergence"):
             log.info("%s ended the %s phase after round %d.", reason, phase.name, state.round)
         return state
+
+    def _claimed(self, name: str, networks: str) -> Checkpoints:
+        checkpoints = self.folder.checkpoints(name)
+        if (
+            checkpoints.claim(networks, doubt_unmarked=self.trained)
+            and self.settings.privacy.private
+        ):
+            ledger.note(self.folder, replaced=name)
+        return checkpoints
 
     def _watched(self, bar: RoundBar) -> Execute:
         def execute(tasks: Iterable[Task]) -> Iterator[Any]:

@@ -114,7 +114,7 @@ def _preparations(plan: Plan, first: Stage, device: torch.device) -> Iterator[Es
             search.name, search.rounds, "", 0, 0, sent, search.rounds * seconds, search.name
         )
     if plan.settings.closed_form_head:
-        heads = outset.closed_form_heads(first.phase, None)
+        heads = outset.closed_form_heads(first, None)
         seconds, sent = np.sum([_probing(heads.prober, q, device) for q in heads.questions], 0)
         yield Estimate(heads.name, heads.rounds, "", 0, 0, sent, seconds, heads.name)
 

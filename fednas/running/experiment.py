@@ -21,6 +21,7 @@ from fednas.report import ensure_report
 from fednas.running import conclusions, ledger, preview, provenance
 from fednas.running.driver import Driver
 from fednas.running.opening import show_opening
+from fednas.running.soundness import require_sound
 from fednas.stopping import stop_on_signals
 from fednas.store.folder import RunFolder
 from fednas.store.head_start import take_head_start
@@ -60,19 +61,19 @@ def run_experiment(settings: Settings) -> StoredRun:
             _dry_run(settings, folder, device)
             return StoredRun(folder.path)
         plan = _plan(settings, folder)
+        identity = provenance.of_plan(plan, device)
+        if not settings.overwrite and folder.reuse(identity):
+            log.info("%s is finished already. overwrite=true starts it over.", folder.path)
+            _report(settings, folder)
+            return StoredRun(folder.path)
         with folder.locked():
-            identity = provenance.of_plan(plan, device)
             folder.claim(identity, settings.overwrite)
-            if folder.finished:
-                log.info("%s is finished already. overwrite=true starts it over.", folder.path)
-            else:
+            if not folder.finished:  # another process may just have finished it
                 # A private run's noise and ε depend on all the rounds in its folder.
                 if settings.out is None and not (settings.overwrite or settings.privacy.private):
                     take_head_start(folder, identity)
                 _carry_out(plan, folder, device, check_stop)
-            if settings.report:
-                with activity(lambda: "Writing the report"):
-                    ensure_report(StoredRun(folder.path))
+            _report(settings, folder)
     return StoredRun(folder.path)
 
 
@@ -81,8 +82,18 @@ def out_folder(settings: Settings) -> Path:
 
 
 def _plan(settings: Settings, folder: RunFolder) -> Plan:
-    reading = settings if settings.overwrite else as_begun(settings, folder)
-    return Plan(settings, load_federation(reading))
+    begun = folder.holds_a_run and folder.has_progress and not settings.overwrite
+    plan = Plan(settings, load_federation(as_begun(settings, folder) if begun else settings))
+    if begun:
+        plan.noise_key = folder.identity().noise_key
+    require_sound(plan, begun)
+    return plan
+
+
+def _report(settings: Settings, folder: RunFolder) -> None:
+    if settings.report:
+        with activity(lambda: "Writing the report"):
+            ensure_report(StoredRun(folder.path))
 
 
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device) -> None:

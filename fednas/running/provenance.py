@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 import sys
 from dataclasses import replace
 from typing import Any
@@ -44,7 +45,14 @@ def of_plan(plan: Plan, device: torch.device) -> Identity:
             **({"decoding": str(decoding.version)} if decoding else {}),
         },
         totals=_totals(plan),
+        noise_key=plan.noise_key,
+        working_folder=os.getcwd() if _has_relative_paths(settings) else None,
     )
+
+
+def _has_relative_paths(settings: Settings) -> bool:
+    paths = settings.dataset.root, settings.pretrained, *getattr(settings.dataset, "images", ())
+    return any(isinstance(p, str) and os.path.exists(p) and not os.path.isabs(p) for p in paths)
 
 
 def _totals(plan: Plan) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -32,7 +33,10 @@ log = logging.getLogger(__name__)
 
 class Damaged(FedNASError):
     def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is missing or damaged. Restore it, or use overwrite=true.")
+        super().__init__(
+            f"{path} is missing or damaged. Restore it, or delete the run's results.json and run "
+            "its command again, which trains again what is lost."
+        )
         self.path = path
 
 
@@ -41,6 +45,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._networks = ""
         self._shared_files: dict[int, str] = {}  # by round
         self._pages: list[str] = []  # the files that hold the history's older rows
         self._named_by: dict[Path, set[str]] = {}  # the files that each manifest needs
@@ -73,13 +78,45 @@ class Checkpoints:
                 log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
         if manifests:
             # The next save would delete them, though a backup may yet make them whole.
-            heap = self.folder.with_name("damaged")
-            heap.mkdir(exist_ok=True)
-            places = (heap / f"{self.folder.name}-{number}" for number in count(1))
-            aside = next(place for place in places if not place.exists())
-            self.folder.rename(aside)
+            aside = self._move_to("damaged")
             log.warning("No round is whole, so this phase starts over. The rest is in %s.", aside)
         return None
+
+    def claim(self, networks: str, doubt_unmarked: bool) -> bool:
+        """Mark what is saved with those networks. Gives whether others' rounds were set aside.
+
+        The first release marked nothing, so after a search is redone its rounds may be anyone's.
+        """
+        self._networks, marks = networks, set()
+        for path in self._manifests() if networks else ():
+            with suppress(Damaged):
+                marks.add(self._read_body(path).get("networks", "" if doubt_unmarked else networks))
+        if marks <= {networks}:
+            return False
+        log.warning(
+            "The search was redone, so this phase starts over. Its earlier rounds are in %s.",
+            self._move_to("replaced"),
+        )
+        return True
+
+    def _move_to(self, name: str) -> Path:
+        heap = self.folder.with_name(name)
+        heap.mkdir(exist_ok=True)
+        places = (heap / f"{self.folder.name}-{number}" for number in count(1))
+        return self.folder.rename(next(place for place in places if not place.exists()))
+
+    def load_round(self, round: int) -> Snapshot:
+        """That round's models, from any manifest that names them. No other round's are read."""
+        damaged = self.folder / FINAL
+        for path in (damaged, *self._manifests()):
+            try:
+                body = self._read_body(path)
+                for entry in filter(None, (body["selected"], body["latest"])):
+                    if entry["round"] == round:
+                        return self._snapshot({k: v for k, v in entry.items() if k != "server"})
+            except Damaged as error:
+                damaged = error.path
+        raise Damaged(damaged)
 
     def load_ended(
         self, rounds: int, ends_early: Callable[[State], object] = lambda _: False
@@ -128,6 +165,7 @@ class Checkpoints:
             **self._history_entry(state.history),
             "seconds": state.seconds,
             "diverged": state.diverged,
+            **({"networks": self._networks} if self._networks else {}),
         }
         text = json.dumps(body)
         head = f'{{"format": {FORMAT}, "checksum": "{_checksum(text.encode())}", "state": '
@@ -158,7 +196,7 @@ class Checkpoints:
             require_format(manifest["format"], FORMAT, path)
             if _checksum(json.dumps(manifest["state"]).encode()) != manifest["checksum"]:
                 raise Damaged(path)
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(path) from error
         return manifest["state"]
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from fednas.atomic import cannot_write, write_bytes
 from fednas.errors import FedNASError
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+DEEPEST, WIDEST = 20, 5_000_000
 
 
 def write_text(path: Path, text: str) -> None:
@@ -47,6 +49,19 @@ def require_format(found: object, known: int, path: Path) -> None:
             f"{path} has format {found!r:.20}, and this FedNAS reads format {known}. "
             "Upgrade FedNAS."
         )
+
+
+def shallow(content: Any) -> Any:
+    """Raises RecursionError at once, where nesting or YAML's aliases would raise it later."""
+    level = [content]
+    for _ in range(DEEPEST):
+        nested = (each for each in level if isinstance(each, dict | list | tuple))
+        inside = (x for each in nested for x in (each.values() if isinstance(each, dict) else each))
+        if not (level := list(islice(inside, WIDEST + 1))):
+            return content
+        if len(level) > WIDEST:
+            break
+    raise RecursionError("nested too deeply")
 
 
 def _encoded(text: str) -> bytes:

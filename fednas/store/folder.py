@@ -24,8 +24,10 @@ RECORD = "run.json"
 LOCK = ".lock"
 CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
+LEDGER = "private-rounds.json"
+OPTIONAL = ("noise_key", "working_folder")  # in the record
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
-OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG)
+OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG, LEDGER)
 RESULT_FOLDERS = ("figures", "tables", "export")
 OUR_FOLDERS = (CHECKPOINTS, EARLIER, *RESULT_FOLDERS)
 
@@ -43,7 +45,7 @@ class RunFolder:
             return "format" in json.loads((self.path / RECORD).read_bytes())
         except (FileNotFoundError, NotADirectoryError, TypeError):
             return False
-        except ValueError:
+        except (ValueError, RecursionError):
             return True
 
     @property
@@ -103,9 +105,20 @@ class RunFolder:
         elif self.has_progress:
             self._continue_as(identity)
             return
-        record = {"content": identity.content, "environment": identity.environment}
+        record: dict[str, Any] = {"content": identity.content, "environment": identity.environment}
+        record |= {name: value for name in OPTIONAL if (value := getattr(identity, name))}
         write_json(self.path / RECORD, {"format": stored.FORMAT} | record)
         self._write_config(identity.config)
+
+    def reuse(self, identity: Identity) -> bool:
+        """Whether this very run is finished here. It needs no lock, and no right to write."""
+        if not (self.holds_a_run and self.finished):
+            return False
+        self.refuse_another_run(identity, overwrite=False)
+        if set(identity.raised_from(before := self.identity())) & identity.totals.keys():
+            return False
+        self._warn_of_changes(before, identity)
+        return True
 
     def identity(self) -> Identity:
         path = self.path / RECORD
@@ -114,18 +127,24 @@ class RunFolder:
         try:
             record = json.loads(path.read_bytes())
             require_format(record["format"], stored.FORMAT, path)
-            return Identity(StoredRun(self.path).config, record["content"], record["environment"])
-        except (ValueError, KeyError, TypeError) as error:
+            config, optional = StoredRun(self.path).config, {n: record.get(n) for n in OPTIONAL}
+            return Identity(config, record["content"], record["environment"], **optional)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FedNASError(f"{path} is damaged. Restore it, or use overwrite=true.") from error
 
     def _continue_as(self, identity: Identity) -> None:
         before = self.identity()
+        self._warn_of_changes(before, identity)
+        if set(identity.raised_from(before)) & identity.totals.keys():
+            self._set_result_aside()
+        if not self.finished:
+            self._write_config(identity.config)
+
+    def _warn_of_changes(self, before: Identity, identity: Identity) -> None:
         for change in identity.environment_changes_from(before):
             log.warning("This run began with %s, so its bits may differ.", change)
         for key in identity.raised_from(before):
-            if key in identity.totals:
-                self._set_result_aside()
-            else:
+            if key not in identity.totals:
                 used = " and ".join(identity.totals)
                 log.warning("Raising %s changes nothing: this run goes by %s.", key, used)
         for schedule in identity.stretched_from(before):
@@ -134,8 +153,6 @@ class RunFolder:
                 "schedule, so the result will differ from that of a new run of this length.",
                 schedule,
             )
-        if not self.finished:
-            self._write_config(identity.config)
 
     def _write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

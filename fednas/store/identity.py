@@ -98,6 +98,8 @@ class Identity:
     defaulted: frozenset[str] = frozenset()  # keys at the value that they had before they existed
     # The numbers of rounds that this run uses, each with the schedules that are stretched over it.
     totals: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    noise_key: str | None = None  # of a private run, unless it began without one
+    working_folder: str | None = None  # that its relative paths began from
 
     def setting(self, key: str) -> Any:
         return flattened(self.config).get(key)

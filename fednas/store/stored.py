@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from fednas.errors import FedNASError
-from fednas.store.files import read_csv, require_format
+from fednas.store.files import read_csv, require_format, shallow
 
 FORMAT = 1
 RESULTS = "results.json"
@@ -34,9 +34,9 @@ class StoredRun:
         if not path.is_file():
             raise FedNASError(f"{self.folder} has no {RESULTS}. Give a finished run's folder.")
         try:
-            results = json.loads(path.read_text(encoding="utf-8-sig"))
+            results = shallow(json.loads(path.read_text(encoding="utf-8-sig")))
             require_format(results["format"], FORMAT, path)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FedNASError(
                 f"{path} is damaged. Delete it and run the same command, which writes it again."
             ) from error
@@ -46,8 +46,8 @@ class StoredRun:
     def config(self) -> dict[str, Any]:
         path = self.folder / CONFIG
         try:
-            return dict(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
-        except (OSError, yaml.YAMLError, ValueError, TypeError) as error:
+            return dict(shallow(yaml.safe_load(path.read_text(encoding="utf-8-sig"))))
+        except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
             raise FedNASError(
                 f"{path} is missing or damaged. Restore it, or start over with overwrite=true."
             ) from error
@@ -78,7 +78,7 @@ class StoredRun:
         try:
             header, *rows = filter(None, read_csv(path))
             yield header, rows
-        except (FileNotFoundError, ValueError, csv.Error) as error:
+        except (FileNotFoundError, ValueError, csv.Error, RecursionError) as error:
             raise FedNASError(
                 f"{path} is missing or damaged. Delete {RESULTS} and run the same command, "
                 "which writes both again from the checkpoint."

@@ -29,8 +29,9 @@ def drawing(trial: Trial) -> Chart | None:
     if "normal" not in (trial.results["genotype"] or {}):
         return None
     genotype = genotype_text.from_json(trial.results["genotype"])
-    edges = {kind: list(genotype.edges(kind)) for kind in CELL_KINDS}
-    layouts = {kind: lay_out(edges[kind]) for kind in CELL_KINDS}
+    kinds = [kind for kind in CELL_KINDS if kind not in trial.results.get("unsearched_cells", ())]
+    edges = {kind: list(genotype.edges(kind)) for kind in kinds}
+    layouts = {kind: lay_out(edges[kind]) for kind in kinds}
     figure = style.new_figure(style.PAGE, 1)
     figure.set_layout_engine(None)
     axes = figure.add_axes((0, 0, 1, 1))
