@@ -12,6 +12,7 @@ from fednas.cli import main
 from fednas.config.settings import Settings
 from fednas.planning.clients import load_federation
 from fednas.planning.plan import Plan
+from fednas.spaces import genotype_text
 from fednas.store.checkpoint import Checkpoints
 from fednas.store.stored import StoredRun
 from tests import support
@@ -60,6 +61,41 @@ def test_the_pages_three_additions_combine(folder, monkeypatch):
     assert moves.abs().median().item() == pytest.approx(0.001, rel=1e-3)
     with pytest.raises(FedNASError, match="add --trust"):
         load_model(stored, "0")
+
+
+def command(number):
+    return shlex.split(re.findall(r"```sh\n(.*?)\n```", PAGE)[number])[1:]
+
+
+def test_the_pages_operation_is_searched_priced_trained_and_drawn(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    # Without identities, every edge of the genotype is the new operation.
+    limits = "search.max_identities=0", "search.max_macs=1000000"
+    tiny = support.tiny(*limits, "rounds=1", "retrain.rounds=1", "dataset.limit=60", "report=true")
+    assert main([*command(2), *tiny]) == 0
+    stored = StoredRun(folder / "runs/wide")
+    assert {name for name, _ in stored.results["genotype"]["reduce"]} == {"wide:sep_conv_7x7"}
+    assert stored.metrics[0]["reduce/wide:sep_conv_7x7"] != pytest.approx(1 / 3, abs=1e-4)
+    assert (stored.folder / "figures/cells.png").exists()
+    monkeypatch.syspath_prepend(folder)
+    settings = Settings.checked(stored.config)
+    cost = Plan(settings, load_federation(settings)).limits.budget.cost
+    assert cost(genotype_text.from_json(stored.results)) == stored.results["macs"]
+    assert len(load_model(stored, trust=True).predict(np.zeros((2, 8, 8)))) == 2
+    with pytest.raises(FedNASError, match="add --trust"):
+        load_model(stored)
+    with pytest.raises(FedNASError, match=r"add it to search\.candidates"):
+        support.run(folder / "b", "dataset.limit=60", "mode=retrain", f"genotype={stored.folder}")
+
+
+def test_the_pages_space_is_searched_and_exported(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert main([*command(3), *support.tiny("search.shared_rounds=1", "search.generations=1")]) == 0
+    client = StoredRun(folder / "runs/widths").results["clients"][1]
+    first, second = client["genotype"]["choices"].values()
+    assert client["macs"] == 64 * 9 * first + 9 * 9 * first * second + 10 * second
+    assert client["macs"] <= client["budget_macs"] == int(0.3 * (18432 + 165888 + 640))
+    assert main(["export", "runs/widths", "--client", "1", "--trust"]) == 0
 
 
 def test_the_pages_learner_is_fedprox(folder):

@@ -24,6 +24,8 @@ from fednas.learners.training import Training
 from fednas.models import baselines
 from fednas.models.architecture import Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
+from fednas.models.nasbench201 import NasBenchNetwork
+from fednas.models.resnet import resnet8, sub_resnet
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import stream
 from fednas.spaces.genotype import Edge, Genotype
@@ -68,6 +70,9 @@ class Case:
 supernet = partial(SearchNetwork, channels=4, cells=3)
 derived = partial(DerivedNetwork, channels=4, cells=3, genotype=Genotype(CELL, CELL))
 search = partial(SearchLearner, search=SearchRules(halves=False))
+BENCH_CELL = {"0_1": "nor_conv_3x3", "0_2": "avg_pool_3x3", "1_2": "none"}
+BENCH_CELL |= {"0_3": "skip_connect", "1_3": "nor_conv_1x1", "2_3": "nor_conv_3x3"}
+BLOCKS = {"block1.1": 0.125, "block1.2": 0, "block2.1": 0, "block2.2": 0.125}
 
 CASES = (
     Case("fedavg, derived", partial(derived, auxiliary=True), brief=True),
@@ -84,6 +89,16 @@ CASES = (
     Case("fedavg, cnn", baselines.cnn, spec=LARGE, options={"class_weights": True, "clip": 0.1}),
     Case("fedavg, resnet18", baselines.resnet18, spec=LARGE, brief=True),
     Case("fedavg, densenet201", baselines.densenet201),
+    Case("fedavg, resnet8", resnet8),
+    Case(
+        "fedavg, space=resnet",
+        partial(sub_resnet, genotype={"scale": 0.75, "stages": 2, **BLOCKS}),
+        spec=LARGE,
+    ),
+    Case(
+        "fedavg, space=nasbench201",
+        partial(NasBenchNetwork, channels=4, cells=3, genotype=BENCH_CELL),
+    ),
     Case("ditto, derived", derived, Ditto),
     Case("local, derived", derived, Local),
     Case("scaffold, derived", derived, Scaffold, options={"momentum": 0}),

@@ -52,7 +52,7 @@ Channels = Annotated[Count, Field(ge=2, le=1024)]
 Cells = Annotated[Count, Field(le=200)]
 Share = Annotated[Positive, Field(le=1)]
 HeldOut = Annotated[Positive, Field(lt=1)]
-SHARED_ROUNDS = 40
+SHARED_ROUNDS, TRIAL_EPOCHS = 10, 2  # from random weights
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
 SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")
 PLAIN_REASONS = {
@@ -205,12 +205,17 @@ class Evolving(Search):
     images: Count
     fill: Annotated[NonNegative, Field(le=1)]
     shared_rounds: CountOrZero | None
-    shared_lr: Positive | None
+    trial_epochs: CountOrZero | None
 
     def shared_rounds_of(self, settings: "Settings") -> int:
         if self.shared_rounds is None:
             return 0 if settings.pretrained else SHARED_ROUNDS
         return self.shared_rounds
+
+    def trial_epochs_of(self, settings: "Settings") -> int:
+        if self.trial_epochs is None:
+            return 0 if settings.pretrained else TRIAL_EPOCHS
+        return self.trial_epochs
 
 
 def _of_its_kind(given: Any) -> Any:

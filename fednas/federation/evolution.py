@@ -46,7 +46,8 @@ class Evolution(Preparation):
 
     @property
     def tasks_per_round(self) -> int:
-        return sum(self.population_of(tier) * len(tier.clients) for tier in self.tiers)
+        visits = sum(self.population_of(tier) * len(tier.clients) for tier in self.tiers)
+        return visits * (1 + self.prober.trial_epochs)
 
     def population_of(self, tier: Tier) -> int:
         """A large budget has the dearest candidates and the least to gain, so it gets fewer."""
@@ -92,7 +93,7 @@ class Evolution(Preparation):
 def winner(state: State, budget_macs: int) -> Point:
     if not (ranked := _ranked(state, budget_macs)):
         raise FedNASError(
-            "No candidate of the search had finite features. Lower search.shared_lr, or check the "
+            "No candidate of the search had finite features. Lower lr, or check the "
             "pretrained weights."
         )
     return ranked[0]["point"]

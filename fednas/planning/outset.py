@@ -65,7 +65,7 @@ class Outset:
         plan, search, seed = self.plan, self._search, self.plan.settings.seed
         if not (rounds := search.shared_rounds_of(plan.settings)):
             return None
-        training = self._plain_training(rounds=rounds, lr=search.shared_lr or plan.settings.lr)
+        training = self._plain_training(rounds=rounds)
 
         def blueprint(point: Any) -> Blueprint:
             return Blueprint(
@@ -93,7 +93,8 @@ class Outset:
     def evolution(self, start: Start | None) -> Evolution:
         search = self._search
         tiers = [Tier(most, self._judges(most)) for most in sorted(set(self.plan.allowances))]
-        prober = self._prober(start, measures_norms=True)
+        epochs = search.trial_epochs_of(self.plan.settings)
+        prober = replace(self._prober(start, measures_norms=True), trial_epochs=epochs)
         return Evolution(
             search.generations, search.population, search.fill, self.plan.space, tiers, prober
         )
@@ -125,7 +126,7 @@ class Outset:
     def _prober(self, start: Start | None, measures_norms: bool) -> Prober:
         plan = self.plan
         pixels, seed = plan.federation.images.pixels, plan.settings.seed
-        training = self._plain_training()
+        training = self._plain_training(local_epochs=1, schedule="constant", proximal=0.0)
         return Prober(pixels, plan.dataset.augment, training, seed, start, measures_norms)
 
     def _plain_training(self, **changes: Any) -> Training:

@@ -94,7 +94,7 @@ class Plan:
         """What each client's network may cost. A global one must suit the weakest client."""
         if self.settings.mode.personalized:
             return self.budgets
-        return [min(self.budgets)] * len(self.budgets)
+        return [min(self.budgets, default=0)] * len(self.budgets)
 
     @property
     def evolves(self) -> bool:

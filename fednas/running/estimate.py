@@ -16,7 +16,7 @@ from fednas.data.splits import Client
 from fednas.federation.evaluate import scoring_clients
 from fednas.federation.phase import Phase
 from fednas.federation.probing import Prober, Question
-from fednas.federation.tasks import Score, Train
+from fednas.federation.tasks import Probe, Score, Train
 from fednas.federation.worker import Worker
 from fednas.learners.meta import MetaLearner
 from fednas.learners.norms import BATCH_NORMS
@@ -121,15 +121,20 @@ def _preparations(plan: Plan, first: Stage, device: torch.device) -> Iterator[Es
 
 def _probing(prober: Prober, question: Question, device: torch.device) -> tuple[float, float]:
     """The seconds and the bytes of asking all its clients."""
-    (network, clients), worker = question, Worker(device)
-    decoded = len(prober.pixels.open())
-    (task,) = prober.tasks([(network, [_resized(clients[0], decoded, 2, 2)])], 1)
-    sent = task.shared.layout.nbytes + worker.perform(task).nbytes
-    pace = Pace.of(
-        lambda images: worker.perform(replace(task, client=_resized(task.client, decoded, images))),
-        *(2 * FEWEST_IMAGES, len(clients[0].train)),
-    )
-    return sum(pace(len(each.train) + len(each.val)) for each in clients), sent * len(clients)
+    worker, decoded, clients = Worker(device), len(prober.pixels.open()), question[1]
+    probe, train = prober.first_tasks(question)
+
+    def pace(task: Probe | Train) -> Pace:
+        def work(images: int) -> object:
+            return worker.perform(replace(task, client=_resized(task.client, decoded, images)))
+
+        return Pace.of(work, 2 * FEWEST_IMAGES, len(task.client.train))
+
+    answer = worker.perform(replace(probe, client=_resized(probe.client, decoded, 2, 2)))
+    seconds = sum(map(pace(probe), (len(each.train) + len(each.val) for each in clients)))
+    if epochs := prober.trial_epochs:
+        seconds += epochs * sum(map(pace(train), (len(each.train) for each in clients)))
+    return seconds, len(clients) * ((1 + 2 * epochs) * probe.shared.layout.nbytes + answer.nbytes)
 
 
 def _estimate(

@@ -9,10 +9,11 @@ import yaml
 from fednas.check import cases, compare, speed
 from fednas.cli import main
 from fednas.config import CONF
-from fednas.config.settings import locate
+from fednas.config.settings import Evolving, locate
 from fednas.federation.devices import choose_device
 from fednas.federation.vetting import remember
 from fednas.models.architecture import Dense
+from fednas.models.timm_models import timm_network
 from fednas.seeding import CPU
 from tests import pretend_gpu
 from tests.check import faults
@@ -40,6 +41,10 @@ def test_every_learner_search_and_network_has_a_case():
     ]
     written = [yaml.safe_load(path.read_bytes()) for path in files]
     offered = {locate(each.get("baseline", each)["_target_"]) for each in written}
+    spaces = (yaml.safe_load(path.read_bytes()) for path in CONF.glob("**/space/*"))
+    offered |= {locate(each["_target_"]).network for each in spaces}
+    # Evolution has no network of its own, and timm's are an optional install.
+    offered -= {Evolving, timm_network}
     assert len(offered) > 12
     assert offered <= covered
 

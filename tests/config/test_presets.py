@@ -21,6 +21,12 @@ PRESETS = sorted(path.stem for path in EXPERIMENTS.glob("*.yaml"))
 SHRUNK = ("dataset.image_size=8", "rounds=1", "retrain.rounds=1", "search.warmup_rounds=0")
 SHRUNK += ("local_epochs=1", "retrain.local_epochs=1", "retrain.channels=4", "retrain.cells=1")
 SHRUNK += ("clients_per_round=1", "dataset.limit=60")
+QUICK_SEARCH = (
+    "search.budgets=0.005",
+    "search.shared_rounds=0",
+    "search.generations=1",
+    "search.population=1",
+)
 
 
 def axes(preset):
@@ -44,6 +50,7 @@ def data(tmp_path_factory):
     return {
         "digits": [],
         "cifar10": [f"dataset.root={cifar}"],
+        "folder": [f"dataset.root={cifar}", "pretrained=false", *QUICK_SEARCH],
         "gld23k": [f"dataset.root={landmarks}", "dataset.min_user_images=6"],
     }
 

@@ -22,7 +22,13 @@ from tests.runs import Crash, outcome, tasks_performed
 
 SEARCH = (
     *("search=evolution", "search.generations=2", "search.population=2", "search.shared_rounds=2"),
-    *("mode=personalized", "dataset.limit=90", "partition=iid", "eval_every=2"),
+    *(
+        "mode=personalized",
+        "dataset.limit=90",
+        "partition=iid",
+        "eval_every=2",
+        "search.trial_epochs=1",
+    ),
 )
 CELLS = (*SEARCH, "space=nasbench201", "search.budgets=[1,0.4]", "closed_form_head=true")
 SPACES = {
@@ -79,7 +85,9 @@ def test_all_of_the_search_is_counted(searched):
     assert results["seconds"] == pytest.approx(sum(each["seconds"] for each in phases.values()))
     # Of 16 features and 10 classes: a count, f, ffᵀ, y and fyᵀ in float64, for two splits.
     one_answer = 2 * 8 * (1 + 16 + 16 * 16 + 10 + 16 * 10)
-    assert phases["evolution"]["bytes_up"] == 4 * 3 * one_answer
+    probes = [task for task in tasks if isinstance(task, Probe)][: 4 * 3]
+    trained = sum(task.shared.layout.nbytes for task in probes)
+    assert phases["evolution"]["bytes_up"] == 4 * 3 * one_answer + trained
 
 
 def test_different_networks_share_weights_but_no_head_or_statistics(searched):
@@ -88,12 +96,19 @@ def test_different_networks_share_weights_but_no_head_or_statistics(searched):
     assert {name: sum(n.split()[0] == name for n in shared) for name in copies} == copies
 
 
-def test_the_winners_inherit_the_shared_weights(searched):
+def test_candidates_and_winners_inherit_the_shared_weights(searched):
     stored, tasks = searched
     store = Checkpoints(stored.folder / "checkpoint/shared").load_final().latest.shared
-    first = [task for task in tasks if isinstance(task, Train)][2 * 3]
-    assert torch.equal(first.shared["body.0.weight"], store["body.0.weight"])
-    assert not torch.equal(tasks[0].shared["body.0.weight"], store["body.0.weight"])
+    trained = [task for task in tasks if isinstance(task, Train)]
+    probed = next(task for task in tasks if isinstance(task, Probe))
+    # The first task of all, a candidate's first, the same after its trial, and a winner's first.
+    stems = [each.shared["body.0.weight"] for each in (tasks[0], trained[6], probed, trained[-6])]
+    assert [torch.equal(each, store["body.0.weight"]) for each in stems] == [
+        False,
+        True,
+        False,
+        True,
+    ]
 
 
 def test_test_images_steer_nothing(searched, run, monkeypatch):
@@ -112,7 +127,7 @@ def test_test_images_steer_nothing(searched, run, monkeypatch):
 
 
 def test_it_resumes_to_the_same_bits_from_every_phase(searched, run, monkeypatch):
-    perform, done, crashes = Worker.perform, [], [4, 12, 10, 6]
+    perform, done, crashes = Worker.perform, [], [4, 17, 13, 6]
 
     def failing(worker, task):
         if crashes and len(done) == crashes[0]:
@@ -132,6 +147,15 @@ def test_it_resumes_to_the_same_bits_from_every_phase(searched, run, monkeypatch
 
 def test_a_worker_process_gives_the_same_bits(searched, run):
     assert outcome(run(*CELLS, "executor=processes", "executor.workers=1")) == outcome(searched[0])
+
+
+def test_it_combines_with_the_other_choices(run):
+    choices = "server=fedadam", "keep_local=[head]", "proximal=0.1", "client_dropout=0.2"
+    stored = run(
+        *CELLS, *choices, "unseen_clients=0.2", "partition.clients=4", "class_weights=true"
+    )
+    (unseen,) = (client for client in stored.results["clients"] if client.get("unseen"))
+    assert fednas.load_model(stored, unseen["id"]).card.test_accuracy == unseen["test_accuracy"]
 
 
 def test_more_rounds_keep_the_search(searched, run, tmp_path):
