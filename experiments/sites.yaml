@@ -8,9 +8,10 @@ defaults:
 dataset: { image_size: 64 }
 pretrained: true
 closed_form_head: true
-keep_better: true
+keep_better: "${by:${mode.name},{personalized: true, else: false}}"
 optimizer: adamw
 lr: 0.001
+retrain: { lr: "${lr}" }
 rounds: 6
 eval_every: 6
 batch_size: 32

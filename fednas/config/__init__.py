@@ -143,7 +143,7 @@ def is_config_error(error: BaseException) -> bool:
 def explained(error: BaseException) -> FedNASError:
     """Hydra's error, without its search paths and links."""
     message = str(error).strip()
-    if isinstance(error, RecursionError) or "RecursionError" in message or "recursion" in message:
+    if isinstance(error, RecursionError) or "maximum recursion depth" in message:
         return FedNASError(TOO_DEEP)
     first_line = message.splitlines()[0] if message else type(error).__name__
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:

@@ -70,7 +70,10 @@ def _federation_of(search: StoredRun, settings: Settings, ours: ImageSet) -> Fed
             if _source(config) != _source(settings.as_config()):
                 return None
             if (limit := config["dataset"]["limit"]) != settings.dataset.limit:
-                images = settings.dataset.model_copy(update={"limit": limit}).load()
+                dataset = settings.dataset.model_copy(update={"limit": limit})
+                if dataset.forecast():  # not worth a long download
+                    return None
+                images = dataset.load()
         target = config["partition"]["_target_"]
         if not (target.startswith("fednas.data.") or target == settings.partition.target):
             return None  # a stranger's folder must not import code

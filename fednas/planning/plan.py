@@ -176,14 +176,16 @@ class Plan:
         training = settings.training(retraining=True)
         # A longer search leads to another retraining, which leaves the earlier one in place.
         name = f"retrain-after-{after or settings.rounds}" if self.searches else "retrain"
+        # DARTS's cells share all that they have in common, unless each gets a head of its own.
+        marks = {} if settings.in_darts and not settings.closed_form_head else _marks(genotypes)
 
         def stage(learner: Callable[..., Learner]) -> Stage:
             networks = {
                 each: partial(make, self.spec, genotype=each, **options) for each in genotypes
             }
             blueprints = {
-                genotype: Blueprint(network, learner, training, settings.seed)
-                for genotype, network in networks.items()
+                each: Blueprint(network, learner, training, settings.seed, mark=marks.get(each, ""))
+                for each, network in networks.items()
             }
             phase = self._phase("retrain", name, [blueprints[each] for each in genotypes])
             return Stage(phase, name, self._by_client(genotypes))
@@ -201,12 +203,11 @@ class Plan:
 
     def _picked_networks(self, genotypes: Sequence[Any]) -> Stage:
         training, seed = self.settings.training(), self.settings.seed
-        marks = {each: checksum(str(each)) * (len(set(genotypes)) > 1) for each in genotypes}
 
         def stage(learner: Callable[..., Learner]) -> Stage:
             blueprints = {
                 each: Blueprint(self.space.builder(each), learner, training, seed, mark=mark)
-                for each, mark in marks.items()
+                for each, mark in _marks(genotypes).items()
             }
             phase = self._phase("train", "train", [blueprints[each] for each in genotypes])
             return Stage(phase, "train", genotypes)
@@ -312,6 +313,12 @@ def searched_genotype(phase: Phase, state: State) -> Genotype | None:
     snapshot = state.selected.snapshot if state.selected else state.latest
     model = phase.as_model(snapshot.shared)
     return None if model is None else phase.learner.global_genotype(model)
+
+
+def _marks(genotypes: Sequence[Any]) -> dict[Any, str]:
+    """See `Blueprint.mark`. A lone network needs none."""
+    distinct = dict.fromkeys(genotypes)
+    return {each: checksum(str(each)) * (len(distinct) > 1) for each in distinct}
 
 
 def _refuse_unmatched(keep_local: Sequence[str], phase: Phase) -> None:

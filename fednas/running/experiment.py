@@ -99,6 +99,8 @@ def _report(settings: Settings, folder: RunFolder) -> None:
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device) -> None:
     with only_a_sample():
         plan = _plan(settings, folder)
+    if plan.pretrained and isinstance(settings.pretrained, str):  # it downloads none
+        plan.pretrained.weights(plan.spec)
     show_opening(plan, device, folder.path)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.federation)

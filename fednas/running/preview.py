@@ -108,6 +108,9 @@ def _of_that_size(
     evenly = Iid(clients=clients, min_images=1)
     if settings.mode.name == "transfer" and settings.genotype:  # that run's clients are not these
         settings = settings.model_copy(update={"genotype": "FedNAS_V1"})
+    if isinstance(budgets := settings.search.budgets, dict):  # nor are those that it names
+        search = settings.search.model_copy(update={"budgets": tuple(budgets.values())[:clients]})
+        settings = settings.model_copy(update={"search": search})
     return settings, make_federation(images, evenly, 0, settings.mode.personalized)
 
 
