@@ -51,6 +51,7 @@ class Case:
     precision: Precision = "float32"
     compile: bool = False
     device: str = "cpu"
+    simultaneous: bool = False
 
     @property
     def label(self) -> str:
@@ -87,7 +88,7 @@ def fast_step(case: Case) -> Step:
         learner = Learner(DerivedNetwork(*shape, GENOTYPE, DROP_PATH), case.settings)
     else:
         network = SearchNetwork(*shape, relaxation=RELAXATIONS[case.network])
-        learner = SearchLearner(network, case.settings, SearchRules())
+        learner = SearchLearner(network, case.settings, SearchRules(simultaneous=case.simultaneous))
     learner.to(case.device).configure_optimizers()
 
     def step(images: int) -> None:
@@ -244,6 +245,15 @@ def relaxations() -> None:
     table(PAPER.label, "`search` | Seconds a step | Peak memory, MB", map(row, RELAXATIONS))
 
 
+def simultaneous() -> None:
+    def row(case: Case) -> list[str]:
+        both, plain_case = replace(case, simultaneous=True), replace(case, level=0)
+        return [case.label, *(speed(each, plain_case) for each in (plain_case, case, both))]
+
+    header = "Step | Plain | Three passes | `search.simultaneous`"
+    table("Images per second, with two passes a step", header, map(row, (PAPER, SMALL)))
+
+
 def option(name: str, bases: Iterable[Case], **change: Any) -> None:
     def row(base: Case) -> list[str]:
         seconds, _, first = measure(replace(base, **change))
@@ -259,6 +269,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "levels": levels,
     "dispatches": dispatches,
     "relaxations": relaxations,
+    "simultaneous": simultaneous,
     # Small cases, since a CPU without bfloat16 instructions takes minutes over the others.
     "bfloat16": lambda: option(
         "precision=bfloat16", [DIGITS, DERIVED_DIGITS], precision="bfloat16"

@@ -61,6 +61,7 @@ search:
   alpha_weight_decay: 1.0e-3
   train_weight: 1.0 # MiLeNAS's λ; 0 is first-order DARTS
   halves: true # false trains both w and α on all of a client's training images
+  simultaneous: false # w and α share the pass over the w-batch: two passes a step, not three
   warmup_rounds: 0 # rounds that train w alone
   max_identities: null # in each cell of the genotype
   max_parameters: null # a budget for the derived network; give this or max_macs

@@ -9,6 +9,7 @@ from rich.text import Text
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+IN_SUMMARY = "in_summary"  # marks a record that the command prints with the result instead
 STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -37,6 +38,8 @@ def printable(name: str) -> str:
 
 class MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, IN_SUMMARY, False):
+            return
         if record.levelno < logging.WARNING:
             console.print(record.getMessage())
         else:

@@ -130,3 +130,8 @@ def test_run_py_says_how_to_install_what_is_missing(missing):
     )
     assert "is not installed" in message
     assert "pip install -r requirements.txt" in message
+
+
+def test_a_bad_value_is_refused_without_torch():
+    message = run_py("sys.modules['torch'] = None; sys.argv.append('lr=-1')")
+    assert "lr=-1: should be greater than 0" in message

@@ -71,9 +71,9 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     search = sum(phases[name]["seconds"] for name in ("shared", "evolution") if name in phases)
     share = f" ({search / results['seconds']:.0%} of it the search)" if search else ""
     yield "Cost", f"{duration(results['seconds'])}{share}, {sent} sent"
-    yield "Folder", str(run.folder)
     for warning in results.get("warnings", ()):
         yield "Warning", warning
+    yield "Folder", str(run.folder)
 
 
 def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -56,13 +56,16 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def single_run(composed: DictConfig) -> None:
-    # Imported here, so that --help and a mistyped key need not wait for torch.
+    # Imported here, so that --help, a mistyped key and a bad value need not wait for torch.
+    from fednas.config.plain import refuse_bad_values
+
+    refuse_bad_values(values := config.resolved(composed))
     with lasting_imports():
         from fednas.cli.summary import print_summary
         from fednas.config.settings import Settings
         from fednas.running.experiment import run_experiment
 
-    run = run_experiment(Settings.checked(config.resolved(composed)))
+    run = run_experiment(Settings.checked(values))
     if composed.dry_run:
         return
     print_summary(run)

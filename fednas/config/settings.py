@@ -1,7 +1,6 @@
 """A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_type_hints
@@ -18,17 +17,17 @@ from pydantic import (
     model_validator,
 )
 
+from fednas.config.plain import PlainSettings
 from fednas.data.partition import Partition
 from fednas.data.reader import Reader
 from fednas.data.splits import TEST_SHARE, VAL_SHARE
-from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
 from fednas.federation.privacy import Privacy
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.learners.callbacks import Callbacks
 from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
-from fednas.learners.training import Optimizer, Precision, Schedule, Training
+from fednas.learners.training import Training
 from fednas.models.baselines import resnet18
 from fednas.models.space import OPERATIONS, ZERO, is_own
 from fednas.models.timm_models import timm_network
@@ -55,13 +54,6 @@ HeldOut = Annotated[Positive, Field(lt=1)]
 SHARED_ROUNDS, TRIAL_EPOCHS = 10, 2  # from random weights
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
 SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")
-PLAIN_REASONS = {
-    **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "should be a whole number"),
-    **dict.fromkeys(("float_parsing", "float_type"), "should be a number"),
-    **dict.fromkeys(("bool_parsing", "bool_type"), "should be true or false"),
-    "tuple_type": "should be a list, written as [a,b]",
-    "model_type": "is a group of settings; set its keys one by one",
-}
 
 
 def _by_target(base: type[Component]) -> BeforeValidator:
@@ -158,6 +150,7 @@ class Search(Component):
     alpha_weight_decay: NonNegative = 1e-3
     train_weight: NonNegative = 1.0
     halves: bool = True
+    simultaneous: bool = False
     warmup_rounds: CountOrZero = 0
     max_identities: CountOrZero | None = None
     max_parameters: Count | None = None
@@ -236,9 +229,7 @@ class Retrain(Options):
     share_weights: bool = True
 
 
-class Settings(Options):
-    """A key added here needs a default that changes nothing, and a line in `identity.NEUTRAL`."""
-
+class _Groups(Options):
     dataset: Annotated[SerializeAsAny[Reader], _by_target(Reader)]
     partition: Annotated[SerializeAsAny[Partition], _by_target(Partition)]
     mode: Mode
@@ -252,59 +243,13 @@ class Settings(Options):
     executor: Annotated[SerializeAsAny[Executor], _by_target(Executor)]
     logger: Annotated[SerializeAsAny[Logger], _by_target(Logger)]
 
-    seed: CountOrZero
     val_share: HeldOut = VAL_SHARE
     test_share: HeldOut = TEST_SHARE
-    rounds: Count
-    local_epochs: Count
-    clients_per_round: Count | None
-    client_dropout: BelowOne = 0.0
-    unseen_clients: BelowOne = 0.0
-    patience: Count | None = None
-    max_seconds: Positive | None = None
-    batch_size: Count
-    optimizer: Optimizer = "sgd"
-    lr: Positive
-    alpha_lr: NonNegative
-    schedule: Schedule
-    min_lr: NonNegative
-    momentum: BelowOne
-    weight_decay: NonNegative
-    clip: Positive | None
-    proximal: NonNegative = 0.0
-    keep_local: tuple[str, ...] = ()
     callbacks: Callbacks = None
-    class_weights: bool
-    adapt_epochs: CountOrZero
-    refresh_norms: bool = False
-    keep_better: bool = False
-    pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
-    freeze_backbone: bool = False
-    closed_form_head: bool = False
-    precision: Precision
-    compile: bool
-    eval_every: Count
-    select: Literal["accuracy", "balanced_accuracy", "last"]
-    genotype: str | None
 
-    device: str
-    threads: Annotated[Count, Field(le=4096)]
-    out: Annotated[str, Field(min_length=1)] | None
-    overwrite: bool
-    dry_run: bool
-    report: bool
 
-    @field_validator("keep_local")
-    @classmethod
-    def _in_one_order(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(sorted(set(entries)))
-
-    @classmethod
-    def checked(cls, config: Any) -> Self:
-        try:
-            return cls.model_validate(config)
-        except ValidationError as error:
-            raise FedNASError(_explained(error)) from None
+class Settings(PlainSettings, _Groups):
+    """A key added here needs a default that changes nothing, and a line in `identity.NEUTRAL`."""
 
     @property
     def picks_networks(self) -> bool:
@@ -346,24 +291,3 @@ class Settings(Options):
         if retraining:
             values |= self.retrain.model_dump(include=set(Training.model_fields))
         return Training(**values)
-
-
-def _explained(error: ValidationError) -> str:
-    lines: dict[str, str] = {}
-    for fault in error.errors():
-        # A union reports once for each member, under a name such as `tuple[int, int]`.
-        parts = [p for p in fault["loc"] if isinstance(p, str) and p.isidentifier()]
-        key = ".".join(part for part in parts if part not in ("int", "str", "float"))
-        reason = fault["msg"].removeprefix("Value error, ")
-        reason = re.sub(r"^(Input|String) should", "should", reason)
-        reason = PLAIN_REASONS.get(fault["type"], reason)
-        if fault["type"] == "extra_forbidden":
-            line = f"{key} is not a setting. Remove it; --cfg job lists the settings."
-        elif fault["type"] == "missing":
-            line = f"{key} is missing. Give it a value."
-        elif isinstance(fault["input"], dict):
-            line = f"{key}: {reason}."
-        else:
-            line = f"{key}={fault['input']!s:.80}: {reason}."
-        lines.setdefault(key, line)
-    return "\n".join(lines.values())

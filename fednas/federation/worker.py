@@ -20,7 +20,7 @@ from fednas.models.heads import last_linear
 from fednas.on_device import numbered
 
 KEPT_LEARNERS, KEPT_WEIGHTS = 16, 2_000_000
-ALWAYS_KEPT = 3  # whatever their size: one for each budget, usually
+KEPT_BUDGETS = 3  # networks of different budgets, whatever their size
 
 
 class Worker:
@@ -55,8 +55,8 @@ class Worker:
             if earlier_phase or self._probed:  # a candidate never comes again
                 kept.clear()
             self._probed = isinstance(task, Probe)
-            heavy = len(kept) >= ALWAYS_KEPT and sum(map(_weights, kept.values())) > KEPT_WEIGHTS
-            if heavy or len(kept) >= KEPT_LEARNERS:
+            full = len(kept) >= KEPT_LEARNERS or sum(map(_weights, kept.values())) > KEPT_WEIGHTS
+            if full and not (blueprint.mark and len(kept) < KEPT_BUDGETS):
                 kept.popitem()  # the newest: as clients take turns, the oldest is needed soonest
             kept[blueprint.key] = blueprint.build(self.device)
         return kept[blueprint.key]

@@ -115,9 +115,9 @@ def _targets(config: Any) -> Iterator[object]:
 def _found_plan(settings: Settings, run: StoredRun) -> Plan:
     """A relative path is tried from here, from where the run began, and from above its folder."""
     began_in = RunFolder(run.folder).identity().working_folder
-    places = [*filter(None, [began_in]), *run.folder.resolve().parents]
+    places = [*([Path(began_in)] if began_in else []), *run.folder.resolve().parents]
     tried, errors = [], []
-    for each in (settings, *(_seen_from(Path(place), settings) for place in places)):
+    for each in (settings, *(_seen_from(place, settings) for place in places)):
         if each not in tried:
             tried.append(each)
             try:

@@ -34,6 +34,7 @@ class SearchRules:
     limits: Limits = field(default_factory=Limits)
     cost_weight: float = 1.0
     halves: bool = True
+    simultaneous: bool = False
 
 
 class SearchLearner(Learner):
@@ -69,9 +70,13 @@ class SearchLearner(Learner):
         w_batch, alpha_batch = self._paired(*batches) if self.under_users_trainer else batches
         self.network.architecture.begin_step(self.settings.progress(self.round))
         moves = self.rules.alpha_lr > 0 and self.architecture_parameters
-        if moves and self.round > self.rules.warmup_rounds:
+        if not moves or self.round <= self.rules.warmup_rounds:
+            self.descend(self.objective(w_batch))
+        elif self.rules.simultaneous:
+            self.step_both(w_batch, alpha_batch)
+        else:
             self.step_alpha(w_batch, alpha_batch)
-        self.descend(self.objective(w_batch))
+            self.descend(self.objective(w_batch))
 
     def _paired(self, first: Any, second: Any) -> tuple[Batch, Batch]:
         """A user's Trainer gives the batches of two loaders, or one batch to be halved."""
@@ -91,6 +96,21 @@ class SearchLearner(Learner):
                 self._add_alpha_gradient(self.rules.train_weight * self.objective(w_batch))
         self._steer_within_budget()
         self.step_optimizer(self.adam)
+
+    def step_both(self, w_batch: Batch, alpha_batch: Batch) -> None:
+        """w's gradient is taken before α's step, in the pass that α needs anyway."""
+        self.adam.zero_grad()
+        self.sgd.zero_grad()
+        loss = self.objective(w_batch)
+        self.backpropagate(loss, [*self.weights, *self.architecture_parameters])
+        for each in self.architecture_parameters:
+            if each.grad is not None:
+                each.grad.mul_(self.rules.train_weight)
+        with self.network.weights_frozen():
+            self._add_alpha_gradient(self.objective(alpha_batch))
+        self._steer_within_budget()
+        self.step_optimizer(self.adam)
+        self.step(loss)
 
     def _steer_within_budget(self) -> None:
         """Penalise expected cost for as long as α's favourite genotype is over budget.

@@ -55,9 +55,9 @@ def leak(search: StoredRun, settings: Settings, federation: Federation) -> str |
     if not overlap:
         return None
     return (
-        f"{search.folder} split these images differently, so its search saw {overlap:,} of this "
-        f"run's {sum(map(len, tests)):,} test images. Use that run's seed and its dataset and "
-        "partition settings, or search again with these."
+        f"{search.folder} split these images differently, so its search saw some of this run's "
+        f"test images: {overlap:,} of {sum(map(len, tests)):,}. Use that run's seed and its "
+        "dataset and partition settings, or search again with these."
     )
 
 

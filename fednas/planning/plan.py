@@ -238,6 +238,7 @@ class Plan:
             self.limits,
             search.cost_weight,
             search.halves,
+            search.simultaneous,
         )
 
     def _search(self) -> Stage:

@@ -30,7 +30,7 @@ def by_budget(trial: Trial) -> dict[int, list[int]]:
 
 def outcomes(comparison: Comparison) -> Iterator[Outcome]:
     """A method without budgets is scored on the clients of the first one's that has some."""
-    budgeted = [places for each in comparison.scored if (places := by_budget(each.first))]
+    budgeted = [found for each in comparison.scored if (found := by_budget(each.first))]
     if not (budgeted and comparison.first.personalized):
         return
     for method in comparison.scored:

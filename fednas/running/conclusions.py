@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fednas.console import IN_SUMMARY
 from fednas.federation.evolution import Evolution
 from fednas.federation.state import CANDIDATES, State
 from fednas.inference.card import Card
@@ -46,15 +47,22 @@ def write(
     has_cells = plan.searches or (plan.evolves and plan.settings.in_darts)
     if has_cells and plan.settings.model.cells < FEWEST_WITH_NORMAL_CELL:
         results["unsearched_cells"] = ["normal"]
-    found = [*doubts.of_run(results), *_search_warnings(plan, ended[0][1], results)]
-    for warning in (*plan.federation.images.warnings, *found):
-        log.warning("%s", warning)
-    results["warnings"] = [*plan.federation.images.warnings, *soundness.faults(plan), *found]
+    results["warnings"] = _warnings(plan, ended[0][1], results)
     states = {**prepared, **{each.phase.name: its for each, its in ended}}
     write_times(folder.path, {name: its.history for name, its in states.items()})
     if genotype:
         write_json(folder.path / stored.GENOTYPE, results["genotype"])
     write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
+
+
+def _warnings(plan: Plan, first: State, results: dict[str, Any]) -> list[str]:
+    of_data, of_scores = plan.federation.images.warnings, list(doubts.of_run(results))
+    of_search = list(_search_warnings(plan, first, results))
+    for warning in (*of_data, *of_scores, *of_search):
+        log.warning("%s", warning, extra={IN_SUMMARY: warning in of_scores})
+    # The run said these as it started.
+    faults = [fault.text for fault in soundness.faults(plan)]
+    return [*of_data, *faults, *of_scores, *of_search]
 
 
 def _candidates(plan: Plan, searched: State) -> Iterator[dict[str, Any]]:

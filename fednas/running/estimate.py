@@ -131,9 +131,11 @@ def _probing(prober: Prober, question: Question, device: torch.device) -> tuple[
         return Pace.of(work, 2 * FEWEST_IMAGES, len(task.client.train))
 
     answer = worker.perform(replace(probe, client=_resized(probe.client, decoded, 2, 2)))
-    seconds = sum(map(pace(probe), (len(each.train) + len(each.val) for each in clients)))
+    probing = pace(probe)
+    seconds = sum(probing(len(each.train) + len(each.val)) for each in clients)
     if epochs := prober.trial_epochs:
-        seconds += epochs * sum(map(pace(train), (len(each.train) for each in clients)))
+        training = pace(train)
+        seconds += epochs * sum(training(len(each.train)) for each in clients)
     return seconds, len(clients) * ((1 + 2 * epochs) * probe.shared.layout.nbytes + answer.nbytes)
 
 

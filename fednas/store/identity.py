@@ -26,6 +26,7 @@ NEUTRAL: dict[str, Any] = {
     "server._target_": "fednas.federation.server_rules.ServerRule",
     "space.name": "darts",
     "space._target_": "fednas.spaces.darts.Darts",
+    "search.simultaneous": False,
     "search.budgets": None,
     "search.pick": "best",
     "pretrained": False,

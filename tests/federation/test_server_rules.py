@@ -68,7 +68,8 @@ def test_a_tensor_that_nobody_sent_keeps_its_value_and_its_momentum():
     assert moved["supernet.head.bias"] == pytest.approx(1 + 1.9 + 2.71, rel=1e-5)
 
 
-def test_under_privacy_a_rule_steps_on_the_noisy_average_even_if_nobody_came():
+def test_under_privacy_a_rule_steps_on_the_noisy_average_even_if_nobody_came(monkeypatch):
+    monkeypatch.setattr(Plan, "noise_key", None)  # so that both runs draw the same noise
     private = "privacy=dp", "privacy.noise=1"
     noise = after_rounds(phase_of(*private), 1, lambda _: [])
     halved = after_rounds(phase_of(*private, "server=fedavgm", "server.lr=0.5"), 1, lambda _: [])

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
+from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
 from tests.learners import plain
 
@@ -23,7 +24,7 @@ def loss(network, batch):
     return F.cross_entropy(network(batch.images), batch.labels)
 
 
-def milenas(network, feed, epochs, alpha_lr, train_weight):
+def milenas(network, feed, epochs, alpha_lr, train_weight, simultaneous):
     alpha = network.architecture.alpha
     sgd = plain.Sgd((each for each in network.parameters() if each is not alpha), CLIP)
     mean, square, steps = 0, 0, 0
@@ -31,29 +32,42 @@ def milenas(network, feed, epochs, alpha_lr, train_weight):
         w_half, alpha_half = feed.keyed(epoch).halves()
         assert not set(w_half.shard.rows) & set(alpha_half.shard.rows)
         for w_batch, alpha_batch in zip(w_half.shuffled(), alpha_half.cycled(), strict=False):
+            on_w = loss(network, w_batch) if simultaneous else None
             mixed = loss(network, alpha_batch)
             if train_weight:
-                mixed = mixed + train_weight * loss(network, w_batch)
-            gradient = torch.autograd.grad(mixed, alpha)[0] + 1e-3 * alpha.detach()
+                mixed = mixed + train_weight * (on_w if simultaneous else loss(network, w_batch))
+            gradient = (
+                torch.autograd.grad(mixed, alpha, retain_graph=True)[0] + 1e-3 * alpha.detach()
+            )
+            if simultaneous:
+                sgd.step(on_w, lr=0.1)
             steps += 1
             mean, square = 0.5 * mean + 0.5 * gradient, 0.999 * square + 0.001 * gradient**2
             deviation = (square / (1 - 0.999**steps)).sqrt()
             with torch.no_grad():
                 alpha -= alpha_lr * mean / (1 - 0.5**steps) / (deviation + 1e-8)
-            sgd.step(loss(network, w_batch), lr=0.1)
+            if not simultaneous:
+                sgd.step(loss(network, w_batch), lr=0.1)
     assert any(sgd.clipped)
     return network
 
 
-@pytest.mark.parametrize(("cells", "train_weight"), [(3, 1.0), (1, 0.5), (1, 0.0)])
-def test_a_round_equals_milenas_written_out(cells, train_weight):
-    rules, feed = SearchRules(alpha_lr=0.05, train_weight=train_weight), plain.feed(13)
+@pytest.mark.parametrize(
+    ("cells", "train_weight", "simultaneous"),
+    [(3, 1.0, False), (1, 0.5, False), (1, 0.0, False), (1, 0.5, True)],
+)
+def test_a_round_equals_milenas_written_out(cells, train_weight, simultaneous):
+    rules = SearchRules(alpha_lr=0.05, train_weight=train_weight, simultaneous=simultaneous)
+    feed = plain.feed(13)
     learner = SearchLearner(network(cells), plain.training(clip=CLIP), rules)
     shared = learner.train_round(plain.visit(learner, feed, round=2)).shared
-    expected = milenas(network(cells), feed.keyed("train", 2), 2, 0.05, train_weight)
+    with portable():  # which can pass backwards twice
+        expected = milenas(
+            network(cells), feed.keyed("train", 2), 2, 0.05, train_weight, simultaneous
+        )
     plain.assert_close(shared, expected)
     passes = {tensor.item() for name, tensor in shared.items() if "num_batches" in name}
-    assert passes == {4 * (3 if train_weight else 2)}
+    assert passes == {4 * (3 if train_weight and not simultaneous else 2)}
 
 
 @pytest.mark.parametrize(("halves", "images"), [(True, 6), (False, 12)])

@@ -82,9 +82,9 @@ def test_a_searchs_own_loss_also_serves_retraining(run, warnings, mode):
 
     plain, sent = loss("fednas.learners.search.SearchLearner")
     assert loss(f"{HERE}.Doubled") == (pytest.approx(2 * plain), sent)
-    assert not warnings
+    assert not [each for each in warnings if "commonest class" not in each]
     assert loss(f"{HERE}.WantsAlpha") == (plain, sent)
-    assert "WantsAlpha cannot train a derived network" in warnings[0]
+    assert "WantsAlpha cannot train a derived network" in " ".join(warnings)
 
 
 @pytest.mark.parametrize(

@@ -153,10 +153,10 @@ def test_a_personalized_search_gives_each_client_a_score_and_a_genotype(referenc
 def test_a_search_that_collapses_or_stands_still_gives_a_warning(run):
     with warnings_given() as warnings:
         overrides = "search.candidates=[none,skip_connect]", "alpha_lr=1e-6", "mode=personalized"
-        results = run(*overrides, "rounds=1").results
+        results = run(*overrides, "rounds=1", "model.cells=3").results
     assert results["warnings"] == warnings
-    assert "collapsed" in warnings[0]
-    assert "hardly moved" in warnings[1]
+    assert "collapsed" in warnings[-2]
+    assert "hardly moved" in warnings[-1]
 
 
 def test_a_faulty_client_is_named_and_the_run_goes_on(run, monkeypatch):

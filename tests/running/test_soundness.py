@@ -42,12 +42,16 @@ def images(overrides, *splits):
         ("", ["mode=retrain", "dataset.image_size=12", "seed=2"]),
     ],
 )
-def test_a_search_that_met_the_test_images_is_refused(run, search, given, change):
+def test_a_search_that_met_the_test_images_is_found_out(run, search, given, change):
     ours = *SEARCH, *(each for each in change if "image_size" not in each), "mode=personalized"
     tests = images(ours, "test")
     met = len(images((*SEARCH, "mode=personalized"), "train", "val") & tests)
-    with pytest.raises(FedNASError, match=f"saw {met} of this run's {len(tests)} test images"):
-        run(*SEARCH, *change, f"genotype={search.folder / given}")
+    says, choice = f"test images: {met} of {len(tests)}.", f"genotype={search.folder / given}"
+    if any(each.startswith("dataset.") for each in change):
+        assert says in run(*SEARCH, *change, choice).results["warnings"][0]
+    else:
+        with pytest.raises(FedNASError, match=says):
+            run(*SEARCH, *change, choice)
 
 
 def test_only_an_overlap_is_refused(run, search, tmp_path):
