@@ -11,6 +11,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from fednas import config
+from fednas.cli.help import quick_groups
 from fednas.cli.sweep import launch
 from fednas.cli.sweep.job import Sweep
 from fednas.cli.sweep.validation import validating_few
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     children = set(psutil.Process().children())
     with _importable(), _as_command_line([config.quoted(each, sweeping) for each in arguments]):
         try:
-            with waiting, validating_few():
+            with waiting, validating_few(), quick_groups(arguments):
                 hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
         except BaseException as raised:
             if sweep:

@@ -68,7 +68,9 @@ def test_help_needs_no_dashes(fednas, capsys):
     with pytest.raises(SystemExit) as ended:
         fednas("help")
     assert ended.value.code == 0
-    assert "fednas key=value" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "fednas key=value" in said
+    assert said.count("darts, nasbench201, resnet\n") == 1
 
 
 def test_a_run_prints_its_summary_and_so_does_a_finished_one(fednas):
