@@ -1,7 +1,9 @@
 """Errors that the command line shows without a traceback."""
 
 import traceback
+from collections.abc import Sequence
 
+IDS_SHOWN = 8
 OUT_OF_MEMORY = (
     "There is not enough memory. Lower batch_size, executor.workers, dataset.image_size, "
     "model.channels or model.cells (in retraining, retrain.channels or retrain.cells), "
@@ -33,3 +35,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's shortage has an exception of its own; the CPU's and MPS's are RuntimeErrors.
     phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(text in str(error).lower() for text in phrases)
+
+
+def choose_from(ids: Sequence[str]) -> str:
+    """Clients' ids, for a message that asks for one."""
+    return ", ".join(map(repr, ids[:IDS_SHOWN])) + (", …" if ids[IDS_SHOWN:] else "")

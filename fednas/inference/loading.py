@@ -4,15 +4,13 @@ import logging
 import os
 from pathlib import Path
 
-from fednas.errors import FedNASError
+from fednas.errors import FedNASError, choose_from
 from fednas.inference import export
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
 from fednas.store import doubts, stored
 from fednas.store.folder import RunFolder
 from fednas.store.stored import StoredRun
-
-CLIENTS_SHOWN = 8
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +64,7 @@ def _of_run(
         ) from error
     if not scored:
         raise FedNASError(f"{run.folder} diverged before it had a model. Run with a lower lr.")
-    choices = ", ".join(map(repr, ids[:CLIENTS_SHOWN])) + (", …" if ids[CLIENTS_SHOWN:] else "")
+    choices = choose_from(ids)
     if client is None and not shared:
         raise FedNASError(
             f"{run.folder} has a model for each client, and no global one. "

@@ -5,9 +5,11 @@ import math
 from torch import nn
 
 from fednas.models.pooling import AdaptiveAveragePool
+from fednas.models.resnet import stem
 from fednas.models.spec import NetworkSpec, make_norm
 
 CNN_LARGEST_MAP = 8
+STEM_CHANNELS = 64
 
 
 def cnn(spec: NetworkSpec) -> nn.Module:
@@ -34,7 +36,7 @@ def resnet18(spec: NetworkSpec) -> nn.Module:
     from torchvision import models  # takes over a second to import
 
     network = models.resnet18(num_classes=spec.classes)
-    network.conv1, network.maxpool = _stem(spec)
+    network.conv1, network.maxpool = stem(spec, STEM_CHANNELS)
     return with_norm(network, spec)
 
 
@@ -42,19 +44,11 @@ def densenet201(spec: NetworkSpec) -> nn.Module:
     from torchvision import models
 
     network = models.densenet201(num_classes=spec.classes)
-    network.features.conv0, network.features.pool0 = _stem(spec)
+    network.features.conv0, network.features.pool0 = stem(spec, STEM_CHANNELS)
     for module in network.modules():
         if isinstance(module, nn.AvgPool2d):
             module.ceil_mode = True  # a side of one pixel must survive a transition
     return with_norm(network, spec)
-
-
-def _stem(spec: NetworkSpec) -> tuple[nn.Module, nn.Module]:
-    """ImageNet's stem for large images. Small ones keep their size, as is usual for CIFAR."""
-    kernel, stride = (7, 2) if spec.imagenet_stem else (3, 1)
-    conv = nn.Conv2d(spec.in_channels, 64, kernel, stride, kernel // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv, nn.MaxPool2d(3, 2, padding=1) if spec.imagenet_stem else nn.Identity()
 
 
 def with_norm(network: nn.Module, spec: NetworkSpec) -> nn.Module:

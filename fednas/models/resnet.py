@@ -53,9 +53,9 @@ class ResNet(nn.Module):
         super().__init__()
         self.size = None if scale == 1 else scaled_size(spec, scale)
         channels = stages[0].channels
-        self.conv1 = convolution(spec.in_channels, channels, *stem_kernel_and_stride(spec))
+        self.conv1, pool = stem(spec, channels)
         self.bn1, self.relu = make_norm(spec.norm, channels), nn.ReLU(inplace=True)
-        self.maxpool = nn.MaxPool2d(3, 2, padding=1) if spec.imagenet_stem else nn.Identity()
+        self.maxpool = pool  # `forward` takes the layers in this order
         for number, stage in enumerate(stages, 1):
             blocks = nn.Sequential()
             for inner in stage.inner:
@@ -78,6 +78,12 @@ class ResNet(nn.Module):
 
 def scaled_size(spec: NetworkSpec, scale: float) -> list[int]:
     return [round(side * scale) for side in spec.image_size]
+
+
+def stem(spec: NetworkSpec, channels: int) -> tuple[nn.Module, nn.Module]:
+    """ImageNet's convolution and pool. Small images keep their size, as is usual for CIFAR."""
+    conv = convolution(spec.in_channels, channels, *stem_kernel_and_stride(spec))
+    return conv, nn.MaxPool2d(3, 2, padding=1) if spec.imagenet_stem else nn.Identity()
 
 
 def stem_kernel_and_stride(spec: NetworkSpec) -> tuple[int, int]:

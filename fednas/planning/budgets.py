@@ -6,10 +6,8 @@ from itertools import cycle, islice
 
 from fednas.config.settings import Settings
 from fednas.data.splits import Federation
-from fednas.errors import FedNASError
+from fednas.errors import FedNASError, choose_from
 from fednas.spaces.space import Space
-
-IDS_SHOWN = 8
 
 
 def budgets_of(settings: Settings, federation: Federation, space: Space) -> list[int]:
@@ -17,7 +15,7 @@ def budgets_of(settings: Settings, federation: Federation, space: Space) -> list
     ids, given = [client.id for client in federation.clients], settings.search.budgets or (1.0,)
     if isinstance(given, Mapping):
         if unknown := sorted(given.keys() - set(ids)):
-            known = ", ".join(map(repr, ids[:IDS_SHOWN])) + (", …" if ids[IDS_SHOWN:] else "")
+            known = choose_from(ids)
             raise FedNASError(
                 f"search.budgets names {unknown[0]!r}, which is no client. Choose from {known}."
             )

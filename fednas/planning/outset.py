@@ -34,17 +34,19 @@ class Outset:
     """Runs a plan's preparations, and gives the stage that follows them."""
 
     plan: Plan
+    planned: Stage | None = None  # `plan.first_stage()`, if the caller has made it already
 
     def first_stage(self, carry_out: CarryOut) -> Stage:
         plan, start = self.plan, self._pretrained_start
-        genotypes = None
         if plan.evolves:
             if shared := self.shared_training():
                 trained = carry_out(shared).latest.shared
                 start = _inheriting(lambda: trained)
             searched = carry_out(self.evolution(start))
             genotypes = [plan.space.genotype(winner(searched, most)) for most in plan.allowances]
-        stage = plan.first_stage(genotypes)
+            stage = plan.first_stage(genotypes)
+        else:
+            stage = self.planned or plan.first_stage()
         if plan.settings.closed_form_head:
             heads = self.closed_form_heads(stage, start)
             start = _with_heads(start, heads, carry_out(heads).latest.shared)

@@ -167,12 +167,6 @@ class Plan:
         options = settings.retrain.model_dump(include=DERIVED_OPTIONS, exclude_defaults=True)
         make = settings.model.network() if settings.model.name == "derived" else DerivedNetwork
         options |= getattr(make, "keywords", {})
-        if not settings.in_darts:
-            builder = self.space.builder(genotypes[0])
-            make, options = (
-                builder.func,
-                {k: v for k, v in builder.keywords.items() if k != "genotype"},
-            )
         training = settings.training(retraining=True)
         # A longer search leads to another retraining, which leaves the earlier one in place.
         name = f"retrain-after-{after or settings.rounds}" if self.searches else "retrain"
@@ -181,7 +175,10 @@ class Plan:
 
         def stage(learner: Callable[..., Learner]) -> Stage:
             networks = {
-                each: partial(make, self.spec, genotype=each, **options) for each in genotypes
+                each: partial(make, self.spec, genotype=each, **options)
+                if settings.in_darts
+                else self.space.builder(each)
+                for each in genotypes
             }
             blueprints = {
                 each: Blueprint(network, learner, training, settings.seed, mark=marks.get(each, ""))

@@ -118,11 +118,11 @@ def _carry_out(
     workload = Workload(device, settings.threads, plan.clients_per_round)
     with settings.logger.track(folder.path, settings.as_config()) as tracker:
         ended: list[tuple[Stage, State]] = []
-        plan.first_stage()  # for its refusals, which should not wait for a search
+        outset = Outset(plan, plan.first_stage())  # whose refusals should not wait for a search
         with settings.executor.start(workload) as execute:
             metrics = MetricsFile(folder.path)
             driver = Driver(settings, folder, execute, tracker, check_stop, metrics, time_told)
-            stage: Stage | None = Outset(plan).first_stage(driver.prepare)
+            stage: Stage | None = outset.first_stage(driver.prepare)
             while stage is not None:
                 ended.append((stage, driver.train(stage)))
                 stage = plan.next_stage(*ended[-1])
