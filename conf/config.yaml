@@ -21,6 +21,7 @@ defaults:
 seed: 0
 val_share: 0.1 # of a client's images, unless the data declares its own
 test_share: 0.2
+official_test: false # deal the dataset's own test images to personalized clients
 rounds: 5
 local_epochs: 1
 clients_per_round: null # all
@@ -42,6 +43,7 @@ keep_local: [] # norms (FedBN), head (FedPer), alpha, or patterns of tensors' na
 callbacks: null # Lightning's, each with its _target_ and arguments
 class_weights: false
 adapt_epochs: 1
+adapt_lr: null # lr
 refresh_norms: true # measure BN's statistics again for each client's own model
 keep_better: false # keep the global model where adaptation loses on validation
 pretrained: false # true, or a safetensors file

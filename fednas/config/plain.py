@@ -41,6 +41,8 @@ class PlainSettings(Options):
     keep_local: tuple[str, ...] = ()
     class_weights: bool
     adapt_epochs: CountOrZero
+    adapt_lr: Positive | None = None
+    official_test: bool = False
     refresh_norms: bool = False
     keep_better: bool = False
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False

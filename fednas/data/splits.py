@@ -62,7 +62,11 @@ def make_federation(
     personalized: bool,
     val_share: float = VAL_SHARE,
     test_share: float = TEST_SHARE,
+    official_test: bool = False,
 ) -> Federation:
+    if official_test and not len(images.test):
+        raise FedNASError("This data has no test images of its own. Remove official_test=true.")
+    deals_test = personalized and (images.declared or official_test)
     owned = partition.with_owners(images, stream(seed, "owners"))
     shares = partition.assign(owned, stream(seed, "partition"))
     held = {name: images.train[positions] for name, positions in shares.items()}
@@ -71,7 +75,7 @@ def make_federation(
     )
     central_test = Shard.empty() if personalized else images.test
     vals = hand_out("val", images.val)
-    tests = hand_out("test", images.test if personalized and images.declared else Shard.empty())
+    tests = hand_out("test", images.test if deals_test else Shard.empty())
     clients = [
         Client(index, name, shard, vals[name], tests[name])
         for index, (name, shard) in enumerate(held.items())

@@ -12,7 +12,13 @@ import numpy as np
 
 from fednas.data.images import Shard
 from fednas.data.splits import Client
-from fednas.federation.metrics import accuracies, class_report, majority_accuracy
+from fednas.federation.metrics import (
+    accuracies,
+    calibration,
+    class_report,
+    confusion,
+    majority_accuracy,
+)
 from fednas.federation.phase import Phase, largest_first
 from fednas.federation.state import Shelf, Snapshot
 from fednas.federation.tasks import Execute, Predictions
@@ -33,6 +39,12 @@ def evaluate(snapshot: Snapshot, phase: Phase, execute: Execute, shelf: Shelf) -
     seen = list(compress(scored, map(not_, is_unseen)))
     scores = _over_clients(seen) if phase.personalized else _over_images(seen)
     scores |= class_report(*_pooled(seen, "test"))
+    scores |= _errors(*_pooled(seen, "test"))
+    scores["sites"] = [
+        _site(client, predictions, apart)
+        for (client, predictions), apart in zip(scored, is_unseen, strict=True)
+        if client.is_real and len(client.test)
+    ]
     if unseen and phase.personalized:
         apart = _over_clients(unseen)
         own = {True: iter(apart.pop("clients")), False: iter(scores["clients"])}
@@ -92,6 +104,20 @@ def _client_scores(client: Client, predictions: Predictions) -> dict[str, Any]:
         scores["unadapted_test_accuracy"] = unadapted
     scores["majority_accuracy"] = majority_accuracy(client.train.labels, client.test.labels)
     return scores | predictions.description
+
+
+def _site(client: Client, predictions: Predictions, unseen: bool) -> dict[str, Any]:
+    """How the model that serves a client does on that client's images."""
+    scores: dict[str, Any] = {"id": client.id, "unseen": unseen}
+    if len(client.val):
+        scores |= _named("val", accuracies(predictions.val, client.val.labels))
+    tested = predictions.test, client.test.labels
+    scores |= _named("test", accuracies(*tested))
+    return scores | {"auroc": class_report(*tested)["auroc"]} | _errors(*tested)
+
+
+def _errors(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    return {"confusion": confusion(logits, labels), "calibration": calibration(logits, labels)}
 
 
 def _pooled(scored: Scored, split: str) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from fednas.federation.aggregation import aggregated
 from fednas.federation.evaluate import evaluate
 from fednas.federation.meter import SCORING_TRAFFIC, Meter
 from fednas.federation.phase import Phase, largest_first
-from fednas.federation.state import SECONDS, Row, Selection, Shelf, Snapshot, State
+from fednas.federation.state import MACS, SECONDS, Row, Selection, Shelf, Snapshot, State
 from fednas.federation.tasks import Execute, Update
 
 PATIENCE = 3  # rounds in a row without one finite update, before a sampled run gives up
@@ -83,6 +83,7 @@ def train_round(
         "train_loss": sum(count * loss for count, loss in losses) / images if images else None,
         "bytes_up": meter.up,
         "bytes_down": meter.down + sum(phase.layout(client).nbytes for client in dropped),
+        MACS: meter.macs,
     }
     if (model := phase.as_model(shared)) is not None:
         row |= phase.learner.describe_shared(model)
@@ -96,6 +97,8 @@ def _scored(state: State, phase: Phase, execute: Execute, shelf: Shelf) -> State
     scores = evaluate(state.latest, phase, meter := Meter(execute), shelf)
     columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
     columns |= dict(zip(SCORING_TRAFFIC, (meter.up, meter.down), strict=True))
+    if MACS in (row := state.history[-1]):  # a round that the first release stored has none
+        columns[MACS] = row[MACS] + meter.macs
     best, criterion = state.selected, f"val_{phase.select}"
     if best is None or phase.select == "last" or scores[criterion] > best.scores[criterion]:
         best = Selection(state.latest, scores)

@@ -1,4 +1,4 @@
-"""The bytes that go to clients and come back, measured from the tasks and their answers."""
+"""The bytes that go to clients and come back, and what they compute, from tasks and answers."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,7 @@ class Meter:
     execute: Execute
     up: int = 0
     down: int = 0
+    macs: int = 0
 
     def __call__(self, tasks: Iterable[Task]) -> Iterator[Any]:
         travelled: deque[bool] = deque()
@@ -29,4 +30,5 @@ class Meter:
 
         for answer in self.execute(sent()):
             self.up += travelled.popleft() * answer.nbytes
+            self.macs += answer.macs
             yield answer

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fednas.federation.meter import Meter
-from fednas.federation.state import SECONDS, Row, Shelf, Snapshot, State
+from fednas.federation.state import MACS, SECONDS, Row, Shelf, Snapshot, State
 from fednas.federation.tasks import Execute
 from fednas.tensors import Tensors
 
@@ -35,7 +35,8 @@ class Preparation(ABC):
             tensors, own = self.round(state, meter := Meter(execute), shelf)
             seconds = time.perf_counter() - started
             row: Row = {"round": round, "left_out": []} | own
-            row |= {"bytes_up": meter.up, "bytes_down": meter.down, SECONDS: seconds}
+            row |= {"bytes_up": meter.up, "bytes_down": meter.down}
+            row |= {SECONDS: seconds, MACS: meter.macs}
             state = replace(
                 state,
                 latest=Snapshot(round, tensors),

@@ -86,6 +86,7 @@ class Update:
     personal: Tensors | None
     loss: float
     logged: dict[str, float] = field(default_factory=dict)  # the learner's `self.log`
+    macs: int = 0  # that the task took
 
     @property
     def nbytes(self) -> int:
@@ -104,6 +105,7 @@ class Predictions:
     test: np.ndarray
     unadapted_test: np.ndarray | None = None
     description: dict[str, Any] = field(default_factory=dict)
+    macs: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -118,6 +120,7 @@ class FeatureSums:
     train: Sums
     val: Sums | None
     statistics: dict[str, np.ndarray]  # BN's, times `images`, if they were measured
+    macs: int = 0
 
     def __add__(self, other: "FeatureSums") -> "FeatureSums":
         val = self.val + other.val if self.val and other.val else self.val or other.val

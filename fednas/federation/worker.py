@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import nn
 
 from fednas.data.batches import Feed
 from fednas.data.images import Shard
@@ -17,6 +19,8 @@ from fednas.learners.norms import statistics
 from fednas.learners.supervised import Learner, Visit, class_weights
 from fednas.learners.trainer import ClientTrainer
 from fednas.models.heads import last_linear
+from fednas.models.size import count_macs, passes_through
+from fednas.models.spec import NetworkSpec
 from fednas.on_device import numbered
 
 KEPT_LEARNERS, KEPT_WEIGHTS = 16, 2_000_000
@@ -30,18 +34,25 @@ class Worker:
         self.device = numbered(device)
         self._trainer = ClientTrainer(self.device)
         self._learners: dict[str, Learner] = {}
+        self._macs: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # for one image
         self._probed = False
         self._pixels: dict[Path, np.ndarray] = {}
 
     def perform(self, task: Task) -> Update | Predictions | FeatureSums:
         try:
-            if isinstance(task, Probe):
-                return self._probe(task)
-            return self._score(task) if isinstance(task, Score) else self._train(task)
+            network = self.learner_for(task).network
+            with passes_through(network) as passes:
+                answer = self._answer(task)
+            return replace(answer, macs=sum(passes) * self._macs[network])
         except FedNASError:
             raise
         except Exception as error:
             raise ClientError.caused_by(error, task.client.id, task.round) from error
+
+    def _answer(self, task: Task) -> Update | Predictions | FeatureSums:
+        if isinstance(task, Probe):
+            return self._probe(task)
+        return self._score(task) if isinstance(task, Score) else self._train(task)
 
     def forget(self) -> None:
         """Give up the memory that the learners hold."""
@@ -58,14 +69,21 @@ class Worker:
             full = len(kept) >= KEPT_LEARNERS or sum(map(_weights, kept.values())) > KEPT_WEIGHTS
             if full and not (blueprint.mark and len(kept) < KEPT_BUDGETS):
                 kept.popitem()  # the newest: as clients take turns, the oldest is needed soonest
-            kept[blueprint.key] = blueprint.build(self.device)
+            kept[blueprint.key] = learner = blueprint.build(self.device)
+            # Now, as the cost of a sampled supernet would later depend on the tasks before.
+            _, channels, height, width = self._opened(task).shape
+            spec = NetworkSpec(channels, (height, width), 0)
+            self._macs[learner.network] = count_macs(learner.network, spec)
         return kept[blueprint.key]
 
-    def visit(self, task: Task) -> Visit:
+    def _opened(self, task: Task) -> np.ndarray:
         if task.pixels.path not in self._pixels:
             self._pixels = {task.pixels.path: task.pixels.open()}
+        return self._pixels[task.pixels.path]
+
+    def visit(self, task: Task) -> Visit:
         feed = Feed(
-            self._pixels[task.pixels.path],
+            self._opened(task),
             task.client.train,
             task.augmentation,
             task.blueprint.settings.batch_size,

@@ -251,6 +251,8 @@ class Learner(ClassifierModule):
         if not self.adapting:
             rate = self.settings.learning_rate(self.round, self.current_epoch)
             self.sgd.param_groups[0]["lr"] = rate
+        elif self.settings.adapt_lr:
+            self.sgd.param_groups[0]["lr"] = self.settings.adapt_lr
 
     def loss(self, output: Tensor | tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
         if isinstance(output, tuple):

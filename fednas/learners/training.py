@@ -30,6 +30,7 @@ class Training(Options):
     keep_local: tuple[str, ...] = ()
     freeze_backbone: bool = False
     callbacks: dict[str, dict[str, Any]] | None = None
+    adapt_lr: Positive | None = None
 
     def progress(self, round: int) -> float:
         """0 in the first round and 1 in the last."""

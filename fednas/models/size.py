@@ -1,13 +1,18 @@
-"""How large a network is."""
+"""How large a network is, and how much it computes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
+
+WITH_GRADIENTS = 3  # the forward pass, and twice that on the way back
 
 
 def count_parameters(network: nn.Module) -> int:
@@ -29,3 +34,16 @@ def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
         network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size, device=device))
     network.train(was_training)
     return counter.get_total_flops() // 2
+
+
+@contextmanager
+def passes_through(network: nn.Module) -> Iterator[list[int]]:
+    """Gathers what each call costs, in forward passes of one image."""
+    passes: list[int] = []
+
+    @torch.compiler.disable
+    def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        passes.append(len(inputs[0]) * (WITH_GRADIENTS if torch.is_grad_enabled() else 1))
+
+    with network.register_forward_pre_hook(note):
+        yield passes

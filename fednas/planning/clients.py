@@ -14,9 +14,9 @@ from fednas.store.folder import RunFolder
 def load_federation(settings: Settings) -> Federation:
     with activity(lambda: "Reading the data"):
         images = settings.dataset.load()
-    shares = settings.val_share, settings.test_share
+    held_out = settings.val_share, settings.test_share, settings.official_test
     personalized = settings.mode.personalized
-    return make_federation(images, settings.partition, settings.seed, personalized, *shares)
+    return make_federation(images, settings.partition, settings.seed, personalized, *held_out)
 
 
 def as_begun(settings: Settings, folder: RunFolder) -> Settings:

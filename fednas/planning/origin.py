@@ -83,6 +83,7 @@ def _federation_of(search: StoredRun, settings: Settings, ours: ImageSet) -> Fed
             config["seed"],
             config["mode"]["name"] in ("personalized", "transfer"),
             *(config.get("val_share", VAL_SHARE), config.get("test_share", TEST_SHARE)),
+            config.get("official_test", False),
         )
         ids, classes, counts = search.partition
     except (FedNASError, ValidationError, KeyError, TypeError, ValueError):

@@ -35,6 +35,8 @@ NEUTRAL: dict[str, Any] = {
     "keep_better": False,
     "val_share": 0.1,
     "test_share": 0.2,
+    "official_test": False,
+    "adapt_lr": None,
     "client_dropout": 0,
     "unseen_clients": 0,
     "patience": None,

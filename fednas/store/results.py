@@ -14,7 +14,7 @@ import fednas
 from fednas.data.splits import Federation
 from fednas.federation.meter import SCORING_TRAFFIC
 from fednas.federation.phase import Phase
-from fednas.federation.state import CANDIDATES, SECONDS, Row, Shelf, Snapshot, State
+from fednas.federation.state import CANDIDATES, MACS, SECONDS, Row, Shelf, Snapshot, State
 from fednas.store import stored
 from fednas.store.files import append_csv, write_csv
 
@@ -56,16 +56,18 @@ def _flat_rows(histories: Mapping[str, Sequence[Row]]) -> list[Row]:
 
 def flat_row(row: Row) -> Row:
     left_out = json.dumps(row["left_out"], ensure_ascii=False) if row["left_out"] else None
-    return {name: row[name] for name in row if name not in (SECONDS, CANDIDATES)} | {
+    return {name: row[name] for name in row if name not in (SECONDS, MACS, CANDIDATES)} | {
         "left_out": left_out
     }
 
 
 def write_times(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
     rows = (
-        [phase, row["round"], row.get(SECONDS)] for phase in histories for row in histories[phase]
+        [phase, row["round"], row.get(SECONDS), row.get(MACS)]
+        for phase in histories
+        for row in histories[phase]
     )
-    write_csv(folder / stored.TIMES, [["phase", "round", "seconds"], *rows])
+    write_csv(folder / stored.TIMES, [["phase", "round", "seconds", "macs"], *rows])
 
 
 def summarize(
