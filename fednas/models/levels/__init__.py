@@ -34,6 +34,7 @@ class Level(Protocol):
 
 
 _forced: ContextVar[Callable[[], Level] | None] = ContextVar("level", default=None)
+_kernel_threads = ContextVar("kernel threads", default=1)
 
 
 def portable() -> AbstractContextManager[None]:
@@ -50,6 +51,16 @@ def forced(level: Callable[[], Level]) -> Iterator[None]:
         _forced.reset(token)
 
 
+@contextmanager
+def kernel_threads(count: int) -> Iterator[None]:
+    """Inside, level 2 takes that many threads, if torch has fewer. No result changes."""
+    token = _kernel_threads.set(count)
+    try:
+        yield
+    finally:
+        _kernel_threads.reset(token)
+
+
 def level_for(x: Tensor, own_operations: bool = False) -> Level:
     """The fastest level that can take the stem's output."""
     if own_operations:  # which only their own modules can compute
@@ -64,4 +75,4 @@ def level_for(x: Tensor, own_operations: bool = False) -> Level:
         return Wide()
     from fednas.models.levels.fused.level import Fused  # Numba takes a while to import
 
-    return Fused(x)
+    return Fused(x, max(torch.get_num_threads(), _kernel_threads.get()))

@@ -1,25 +1,29 @@
-"""ReLU, depthwise and pointwise convolution in one kernel, a tile of images at a time.
+"""ReLU, depthwise and pointwise convolution in one kernel, a band of a tile's rows at a time.
 
     y = depthwise(relu(scale·x + shift)),  z = pointwise(y)
 
-`scale` and `shift` are the norm before, and `sums` is for the norm after. y exists for one tile
-only, in `scratch`, and is computed again for the weights' gradients. Indices: c is an input
-channel, o an output channel, t a tile of images and b a block of pixels.
+`scale` and `shift` are the norm before, and `sums` is for the norm after. y exists for one band
+only, which stays in the cache, and is computed again for the weights' gradients. Indices: c is an
+input channel, o an output channel, t a tile of images and b a block of pixels. The outputs are z's
+channels from `first` on.
 """
 
 from numpy import ndarray
 
 from fednas.models.levels.fused.compiling import inlined, kernel
 from fednas.models.levels.fused.simd import (
-    LANES,
+    PAIRED,
+    PRODUCTS,
     Value,
     add,
     add_dot,
+    add_products,
     add_sum,
     fma,
     gather,
     if_less,
     load,
+    load_from,
     per_image,
     places,
     prefetch,
@@ -29,122 +33,199 @@ from fednas.models.levels.fused.simd import (
     zeros,
 )
 from fednas.models.levels.fused.stencils import Stencil
+from fednas.models.levels.fused.threads import share, threaded
 
 
 @inlined
-def _activate(x: ndarray, scale: ndarray, shift: ndarray, c: int, t: int, into: Stencil) -> None:
-    slope, level, zero = per_image(scale, (c, t)), per_image(shift, (c, t)), zeros(x)
-    for b in range(len(into.sources)):
-        value = fma(load(x, (c, t, b)), slope, level)
-        scatter(into.plane, places(into.sources, b), 0, if_less(value, zero, zero, value))
-
-
-@inlined
-def _depthwise(weights: ndarray, c: int, stencil: Stencil, b: int) -> Value:
-    centres, total = places(stencil.centres, b), zeros(weights)
+def _depthwise(weights: ndarray, c: int, stencil: Stencil, plane: ndarray, b: int) -> Value:
+    total = zeros(weights)
+    if stencil.in_a_row:
+        for k in range(stencil.starts[b], stencil.starts[b + 1]):
+            pixels = load_from(plane, stencil.centres[b, 0] + stencil.offsets[k])
+            total = fma(splat(weights, (c, stencil.taps[k])), pixels, total)
+        return total
+    centres = places(stencil.centres, b)
     for k in range(stencil.starts[b], stencil.starts[b + 1]):
-        pixels = gather(stencil.plane, centres, stencil.offsets[k])
+        pixels = gather(plane, centres, stencil.offsets[k])
         total = fma(splat(weights, (c, stencil.taps[k])), pixels, total)
     return total
 
 
 @inlined
-def _pointwise(weights: ndarray, o: int, channels: ndarray, b: int) -> Value:
-    total = zeros(weights)
+def _add_to_taps(lanes: ndarray, value: Value, stencil: Stencil, plane: ndarray, b: int) -> None:
+    if stencil.in_a_row:
+        centre = stencil.centres[b, 0]
+        for k in range(stencil.starts[b], stencil.starts[b + 1]):
+            add_dot(lanes, (stencil.taps[k],), value, load_from(plane, centre + stencil.offsets[k]))
+        return
+    centres = places(stencil.centres, b)
+    for k in range(stencil.starts[b], stencil.starts[b + 1]):
+        add_dot(lanes, (stencil.taps[k],), value, gather(plane, centres, stencil.offsets[k]))
+
+
+@inlined
+def _pointwise(weights: ndarray, o: int, channels: ndarray, b: int) -> tuple[Value, Value]:
+    """Output o and the next. Unless `PAIRED`, the second is unused and so is not computed."""
+    one, other, beside = zeros(weights), zeros(weights), min(o + 1, len(weights) - 1)
     for c in range(weights.shape[1]):
-        total = fma(splat(weights, (o, c)), load(channels, (b, c)), total)
-    return total
+        value = load(channels, (c, b))
+        one = fma(splat(weights, (o, c)), value, one)
+        other = fma(splat(weights, (beside, c)), value, other)
+    return one, other
 
 
-@kernel
+@inlined
+def _fill_band(
+    x: ndarray,
+    scale: ndarray,
+    shift: ndarray,
+    stencil: Stencil,
+    plane: ndarray,
+    depthwise: ndarray,
+    t: int,
+    start: int,
+    stop: int,
+    y: ndarray,
+) -> None:
+    """y for the blocks from `start` to `stop`."""
+    zero, last = zeros(x), len(x) - 1
+    for c in range(len(x)):
+        slope, level = per_image(scale, (c, t)), per_image(shift, (c, t))
+        for b in range(stencil.reads[start, 0], stencil.reads[stop - 1, 1]):
+            prefetch(x, (min(c + 1, last), t, b))
+            value = fma(load(x, (c, t, b)), slope, level)
+            scatter(plane, places(stencil.sources, b), 0, if_less(value, zero, zero, value))
+        for b in range(start, stop):
+            store(y, (c, b - start), _depthwise(depthwise, c, stencil, plane, b))
+
+
+@inlined
+def _put(z: ndarray, sums: ndarray, o: int, t: int, b: int, value: Value) -> None:
+    prefetch(z, (o, t, min(b + 2, z.shape[2] - 1)))
+    store(z, (o, t, b), value)
+    add_sum(sums, (t, o, 0), value)
+    add_dot(sums, (t, o, 1), value, value)
+
+
+@threaded
 def forward(
+    part: int,
+    parts: int,
     x: ndarray,
     scale: ndarray,
     shift: ndarray,
     stencil: Stencil,
     depthwise: ndarray,
-    pointwise: ndarray,
-    y: ndarray,
+    band: int,
+    ys: ndarray,
     z: ndarray,
+    first: int,
+    pointwise: ndarray,
     sums: ndarray,
 ) -> None:
     """Fills z, and adds each image's Σz and Σz² to `sums`."""
-    outputs, tiles, blocks, _ = z.shape
-    for t in range(tiles):
-        for c in range(len(x)):
-            _activate(x, scale, shift, c, t, stencil)
-            for b in range(blocks):
-                if c < outputs:
-                    prefetch(z, (c, t, b))
-                store(y, (b, c), _depthwise(depthwise, c, stencil, b))
-        for b in range(blocks):
-            for o in range(outputs):
-                value = _pointwise(pointwise, o, y, b)
-                store(z, (o, t, b), value)
-                add_sum(sums, (o, 0, t), value)
-                add_dot(sums, (o, 1, t), value, value)
+    _, tiles, blocks, _ = z.shape
+    outputs, y, plane = len(pointwise), ys[part], stencil.planes[part]
+    for t in share(part, parts, tiles):
+        for start in range(0, blocks, band):
+            stop = min(start + band, blocks)
+            _fill_band(x, scale, shift, stencil, plane, depthwise, t, start, stop, y)
+            for b in range(start, stop):
+                for o in range(0, outputs, 1 + PAIRED):
+                    one, other = _pointwise(pointwise, o, y, b - start)
+                    _put(z, sums, first + o, t, b, one)
+                    if PAIRED and o + 1 < outputs:
+                        _put(z, sums, first + o + 1, t, b, other)
 
 
-@kernel
+@threaded
 def backward(
+    part: int,
+    parts: int,
     x: ndarray,
     scale: ndarray,
     shift: ndarray,
     stencil: Stencil,
-    transposed: Stencil,
     depthwise: ndarray,
+    band: int,
+    ys: ndarray,
+    z: ndarray,
+    first: int,
     pointwise_transposed: ndarray,
-    y: ndarray,
-    dy: ndarray,
-    column: ndarray,
-    dz: ndarray,
+    transposed: Stencil,
+    g: ndarray,
+    direct: ndarray,
+    terms: ndarray,
+    dzs: ndarray,
+    dys: ndarray,
     dx: ndarray,
     accumulate: bool,
     d_depthwise: ndarray,
     d_pointwise: ndarray,
 ) -> None:
-    """From dz to the gradient of scale·x + shift, and those of the weights for each lane.
+    """From g, the gradient after z's norm, to that of scale·x + shift and the weights' by tile.
 
-    An empty array stands for a gradient that is not wanted.
+    dz is what `norms.propagate` would give. dy is a ring that holds the blocks which a band of x
+    needs. An empty array stands for a gradient that is not wanted.
     """
-    outputs, tiles, blocks, _ = dz.shape
-    for t in range(tiles):
-        if len(d_pointwise):  # y again
-            for c in range(len(x)):
-                _activate(x, scale, shift, c, t, stencil)
-                for b in range(blocks):
-                    store(y, (b, c), _depthwise(depthwise, c, stencil, b))
-        for b in range(blocks):  # back through the pointwise convolution
-            for o in range(outputs):
-                value = load(dz, (o, t, b))
-                store(column, (0, o), value)
-                for c in range(d_pointwise.shape[1]):
-                    add_dot(d_pointwise, (o, c), value, load(y, (b, c)))
-            for c in range(len(x)):
-                prefetch(x, (c, t, b))
-                store(dy, (c, b), _pointwise(pointwise_transposed, c, column, 0))
-        for c in range(len(x)):  # back through the depthwise convolution and the ReLU
-            for b in range(blocks):
-                scatter(transposed.plane, places(transposed.sources, b), 0, load(dy, (c, b)))
-            slope, level, zero = per_image(scale, (c, t)), per_image(shift, (c, t)), zeros(x)
-            for b in range(dx.shape[2]):
-                value = _depthwise(depthwise, c, transposed, b)
-                value = if_less(zero, fma(load(x, (c, t, b)), slope, level), value, zero)
-                store(dx, (c, t, b), add(value, load(dx, (c, t, b))) if accumulate else value)
-            for b in range(x.shape[2] if len(d_depthwise) else 0):
-                value = fma(load(x, (c, t, b)), slope, level)
-                value, centres = if_less(value, zero, zero, value), places(transposed.centres, b)
-                for k in range(transposed.starts[b], transposed.starts[b + 1]):
-                    pixels = gather(transposed.plane, centres, transposed.offsets[k])
-                    add_dot(d_depthwise, (c, transposed.taps[k]), value, pixels)
+    channels, tiles, blocks, _ = x.shape
+    outputs, ring, zero = pointwise_transposed.shape[1], dys.shape[2], zeros(x)
+    y, dz, dy = ys[part], dzs[part], dys[part]
+    plane, d_plane = stencil.planes[part], transposed.planes[part]
+    for t in share(part, parts, tiles):
+        done = 0
+        for start in range(0, blocks, band):
+            stop = min(start + band, blocks)
+            low, high = transposed.reads[start, 0], transposed.reads[stop - 1, 1]
+            while done < high:  # back through the norm and the pointwise convolution
+                count = min(high - done, band)
+                for b in range(done, done + count):
+                    kept = b - done if len(d_pointwise) else 0
+                    for o in range(first, first + outputs):
+                        prefetch(z, (o, t, min(b + 1, z.shape[2] - 1)))
+                        prefetch(g, (o, t, min(b + 1, z.shape[2] - 1)))
+                        level, slope = per_image(terms, (t, o, 0)), per_image(terms, (t, o, 1))
+                        value = fma(load(z, (o, t, b)), slope, level)
+                        value = fma(load(g, (o, t, b)), per_image(direct, (o, t)), value)
+                        store(dz, (o - first, kept), value)
+                    place = b % ring
+                    for c in range(0, channels, 1 + PAIRED):
+                        one, other = _pointwise(pointwise_transposed, c, dz, kept)
+                        store(dy, (c, place), one)
+                        if PAIRED and c + 1 < channels:
+                            store(dy, (c + 1, place), other)
+                if len(d_pointwise):
+                    _fill_band(x, scale, shift, stencil, plane, depthwise, t, done, done + count, y)
+                    for o in range(0, outputs, PRODUCTS[0]):
+                        for c in range(0, channels, PRODUCTS[1]):
+                            add_products(d_pointwise[t], (o, c), dz, y, count)
+                done += count
+            for c in range(channels):  # back through the depthwise convolution and the ReLU
+                place = low % ring
+                for b in range(low, high):
+                    scatter(d_plane, places(transposed.sources, b), 0, load(dy, (c, place)))
+                    place = place + 1 if place + 1 < ring else 0
+                slope, level = per_image(scale, (c, t)), per_image(shift, (c, t))
+                following = min(c + 1, channels - 1)
+                for b in range(start, stop if len(dx) else start):
+                    prefetch(x, (following, t, b))
+                    prefetch(dx, (following, t, b))
+                    value = _depthwise(depthwise, c, transposed, d_plane, b)
+                    value = if_less(zero, fma(load(x, (c, t, b)), slope, level), value, zero)
+                    store(dx, (c, t, b), add(value, load(dx, (c, t, b))) if accumulate else value)
+                for b in range(start, stop if len(d_depthwise) else start):
+                    value = fma(load(x, (c, t, b)), slope, level)
+                    value = if_less(value, zero, zero, value)
+                    _add_to_taps(d_depthwise[t, c], value, transposed, d_plane, b)
 
 
 @kernel
-def add_lanes(lanes: ndarray, gradient: ndarray) -> None:
-    """Adds each weight's lanes to its gradient."""
-    for row in range(lanes.shape[0]):
-        for column in range(lanes.shape[1]):
-            total = gradient[row, column]
-            for lane in range(LANES):
-                total += lanes[row, column, lane]
-            gradient[row, column] = total
+def add_tiles(by_tile: ndarray, gradient: ndarray) -> None:
+    """Adds each weight's tiles and lanes to its gradient, in a fixed order."""
+    for t in range(len(by_tile)):
+        for row in range(len(gradient)):
+            for column in range(gradient.shape[1]):
+                total = gradient[row, column]
+                for lane in range(by_tile.shape[3]):
+                    total += by_tile[t, row, column, lane]
+                gradient[row, column] = total

@@ -19,10 +19,10 @@ POOLS = nn.MaxPool2d, nn.AvgPool2d, AveragePool
 
 
 class Fused:
-    def __init__(self, first: Tensor) -> None:
+    def __init__(self, first: Tensor, threads: int = 1) -> None:
         images, *shape = first.shape
         dtype = first.new_empty(0).numpy().dtype
-        self.tape = Tape(images, pool_for(tuple(shape), dtype))
+        self.tape = Tape(images, pool_for(tuple(shape), dtype), threads)
         self._inputs: dict[Tensor, Maps] = {}
 
     def enter(self, x: Tensor) -> Maps:

@@ -4,7 +4,7 @@ import math
 
 from numpy import ndarray
 
-from fednas.models.levels.fused.compiling import inlined, kernel
+from fednas.models.levels.fused.compiling import inlined
 from fednas.models.levels.fused.simd import (
     LANES,
     add,
@@ -20,6 +20,7 @@ from fednas.models.levels.fused.simd import (
     zeros,
 )
 from fednas.models.levels.fused.stencils import Stencil
+from fednas.models.levels.fused.threads import share, threaded
 
 
 @inlined
@@ -29,50 +30,54 @@ def _fill(plane: ndarray, value: float) -> None:
             plane[place, lane] = value
 
 
-@kernel
+@threaded
 def forward(
+    part: int,
+    parts: int,
     x: ndarray,
     stencil: Stencil,
     shares: ndarray,
     maximum: bool,
-    plane: ndarray,
+    planes: ndarray,
     z: ndarray,
     sums: ndarray,
 ) -> None:
     """Fills z, and adds each image's Σz and Σz² to `sums`."""
     channels, tiles, blocks, _ = z.shape
-    zero = zeros(x)
+    zero, plane = zeros(x), planes[part]
     _fill(plane, -math.inf if maximum else 0.0)
-    for c in range(channels):
-        for t in range(tiles):
-            for b in range(x.shape[2]):
-                scatter(plane, places(stencil.sources, b), 0, load(x, (c, t, b)))
-            for b in range(blocks):
-                centres = places(stencil.centres, b)
-                if maximum:
-                    value = gather(plane, centres, 0)
-                    for k in range(stencil.starts[b], stencil.starts[b + 1]):
-                        pixels = gather(plane, centres, stencil.offsets[k])
-                        value = if_less(value, pixels, pixels, value)
-                    value = if_less(zero, load(shares, (b,)), value, zero)
-                else:
-                    value = zero
-                    for k in range(stencil.starts[b], stencil.starts[b + 1]):
-                        value = add(value, gather(plane, centres, stencil.offsets[k]))
-                    value = multiply(value, load(shares, (b,)))
-                store(z, (c, t, b), value)
-                add_sum(sums, (c, 0, t), value)
-                add_dot(sums, (c, 1, t), value, value)
+    for unit in share(part, parts, tiles * channels):
+        t, c = divmod(unit, channels)
+        for b in range(x.shape[2]):
+            scatter(plane, places(stencil.sources, b), 0, load(x, (c, t, b)))
+        for b in range(blocks):
+            centres = places(stencil.centres, b)
+            if maximum:
+                value = gather(plane, centres, 0)
+                for k in range(stencil.starts[b], stencil.starts[b + 1]):
+                    pixels = gather(plane, centres, stencil.offsets[k])
+                    value = if_less(value, pixels, pixels, value)
+                value = if_less(zero, load(shares, (b,)), value, zero)
+            else:
+                value = zero
+                for k in range(stencil.starts[b], stencil.starts[b + 1]):
+                    value = add(value, gather(plane, centres, stencil.offsets[k]))
+                value = multiply(value, load(shares, (b,)))
+            store(z, (c, t, b), value)
+            add_sum(sums, (t, c, 0), value)
+            add_dot(sums, (t, c, 1), value, value)
 
 
-@kernel
+@threaded
 def backward(
+    part: int,
+    parts: int,
     x: ndarray,
     stencil: Stencil,
     shares: ndarray,
     maximum: bool,
-    plane: ndarray,
-    d_plane: ndarray,
+    planes: ndarray,
+    d_planes: ndarray,
     z: ndarray,
     dz: ndarray,
     dx: ndarray,
@@ -80,27 +85,27 @@ def backward(
 ) -> None:
     """Of several equal maxima the first gets the gradient, as in PyTorch."""
     channels, tiles, blocks, _ = z.shape
-    zero = zeros(x)
+    zero, plane, d_plane = zeros(x), planes[part], d_planes[part]
     _fill(plane, -math.inf)
-    for c in range(channels):
-        for t in range(tiles):
-            _fill(d_plane, 0.0)
-            for b in range(x.shape[2] if maximum else 0):
-                scatter(plane, places(stencil.sources, b), 0, load(x, (c, t, b)))
-            for b in range(blocks):
-                centres, best, left = (
-                    places(stencil.centres, b),
-                    load(z, (c, t, b)),
-                    load(dz, (c, t, b)),
-                )
-                share = multiply(left, load(shares, (b,)))
-                for k in range(stencil.starts[b], stencil.starts[b + 1]):
-                    offset = stencil.offsets[k]
-                    if maximum:
-                        pixels = gather(plane, centres, offset)
-                        share = if_less(pixels, best, zero, left)
-                        left = if_less(pixels, best, left, zero)
-                    scatter(d_plane, centres, offset, add(gather(d_plane, centres, offset), share))
-            for b in range(x.shape[2]):
-                value = gather(d_plane, places(stencil.sources, b), 0)
-                store(dx, (c, t, b), add(value, load(dx, (c, t, b))) if accumulate else value)
+    for unit in share(part, parts, tiles * channels):
+        t, c = divmod(unit, channels)
+        _fill(d_plane, 0.0)
+        for b in range(x.shape[2] if maximum else 0):
+            scatter(plane, places(stencil.sources, b), 0, load(x, (c, t, b)))
+        for b in range(blocks):
+            centres, best, left = (
+                places(stencil.centres, b),
+                load(z, (c, t, b)),
+                load(dz, (c, t, b)),
+            )
+            given = multiply(left, load(shares, (b,)))
+            for k in range(stencil.starts[b], stencil.starts[b + 1]):
+                offset = stencil.offsets[k]
+                if maximum:
+                    pixels = gather(plane, centres, offset)
+                    given = if_less(pixels, best, zero, left)
+                    left = if_less(pixels, best, left, zero)
+                scatter(d_plane, centres, offset, add(gather(d_plane, centres, offset), given))
+        for b in range(x.shape[2]):
+            value = gather(d_plane, places(stencil.sources, b), 0)
+            store(dx, (c, t, b), add(value, load(dx, (c, t, b))) if accumulate else value)

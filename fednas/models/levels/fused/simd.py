@@ -9,7 +9,7 @@ does not depend on how the compiler arranged the code. Indices are not checked.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
@@ -19,6 +19,10 @@ from fednas.models.levels.fused.memory import CACHE_LINE
 LANES = 8  # images in a tile
 PIXELS = 8  # pixels in a block
 BLOCK = PIXELS * LANES
+WIDEST = 16  # numbers in any CPU's register
+# How much the registers hold at once. These change the speed, and no result.
+PAIRED = bool(binding.get_host_cpu_features().get("avx512f"))  # two blocks
+PRODUCTS = (4, 4) if PAIRED else (2, 3)  # the sums of `add_products`, as rows and columns
 
 Value = Any  # an LLVM value, or inside a kernel a block
 
@@ -93,9 +97,17 @@ def _pick(builder: Any, first: Value, second: Value, positions: list[int]) -> Va
     return builder.shuffle_vector(first, second, mask)
 
 
-def _split(builder: Any, block: Value) -> list[Value]:
-    starts = range(0, BLOCK, LANES)
-    return [_pick(builder, block, block, list(range(start, start + LANES))) for start in starts]
+def _split(builder: Any, value: Value, width: int = LANES) -> list[Value]:
+    starts = range(0, value.type.count, width)
+    return [_pick(builder, value, value, list(range(start, start + width))) for start in starts]
+
+
+def _add_folded(builder: Any, address: Value, value: Value) -> None:
+    """Adds the value's halves until it is as narrow as what it is added to."""
+    before = builder.load(address, align=4)
+    while value.type.count > before.type.count:
+        value = builder.fadd(*_split(builder, value, value.type.count // 2))
+    builder.store(builder.fadd(before, value), address, align=4)
 
 
 def _join(builder: Any, pixels: list[Value]) -> Value:
@@ -122,6 +134,12 @@ def _pixels(builder: Any, plane: _Array, places: list[Value], offset: Value) -> 
 @_gives_block
 def load(builder: Any, blocks: _Array, index: list[Value]) -> Value:
     return builder.load(blocks.vector(index, BLOCK), align=4)
+
+
+@_gives_block
+def load_from(builder: Any, plane: _Array, place: Value) -> Value:
+    """The block of the pixels from that place on."""
+    return builder.load(plane.vector([place], BLOCK), align=4)
 
 
 @_gives_nothing
@@ -179,22 +197,46 @@ def scatter(builder: Any, plane: _Array, places: list[Value], offset: Value, blo
 @_gives_nothing
 def add_sum(builder: Any, lanes: _Array, index: list[Value], block: Value) -> None:
     """Add each image's sum over the block's pixels to `lanes[index]`."""
-    address, terms = lanes.vector(index, LANES), _split(builder, block)
-    while len(terms) > 1:
-        terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
-    builder.store(builder.fadd(builder.load(address, align=4), terms[0]), address, align=4)
+    _add_folded(builder, lanes.vector(index, LANES), block)
 
 
 @_gives_nothing
 def add_dot(builder: Any, lanes: _Array, index: list[Value], a: Value, b: Value) -> None:
     """Add each image's sum of a·b over the block's pixels to `lanes[index]`."""
-    address = lanes.vector(index, LANES)
-    first, *rest = zip(_split(builder, a), _split(builder, b), strict=True)
-    # Two chains, since each step of one must wait for the step before.
-    chains = [builder.fmul(*first), builder.load(address, align=4)]
+    first, *rest = zip(_split(builder, a, WIDEST), _split(builder, b, WIDEST), strict=True)
+    total = builder.fmul(*first)
     for pair in rest:
-        chains = [_fma(builder, *pair, chains[1]), chains[0]]
-    builder.store(builder.fadd(*chains), address, align=4)
+        total = _fma(builder, *pair, total)
+    _add_folded(builder, lanes.vector(index, LANES), total)
+
+
+@_gives_nothing
+def add_products(
+    builder: Any, totals: _Array, corner: list[Value], a: _Array, b: _Array, blocks: Value
+) -> None:
+    """totals[i, j] += a[i] · b[j] over the first blocks, for `PRODUCTS` pairs from the corner on.
+
+    All three arrays must have room for the pairs that lie beyond their last channel.
+    """
+    rows, columns = (
+        [builder.add(start, start.type(step)) for step in range(count)]
+        for start, count in zip(corner, PRODUCTS, strict=True)
+    )
+    zero = ir.Constant(ir.VectorType(totals.context.get_value_type(totals.kind.dtype), WIDEST), None)
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
+    with cgutils.for_range(builder, builder.mul(blocks, blocks.type(BLOCK // WIDEST))) as loop:
+
+        def piece(array: _Array, row: Value) -> Value:
+            return builder.load(builder.gep(array.vector([row], WIDEST), [loop.index]), align=4)
+
+        rights = [piece(b, column) for column in columns]
+        for row, its_sums in zip(rows, sums, strict=True):
+            left = piece(a, row)
+            for right, total in zip(rights, its_sums, strict=True):
+                builder.store(_fma(builder, left, right, builder.load(total)), total)
+    for row, its_sums in zip(rows, sums, strict=True):
+        for column, total in zip(columns, its_sums, strict=True):
+            _add_folded(builder, totals.vector([row, column], 1), builder.load(total))
 
 
 # Arithmetic.

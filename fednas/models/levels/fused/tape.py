@@ -14,8 +14,12 @@ from torch import Tensor, nn
 from fednas.models.levels.fused import convolutions, norms, pools
 from fednas.models.levels.fused.maps import Maps
 from fednas.models.levels.fused.memory import Pool, constant, scratch
-from fednas.models.levels.fused.simd import BLOCK, LANES
+from fednas.models.levels.fused.simd import BLOCK, LANES, PRODUCTS
 from fednas.models.levels.fused.stencils import Size, Window, blocks_in, window
+from fednas.models.levels.fused.threads import FORK
+
+BAND = 512  # blocks over all channels: 128 KB, so that a few such arrays fit the second cache
+FEWEST_IN_A_BAND = 8
 
 
 class Leaf(NamedTuple):
@@ -30,7 +34,9 @@ class Leaf(NamedTuple):
 
 
 class Tape:
-    def __init__(self, images: int, pool: Pool) -> None:
+    def __init__(self, images: int, pool: Pool, threads: int = 1) -> None:
+        self.threads = threads if FORK else 1
+        self._team = FORK, self.threads
         self.images, self.tiles = images, -(-images // LANES)
         self.pool, self.dtype = pool, pool.dtype
         self.recording = torch.is_grad_enabled()
@@ -57,6 +63,14 @@ class Tape:
         loan = self.pool.lend((channels, self.tiles, blocks_in(size), BLOCK))
         return Maps(loan.array, size, tracked, loan)
 
+    def _sums(self, channels: int) -> np.ndarray:
+        return np.zeros((self.tiles, channels, 2, LANES), self.dtype)
+
+    def _band(self, purpose: str, channels: int, blocks: int) -> np.ndarray:
+        # The odd length keeps the channels from all competing for the same few cache lines.
+        shape = self.threads, channels + max(PRODUCTS), blocks | 1, BLOCK
+        return scratch(purpose, shape, self.dtype)
+
     def convolve(
         self, x: Maps, stride: int, depthwise: Tensor | None, *parts: tuple[range, Tensor]
     ) -> Maps:
@@ -65,59 +79,61 @@ class Tape:
         spatial = (
             self.fixed(1, channels, 1) if depthwise is None else self.leaf(depthwise, channels, -1)
         )
-        windows = [window(x.size, reach, stride, self.dtype) for reach, _ in parts]
+        windows = [window(x.size, reach, stride, self.dtype, self.threads) for reach, _ in parts]
         mixers = [self.leaf(weight, -1, channels) for _, weight in parts]
         z = self.new_maps(sum(len(mixer.values) for mixer in mixers), windows[0].size)
-        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
-        start = 0
+        z.sums, z.convolved, first = self._sums(len(z.values)), True, 0
         for each, mixer in zip(windows, mixers, strict=True):
-            rows = slice(start, start := start + len(mixer.values))
-            self._convolve_into(z, rows, x, each, spatial, mixer)
+            self._convolve_into(z, first, x, each, spatial, mixer)
+            first += len(mixer.values)
         return z
 
     def _convolve_into(
-        self, z: Maps, rows: slice, x: Maps, window: Window, depthwise: Leaf, pointwise: Leaf
+        self, z: Maps, first: int, x: Maps, window: Window, depthwise: Leaf, pointwise: Leaf
     ) -> None:
-        (outputs, channels), blocks = pointwise.values.shape, z.values.shape[2]
-        # The odd lengths keep the rows from all competing for the same few cache lines.
-        y = scratch("y", (blocks, channels | 1, BLOCK), self.dtype)
-        reading = x.values, *x.affine, window.forward
-        assert z.sums is not None
-        convolutions.forward(
-            *reading, depthwise.values, pointwise.values, y, z.values[rows], z.sums[rows]
-        )
+        outputs, channels = pointwise.values.shape
+        band = min(x.values.shape[2], max(FEWEST_IN_A_BAND, BAND // channels))
+        y = self._band("y", channels, band)
+        common = *self._team, x.values, *x.affine, window.forward, depthwise.values, band, y
+        convolutions.forward(*common, z.values, first, pointwise.values, z.sums)
 
         def backward() -> None:
-            if (dz := z.gradient) is None:
+            if z.behind_norm is None:
                 return
-            dy = scratch("dy", (channels, blocks | 1, BLOCK), self.dtype)
-            column = scratch("column", (1, outputs, BLOCK), self.dtype)
+            normed, terms = z.behind_norm
+            if not first:  # the last part to be undone
+                z.behind_norm = None
+            dz, dy = self._band("dz", outputs, band), self._band("dy", channels, band + window.halo)
             dx = x.sink(self.pool) if x.tracked else (self._unwanted[4], False)
-            gradients = depthwise.gradient, pointwise.gradient
-            lanes = [np.zeros((*gradient.shape, LANES), self.dtype) for gradient in gradients]
-            weights = depthwise.values, pointwise.values.T.copy()
+            d_depthwise = d_pointwise = self._unwanted[4]
+            if len(depthwise.gradient):
+                d_depthwise = np.zeros((self.tiles, *depthwise.values.shape, LANES), self.dtype)
+            if len(pointwise.gradient):
+                d_pointwise = np.zeros((self.tiles, dz.shape[1], y.shape[1], 1), self.dtype)
             convolutions.backward(
-                *reading, window.backward, *weights, y, dy, column, dz[rows], *dx, *lanes
+                *(*common, z.values, first, pointwise.values.T.copy(), window.backward),
+                *(normed.gradient, normed.affine[0], terms, dz, dy, *dx, d_depthwise, d_pointwise),
             )
-            for each, gradient in zip(lanes, gradients, strict=True):
-                if len(gradient):
-                    convolutions.add_lanes(each, gradient)
+            for by_tile, leaf in ((d_depthwise, depthwise), (d_pointwise, pointwise)):
+                if len(by_tile):
+                    convolutions.add_tiles(by_tile, leaf.gradient)
 
         if x.tracked or len(depthwise.gradient) or len(pointwise.gradient):
             z.tracked = True
             self.steps.append(backward)
 
     def pooled(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
-        size, stencil, _, shares = window(x.size, reach, stride, self.dtype)
+        size, stencil, _, shares, _ = window(x.size, reach, stride, self.dtype, self.threads)
         z = self.new_maps(len(x.values), size, x.tracked)
-        z.sums = np.zeros((len(z.values), 2, self.tiles, LANES), self.dtype)
-        reading = x.values, stencil, shares, maximum, scratch("x", stencil.plane.shape, self.dtype)
+        z.sums = self._sums(len(z.values))
+        planes = scratch("x", stencil.planes.shape, self.dtype)
+        reading = *self._team, x.values, stencil, shares, maximum, planes
         pools.forward(*reading, z.values, z.sums)
 
         def backward() -> None:
             if z.gradient is not None:
-                d_plane = scratch("dx", stencil.plane.shape, self.dtype)
-                pools.backward(*reading, d_plane, z.values, z.gradient, *x.sink(self.pool))
+                d_planes = scratch("dx", planes.shape, self.dtype)
+                pools.backward(*reading, d_planes, z.values, z.gradient, *x.sink(self.pool))
 
         if z.tracked:
             self.steps.append(backward)
@@ -154,11 +170,13 @@ class Tape:
         def backward() -> None:
             if (g := result.gradient) is None:
                 return
-            sums = np.zeros((channels, 2, self.tiles, LANES), self.dtype)
-            norms.add_gradient_sums(g, z.values, sums)
+            sums = self._sums(channels)
+            norms.add_gradient_sums(*self._team, g, z.values, sums)
             norms.backward(sums, *counts, *factors, moments, np.zeros(moments.shape), *gradients)
-            if z.tracked:
-                norms.propagate(g, z.values, scale, sums, *z.sink(self.pool))
+            if z.tracked and z.convolved:
+                z.behind_norm = result, sums
+            elif z.tracked:
+                norms.propagate(*self._team, g, z.values, scale, sums, *z.sink(self.pool))
 
         if result.tracked:
             self.steps.append(backward)
@@ -166,7 +184,7 @@ class Tape:
 
     def add(self, node: Maps, term: Maps, accumulate: bool = True) -> None:
         """node += term, where the term comes from `normalised` and has no other use."""
-        norms.add_scaled(term.values, *term.affine, node.values, accumulate)
+        norms.add_scaled(*self._team, term.values, *term.affine, node.values, accumulate)
         if term.tracked:
             node.track()
             self.steps.append(lambda: term.share_gradient(node))
