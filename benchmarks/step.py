@@ -36,7 +36,7 @@ from tests.models import plain
 
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
 GENOTYPE, DROP_PATH, CLASSES = PUBLISHED["FedNAS_V1"], 0.2, 10
-ENOUGH_SECONDS, ENOUGH_STEPS = 4.0, 8  # after the first step; either ends a case
+ENOUGH_SECONDS, ENOUGH_STEPS = 8.0, 8  # after the first step; either ends a case
 Step = Callable[[int], None]  # takes the batch size
 
 
@@ -52,6 +52,7 @@ class Case:
     compile: bool = False
     device: str = "cpu"
     simultaneous: bool = False
+    threads: int = 1
 
     @property
     def label(self) -> str:
@@ -147,8 +148,9 @@ def peak_bytes() -> int:
 
 
 def measure_here(case: Case) -> Measurement:
-    torch.set_num_threads(1)
+    torch.set_num_threads(case.threads)
     torch.manual_seed(0)
+    clock = time.process_time if case.threads == 1 else time.perf_counter
     build = plain_step if case.level == 0 else fast_step
     # A tiny network first, so that loading the libraries and kernels does not count as memory.
     tiny = build(replace(case, channels=4, cells=3, side=8, compile=False))
@@ -157,9 +159,9 @@ def measure_here(case: Case) -> Measurement:
     before, times = psutil.Process().memory_info().rss, list[float]()
     started = time.perf_counter()
     while len(times) < 2 or (sum(times[1:]) < ENOUGH_SECONDS and len(times) < ENOUGH_STEPS):
-        clock = time.process_time()
+        began = clock()
         step(case.batch)
-        times.append(time.process_time() - clock)
+        times.append(clock() - began)
         if len(times) == 1:
             first = time.perf_counter() - started
     return Measurement(min(times), (peak_bytes() - before) / 1e6, first)
@@ -254,6 +256,14 @@ def simultaneous() -> None:
     table("Images per second, with two passes a step", header, map(row, (PAPER, SMALL)))
 
 
+def threads() -> None:
+    def row(case: Case) -> list[str]:
+        return [case.label, *(speed(replace(case, threads=count), case) for count in (1, 2))]
+
+    header = "Step | One thread | Two threads"
+    table("Images per second, by the clock", header, map(row, (PAPER, SMALL, DERIVED)))
+
+
 def option(name: str, bases: Iterable[Case], **change: Any) -> None:
     def row(base: Case) -> list[str]:
         seconds, _, first = measure(replace(base, **change))
@@ -270,6 +280,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "dispatches": dispatches,
     "relaxations": relaxations,
     "simultaneous": simultaneous,
+    "threads": threads,
     # Small cases, since a CPU without bfloat16 instructions takes minutes over the others.
     "bfloat16": lambda: option(
         "precision=bfloat16", [DIGITS, DERIVED_DIGITS], precision="bfloat16"

@@ -89,14 +89,16 @@ def test_the_half_done_run_resumes(runs):
         ("private", ["rounds=3", f"out=runs/{FOLDERS['private']}"], [3]),
     ],
 )
-def test_it_is_extended(runs, name, more, rounds):
+def test_it_is_extended(runs, monkeypatch, name, more, rounds):
+    monkeypatch.setitem(provenance.NUMERICS, "cpu", 1)  # or a new folder would get no head start
     assert again(name, *more)[0] == rounds
 
 
-def test_other_numerics_warn_and_give_no_head_start(runs, monkeypatch, capsys):
-    monkeypatch.setitem(provenance.NUMERICS, "cpu", 99)
+def test_other_numerics_warn_and_give_no_head_start(runs, capsys):
     assert again("finished") == ([], 0)
-    assert "began with numerics 1 and now has 99" in capsys.readouterr().err
+    assert (
+        f"began with numerics 1 and now has {provenance.NUMERICS['cpu']}" in capsys.readouterr().err
+    )
     assert again("finished", "retrain.rounds=3")[0] == [1, 2, 3]
 
 

@@ -13,8 +13,9 @@ from fednas.report import PAGE, write_report
 from fednas.report.cautions import cautions
 from fednas.report.comparison import Comparison, compare
 from fednas.report.discovery import Found, find_runs
+from fednas.report.options import DEFAULTS, ReportOptions
 from fednas.report.table_formats import one_line
-from fednas.report.tables import comparison_table
+from fednas.report.tables import leading_tables
 from fednas.tracking import wandb_client, wandb_report
 from fednas.tracking.wandb_tracker import only_a_warning
 
@@ -35,6 +36,14 @@ def main(arguments: Sequence[str]) -> int:
         "--out", type=_path, help=f"where to write (default: DIR, or ./{DEFAULT_OUT} for several)"
     )
     parser.add_argument("--wandb", action="store_true", help="also publish a W&B Report")
+    parser.add_argument(
+        "--against", metavar="ROW", help="the row to compare with: its number, or its label's start"
+    )
+    for flag, meaning in (
+        ("--tune", "let validation choose this key too, within a row"),
+        ("--apart", "give each value of this key a row, where validation would choose one"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar="KEY", help=meaning)
     given = parser.parse_intermixed_args(arguments)
     found = _found(given.folders)
     if not found.runs:
@@ -43,7 +52,8 @@ def main(arguments: Sequence[str]) -> int:
             "Give the out= folder of a run or a sweep."
         )
     out = given.out or (given.folders[0] if len(given.folders) == 1 else DEFAULT_OUT)
-    comparisons = _report(found, out)
+    options = ReportOptions(given.against, tuple(given.tune), tuple(given.apart))
+    comparisons = _report(found, out, options)
     if given.wandb:
         _publish(comparisons, found)
     return 0
@@ -73,11 +83,11 @@ def _found(folders: Sequence[Path]) -> Found:
     return found
 
 
-def _report(found: Found, out: Path) -> list[Comparison]:
-    comparisons = compare(found.runs)
+def _report(found: Found, out: Path, options: ReportOptions = DEFAULTS) -> list[Comparison]:
+    comparisons = compare(found.runs, options)
     for comparison in comparisons:
         _print(comparison)
-    write_report(found.runs, out, found.left_out)
+    write_report(found.runs, out, found.left_out, options)
     console.print(f"\nReport: {out / PAGE}")
     return comparisons
 
@@ -87,10 +97,11 @@ def _publish(comparisons: Sequence[Comparison], found: Found) -> None:
 
 
 def _print(comparison: Comparison) -> None:
-    table = comparison_table(comparison)
-    console.print(Text(f"\n{one_line(table.title)}", "bold"))
-    for header, *rows in table.blocks(console.width if console.is_terminal else WIDTH_IN_A_FILE):
-        console.print(Text(header, "underline"), *rows, "", sep="\n")
-    console.print(Text(table.legend, "dim"), soft_wrap=False)
+    width = console.width if console.is_terminal else WIDTH_IN_A_FILE
+    for table in leading_tables(comparison):
+        console.print(Text(f"\n{one_line(table.title)}", "bold"))
+        for header, *rows in table.blocks(width):
+            console.print(Text(header, "underline"), *rows, "", sep="\n")
+        console.print(Text(table.legend, "dim"), soft_wrap=False)
     for caution in cautions(comparison):
         console.print(Text.assemble(("Warning: ", "yellow"), one_line(caution)))

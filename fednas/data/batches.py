@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fednas.data.augment import Augmentation
 from fednas.data.images import Shard
+from fednas.data.resident import Resident
 from fednas.on_device import sent
 from fednas.seeding import stream
 
@@ -31,6 +32,7 @@ class Feed:
     seed: int
     client: int
     keys: tuple[int | str, ...] = ()
+    resident: Resident | None = None
 
     def keyed(self, *keys: int | str) -> "Feed":
         """The same images, with shuffles and augmentation independent of this feed's."""
@@ -75,5 +77,8 @@ class Feed:
         return (shard[start : start + size] for start in range(0, len(shard), size))
 
     def _load(self, part: Shard) -> tuple[Tensor, Tensor]:
-        pixels = np.asarray(self.pixels[part.rows])
-        return sent(pixels, self.device), sent(part.labels.copy(), self.device)
+        if self.resident and self.resident.holds(part.rows):
+            pixels = self.resident.take(part.rows)
+        else:
+            pixels = sent(np.asarray(self.pixels[part.rows]), self.device)
+        return pixels, sent(part.labels.copy(), self.device)

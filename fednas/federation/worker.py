@@ -10,7 +10,9 @@ from torch import nn
 
 from fednas.data.batches import Feed
 from fednas.data.images import Shard
+from fednas.data.resident import Residents
 from fednas.errors import ClientError, FedNASError
+from fednas.federation.gpu_use import room_for_images, tuning_cudnn
 from fednas.federation.metrics import accuracies
 from fednas.federation.ridge import Sums
 from fednas.federation.tasks import FeatureSums, Predictions, Probe, Score, Task, Update
@@ -19,6 +21,7 @@ from fednas.learners.norms import statistics
 from fednas.learners.supervised import Learner, Visit, class_weights
 from fednas.learners.trainer import ClientTrainer
 from fednas.models.heads import last_linear
+from fednas.models.levels import kernel_threads
 from fednas.models.size import count_macs, passes_through
 from fednas.models.spec import NetworkSpec
 from fednas.on_device import numbered
@@ -30,18 +33,18 @@ KEPT_BUDGETS = 3  # networks of different budgets, whatever their size
 class Worker:
     """Keeps one Trainer, its learners and one memory map from task to task."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = numbered(device)
+    def __init__(self, device: torch.device, kernel_threads: int = 1) -> None:
+        self.device, self._kernel_threads = numbered(device), kernel_threads
         self._trainer = ClientTrainer(self.device)
         self._learners: dict[str, Learner] = {}
         self._macs: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # for one image
         self._probed = False
-        self._pixels: dict[Path, np.ndarray] = {}
+        self._pixels: dict[Path, Residents] = {}
 
     def perform(self, task: Task) -> Update | Predictions | FeatureSums:
         try:
             network = self.learner_for(task).network
-            with passes_through(network) as passes:
+            with passes_through(network) as passes, kernel_threads(self._kernel_threads):
                 answer = self._answer(task)
             return replace(answer, macs=sum(passes) * self._macs[network])
         except FedNASError:
@@ -52,10 +55,14 @@ class Worker:
     def _answer(self, task: Task) -> Update | Predictions | FeatureSums:
         if isinstance(task, Probe):
             return self._probe(task)
-        return self._score(task) if isinstance(task, Score) else self._train(task)
+        if isinstance(task, Score):
+            return self._score(task)
+        with tuning_cudnn(self.learner_for(task).network, task.blueprint.settings.batch_size):
+            return self._train(task)
 
     def forget(self) -> None:
-        """Give up the memory that the learners hold."""
+        """Give up the memory that the learners and the images hold."""
+        self._pixels.clear()
         self._learners.clear()
 
     def learner_for(self, task: Task) -> Learner:
@@ -71,25 +78,28 @@ class Worker:
                 kept.popitem()  # the newest: as clients take turns, the oldest is needed soonest
             kept[blueprint.key] = learner = blueprint.build(self.device)
             # Now, as the cost of a sampled supernet would later depend on the tasks before.
-            _, channels, height, width = self._opened(task).shape
+            _, channels, height, width = self._opened(task).pixels.shape
             spec = NetworkSpec(channels, (height, width), 0)
             self._macs[learner.network] = count_macs(learner.network, spec)
         return kept[blueprint.key]
 
-    def _opened(self, task: Task) -> np.ndarray:
+    def _opened(self, task: Task) -> Residents:
         if task.pixels.path not in self._pixels:
-            self._pixels = {task.pixels.path: task.pixels.open()}
+            residents = Residents(task.pixels.open(), self.device, room_for_images(self.device))
+            self._pixels = {task.pixels.path: residents}
         return self._pixels[task.pixels.path]
 
     def visit(self, task: Task) -> Visit:
+        images = self._opened(task)
         feed = Feed(
-            self._opened(task),
+            images.pixels,
             task.client.train,
             task.augmentation,
             task.blueprint.settings.batch_size,
             self.device,
             task.blueprint.seed,
             task.client.index,
+            resident=images.of(task.client),
         )
         tensors = task.shared, task.personal
         if sharing := self.learner_for(task).sharing:

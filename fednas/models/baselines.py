@@ -4,6 +4,7 @@ import math
 
 from torch import nn
 
+from fednas.models.dense_convolution import with_quick_convolutions
 from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.resnet import stem
 from fednas.models.spec import NetworkSpec, make_norm
@@ -37,7 +38,7 @@ def resnet18(spec: NetworkSpec) -> nn.Module:
 
     network = models.resnet18(num_classes=spec.classes)
     network.conv1, network.maxpool = stem(spec, STEM_CHANNELS)
-    return with_norm(network, spec)
+    return with_norm(with_quick_convolutions(network), spec)
 
 
 def densenet201(spec: NetworkSpec) -> nn.Module:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fednas.models.dense_convolution import DenseConvolution
 from fednas.models.pooling import layout_for
 from fednas.models.spec import NetworkSpec, make_norm
 
@@ -19,7 +20,7 @@ class Stage(NamedTuple):
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    layer = DenseConvolution(inputs, outputs, kernel, stride)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from fednas.report.comparison import compare
 from fednas.report.install import PAGE, put_in_place
+from fednas.report.options import DEFAULTS, ReportOptions
 from fednas.store.stored import StoredRun
 
 __all__ = ["PAGE", "ensure_report", "write_report"]
@@ -14,12 +15,17 @@ __all__ = ["PAGE", "ensure_report", "write_report"]
 log = logging.getLogger(__name__)
 
 
-def write_report(runs: Sequence[StoredRun], out: Path, left_out: Sequence[str] = ()) -> None:
+def write_report(
+    runs: Sequence[StoredRun],
+    out: Path,
+    left_out: Sequence[str] = (),
+    options: ReportOptions = DEFAULTS,
+) -> None:
     """Write report.html, tables/ and figures/. `left_out` says which runs have no result."""
     from fednas.report.page import write_page  # matplotlib is slow to import
 
     with TemporaryDirectory(prefix="fednas-report-") as draft:
-        write_page(compare(runs), left_out, Path(draft))
+        write_page(compare(runs, options), left_out, Path(draft))
         put_in_place(Path(draft), Path(out))
 
 

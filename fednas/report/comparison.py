@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from fednas.errors import FedNASError
 from fednas.report import naming
-from fednas.report.method import Method
+from fednas.report.method import Method, point_of
+from fednas.report.options import DEFAULTS, ReportOptions
 from fednas.report.trial import Trial
+from fednas.store.identity import BY_CONTENT, NEUTRAL
 from fednas.store.stored import StoredRun
 
 
@@ -17,6 +19,12 @@ class Comparison:
 
     methods: list[Method]
     title: str = ""
+    against: Method | None = None
+
+    @property
+    def reference(self) -> Method | None:
+        """The row that the others are compared with."""
+        return self.against or next(iter(self.scored), None)
 
     @property
     def first(self) -> Trial:
@@ -45,12 +53,14 @@ class Comparison:
         return shares_a_seed and all(_agree(each.splits, method.splits) for each in self.methods)
 
 
-def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
+def compare(runs: Sequence[StoredRun], options: ReportOptions = DEFAULTS) -> list[Comparison]:
     if not runs:
         raise FedNASError("A report needs a run. Give the folder of one that has ended.")
+    trials = [Trial.of(run, options) for run in runs]
+    _refuse_bad_keys(trials, options)
     comparisons: list[Comparison] = []
     # Those with the most seeds first, as they join up the others.
-    for method in sorted(_methods(runs), key=lambda method: -len(method.splits)):
+    for method in sorted(_methods(trials), key=lambda method: -len(method.splits)):
         if home := next((each for each in comparisons if each.admits(method)), None):
             home.methods.append(method)
         else:
@@ -59,19 +69,60 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
         naming.label_and_sort(comparison.methods)
     comparisons.sort(key=lambda each: (naming.setting(each.first), each.first.run.folder))
     titles = naming.titles([each.trials for each in comparisons])
-    return [Comparison(each.methods, t) for each, t in zip(comparisons, titles, strict=True)]
+    for comparison, title in zip(comparisons, titles, strict=True):
+        comparison.title, comparison.against = title, _row_named(comparison, options.against)
+    if options.against and not any(each.against for each in comparisons):
+        rows = [f"{n} {m.label}" for each in comparisons for n, m in enumerate(each.methods, 1)]
+        raise FedNASError(
+            f"--against {options.against!r} names no one row with a result. Give a row's number, "
+            f"or the start of its label: {'; '.join(rows)}."
+        )
+    return comparisons
 
 
-def _methods(runs: Sequence[StoredRun]) -> list[Method]:
-    alike: dict[str, list[Method]] = {}
-    for trial in map(Trial.of, runs):
+def _refuse_bad_keys(trials: Sequence[Trial], options: ReportOptions) -> None:
+    known = {*NEUTRAL, *(key for trial in trials for key in trial.settings)}
+    for key in (*options.tune, *options.apart):
+        if key not in known:
+            raise FedNASError(f"No run has a setting {key!r}. Use a key of its config.yaml.")
+    for key in options.tune:
+        if key in ("seed", "mode.name", *BY_CONTENT, *options.apart):
+            raise FedNASError(f"Validation cannot choose {key} here. Remove --tune {key}.")
+
+
+def _row_named(comparison: Comparison, name: str | None) -> Method | None:
+    if not name:
+        return None
+    numbered = enumerate(comparison.methods, 1)
+    found = [method for n, method in numbered if name in (str(n), method.label)] or [
+        method for method in comparison.methods if method.label.lower().startswith(name.lower())
+    ]
+    return found[0] if len(found) == 1 and found[0].scored else None
+
+
+def _methods(trials: Sequence[Trial]) -> list[Method]:
+    alike: dict[str, list[list[Trial]]] = {}
+    for trial in trials:
         key = json.dumps([trial.results["data_sha256"], trial.method_settings], sort_keys=True)
-        methods, splits = alike.setdefault(key, []), {trial.seed: trial.results["splits_sha256"]}
-        method = next((each for each in methods if _agree(each.splits, splits)), None)
-        if method is None:
-            methods.append(method := Method())
+        groups = alike.setdefault(key, [])
+        group = next((each for each in groups if _agree(_splits(each), _splits([trial]))), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(trial)
+    return [_method(group) for groups in alike.values() for group in groups]
+
+
+def _method(trials: Sequence[Trial]) -> Method:
+    keys = sorted({key for trial in trials for key in trial.constants})
+    varied = (key for key in keys if len({point_of(t, [key])[-1] for t in trials}) > 1)
+    method = Method(varied=tuple(varied))
+    for trial in trials:
         method.add(trial)
-    return [method for methods in alike.values() for method in methods]
+    return method
+
+
+def _splits(trials: Sequence[Trial]) -> dict[int, str]:
+    return {trial.seed: trial.results["splits_sha256"] for trial in trials}
 
 
 def _agree(ours: Mapping[int, str], theirs: Mapping[int, str]) -> bool:

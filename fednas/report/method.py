@@ -1,14 +1,31 @@
-"""A row of the comparison: the runs that differ in seed and learning rate alone."""
+"""A row of the comparison: the runs that differ only in seed and in tuned settings."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, stdev
+from typing import Any
 
 from fednas.report.trial import Trial
+from fednas.store.identity import NEUTRAL
 
-Rates = tuple[float, ...]  # one for each phase
+Rates = tuple[Any, ...]  # a learning rate for each phase, then a value for each of `Method.varied`
+
+
+def point_of(trial: Trial, varied: Sequence[str]) -> Rates:
+    """Whatever is no number becomes its text."""
+    values = (trial.constants.get(key, NEUTRAL.get(key)) for key in varied)
+    return *trial.rates, *(v if type(v) in (int, float, str) else json.dumps(v) for v in values)
+
+
+def value_shown(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def _rising(rates: Rates) -> list[tuple[bool, Any]]:
+    return [(isinstance(value, str), value) for value in rates]
 
 
 @dataclass(eq=False)
@@ -16,15 +33,34 @@ class Method:
     grid: dict[Rates, dict[int, Trial]] = field(default_factory=dict)  # then by seed
     repeats: list[tuple[Trial, Trial]] = field(default_factory=list)  # and the one that counts
     label: str = ""
+    varied: tuple[str, ...] = ()  # the tuned keys that differ between its runs, beside the rates
 
     def add(self, trial: Trial) -> None:
-        counted = self.grid.setdefault(trial.rates, {}).setdefault(trial.seed, trial)
+        counted = self.grid.setdefault(point_of(trial, self.varied), {}).setdefault(
+            trial.seed, trial
+        )
         if counted is not trial:
             self.repeats.append((trial, counted))
 
     @property
+    def keys(self) -> tuple[str, ...]:
+        return *self.first.rate_keys, *self.varied
+
+    @property
+    def tried(self) -> list[Rates]:
+        return sorted(self.grid, key=_rising)
+
+    def assignments(self, rates: Rates) -> list[str]:
+        return [f"{key}={value_shown(value)}" for key, value in zip(self.keys, rates, strict=True)]
+
+    @property
+    def typical(self) -> Trial:
+        """A run at the chosen settings."""
+        return next(iter(self.grid[self.chosen].values()))
+
+    @property
     def trials(self) -> list[Trial]:
-        by_rate = (self.grid[rates] for rates in sorted(self.grid))
+        by_rate = (self.grid[rates] for rates in self.tried)
         return [by_seed[seed] for by_seed in by_rate for seed in sorted(by_seed)]
 
     @property
@@ -38,14 +74,14 @@ class Method:
 
     @cached_property
     def contenders(self) -> list[Rates]:
-        """The rates that can be compared: those run on the commonest seed, usually all."""
+        """The settings that can be compared: those run on the commonest seed, usually all."""
         counts = Counter(trial.seed for trial in self.trials)
         seed = max(sorted(counts), key=counts.__getitem__)
-        return [rates for rates in sorted(self.grid) if seed in self.grid[rates]]
+        return [rates for rates in self.tried if seed in self.grid[rates]]
 
     @cached_property
     def tuning_seeds(self) -> list[int]:
-        """A seed that only some rates have would favour or burden them."""
+        """A seed that only some settings have would favour or burden them."""
         return sorted(set.intersection(*(set(self.grid[rates]) for rates in self.contenders)))
 
     def tuning_scores(self, rates: Rates) -> list[float]:
@@ -55,7 +91,7 @@ class Method:
 
     @cached_property
     def chosen(self) -> Rates:
-        """The rates that diverged least, then scored best on validation, then are smallest."""
+        """The settings that diverged least, then scored best on validation, then are smallest."""
 
         def merit(rates: Rates) -> tuple[int, float]:
             scores = self.tuning_scores(rates)
@@ -69,9 +105,9 @@ class Method:
         by_seed = self.grid[self.chosen]
         return [by_seed[seed] for seed in sorted(by_seed) if not by_seed[seed].diverged]
 
-    def sweeps(self) -> Iterator[tuple[str, float, dict[float, Rates]]]:
-        """Each rate that was varied: its key, its choice, and its grid with the other as chosen."""
-        for at, key in enumerate(self.first.rate_keys):
+    def sweeps(self) -> Iterator[tuple[str, Any, dict[Any, Rates]]]:
+        """Each key that was varied, its choice, and its grid with the others as chosen."""
+        for at, key in enumerate(self.keys):
             line = {
                 rates[at]: rates
                 for rates in self.contenders

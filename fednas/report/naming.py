@@ -21,7 +21,9 @@ BASELINES = {  # in the order of their rows
     "local": "Local",
     "random": "Random genotype",
 }
-DATASETS = {"cifar10": "CIFAR-10", "digits": "Digits", "folder": "Own data", "table": "Own data"}
+DATASETS = {"cifar10": "CIFAR-10", "digits": "Digits"} | dict.fromkeys(
+    ("folder", "table", "npz"), "Own data"
+)
 PARTITIONS = {"lda": "LDA", "iid": "IID", "label_skew": "label skew", "paper": "the paper's"}
 UNSET = "unset"
 
@@ -82,7 +84,7 @@ def _genotype_name(trial: Trial) -> str:
 def label_and_sort(methods: list[Method]) -> None:
     methods.sort(key=_place)
     names = [
-        name(each.first) + ("" if (e := each.mean("epsilon")) is None else f", ε = {e:.3g}")
+        name(each.typical) + ("" if (e := each.mean("epsilon")) is None else f", ε = {e:.3g}")
         for each in methods
     ]
     labels = told_apart(names, [method.first.method_settings for method in methods])
@@ -103,10 +105,18 @@ def setting(trial: Trial) -> str:
     dataset, partition = trial.settings["dataset.name"], trial.settings["partition.name"]
     detail = trial.settings.get("partition.alpha", trial.settings.get("partition.classes"))
     return (
-        f"{DATASETS.get(dataset, dataset)}, {'personalized' if trial.personalized else 'global'}: "
+        f"{DATASETS.get(dataset, dataset)} ({_images(trial)}), "
+        f"{'personalized' if trial.personalized else 'global'}: "
         f"{len(trial.results['clients']):,} clients, {PARTITIONS.get(partition, partition)} "
         f"partition{'' if detail is None else f' ({detail})'}"
     )
+
+
+def _images(trial: Trial) -> str:
+    count = sum(client["train"] for client in trial.results["clients"])
+    size = trial.results.get("image_size") or trial.settings.get("dataset.image_size")
+    sides = dict.fromkeys(size if isinstance(size, list) else [size])
+    return f"{count:,} training images" + f" of {'×'.join(map(str, sides))} px" * bool(size)
 
 
 def titles(tables: Sequence[Sequence[Trial]]) -> list[str]:

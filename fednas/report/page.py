@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from fednas.report.comparison import Comparison
 from fednas.report.figures import charts_of
 from fednas.report.figures.style import paper_style
 from fednas.report.install import FIGURES, PAGE, TABLES
-from fednas.report.tables import comparison_table, further_tables
+from fednas.report.tables import further_tables, leading_tables
 from fednas.store.files import write_text
 
 SCREEN_DPI = 112  # a wide figure and a narrow one then share a line
+MOST_ROWS = 1000
 
 
 def write_page(comparisons: Sequence[Comparison], left_out: Sequence[str], folder: Path) -> None:
@@ -40,9 +42,9 @@ def write_page(comparisons: Sequence[Comparison], left_out: Sequence[str], folde
 
 
 def _section(comparison: Comparison, prefix: str, folder: Path) -> dict[str, Any]:
-    tables = [comparison_table(comparison), *further_tables(comparison)]
-    for table in tables:
-        table.write(folder / TABLES, prefix + table.name)
+    leading, further = leading_tables(comparison), list(further_tables(comparison))
+    for table in (*leading, *further):
+        replace(table, about=comparison.title).write(folder / TABLES, prefix + table.name)
     (folder / FIGURES).mkdir(exist_ok=True)
     groups: dict[str, list[dict[str, Any]]] = {}
     with paper_style():
@@ -60,7 +62,8 @@ def _section(comparison: Comparison, prefix: str, folder: Path) -> dict[str, Any
     return {
         "title": comparison.title,
         "prefix": prefix,
-        "tables": tables,
+        "leading": leading,
+        "further": [table.at_most(MOST_ROWS) for table in further],
         "cautions": cautions(comparison),
         "groups": groups,
         "config": config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),

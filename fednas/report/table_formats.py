@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ LATEX = str.maketrans(
         "ε": r"$\varepsilon$",
         "δ": r"$\delta$",
         "–": "--",
+        "−": "$-$",
+        "×": r"$\times$",
     }
 )
 
@@ -54,6 +56,14 @@ class Table:
     records: Sequence[Mapping[str, Any]] = ()  # unrounded, for the CSV file in the rows' place
     words: int = 1  # the leading columns that align left
     legend: str = ""
+    about: str = ""  # the data, for the caption of a table whose title does not state them
+
+    def at_most(self, rows: int) -> "Table":
+        """For a page. The files hold every row."""
+        if len(self.rows) <= rows:
+            return self
+        legend = f"{self.legend} These are the first {rows:,} of {len(self.rows):,} rows."
+        return replace(self, rows=self.rows[:rows], legend=legend.strip())
 
     def write(self, folder: Path, stem: str) -> None:
         write_csv(folder / f"{stem}.csv", self.data())
@@ -74,11 +84,13 @@ class Table:
 
     def latex(self) -> str:
         header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in self._all_rows())
+        caption = ". ".join([*dict.fromkeys(filter(None, (self.title, self.about))), self.legend])
         long = len(rows) > ROWS_ON_A_PAGE
         kind = "longtable" if long else "tabular"
         lines = [
             f"% Needs \\usepackage{{booktabs{',longtable' if long else ''}}}",
             *([f"% {one_line(self.legend)}"] if self.legend else []),
+            f"\\gdef\\FedNASCaption{{{latex_text(caption.strip())}}}%",
             f"\\begin{{{kind}}}{{{('l' * self.words).ljust(len(self.header), 'r')}}}",
             r"\toprule",
             header,

@@ -4,23 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fednas.console import duration, size
-from fednas.report import budgets, naming
+from fednas.report import budgets, costs, differences, naming, sites
+from fednas.report.cell_text import NOTHING, count, percent
 from fednas.report.comparison import Comparison
-from fednas.report.method import Method
+from fednas.report.method import Method, point_of
 from fednas.report.paper import paper_accuracy
 from fednas.report.table_formats import Table
 from fednas.report.trial import Trial
 from fednas.spaces import genotype_text
 from fednas.store.identity import NEUTRAL
 
-NOTHING = "–"
 OPTIMISTIC, PAPER = "Best round (optimistic)", "Paper's figure"
 SCORES = {
     "test_accuracy": "Test accuracy",
     "test_balanced_accuracy": "Balanced",
     "test_worst_tenth": "Worst tenth",
+    "unseen_test_accuracy": "Unseen clients",
     "optimistic_test_accuracy": OPTIMISTIC,
 }
+COMMONEST = "Naming the commonest class"
 COSTS = ("parameters", "macs", "seconds", "bytes_up", "bytes_down")
 
 
@@ -29,34 +31,57 @@ def comparison_table(comparison: Comparison) -> Table:
     balanced = any(method.first.criterion != "val_accuracy" for method in methods)
     rows = [_row(method, balanced) for method in methods]
     header = [name for name in rows[0] if any(row[name] != NOTHING for row in rows)]
+    if all(len(method.grid) == 1 for method in methods):
+        header.remove("Tried")
+    rows += _commonest_class(comparison)
     return Table(
         "comparison",
         comparison.title,
         header,
-        [[row[name] for name in header] for row in rows],
+        [[row.get(name, NOTHING) for name in header] for row in rows],
         [_record(method) for method in methods],
         words=2,
         legend=" ".join(_legend(comparison, header)),
     )
 
 
+def leading_tables(comparison: Comparison) -> list[Table]:
+    """Those that a reader sees first, wherever the comparison is shown."""
+    return [
+        comparison_table(comparison),
+        *differences.tables(comparison),
+        *costs.tables(comparison),
+    ]
+
+
+def _commonest_class(comparison: Comparison) -> Iterator[dict[str, str]]:
+    """What a model scores that looks at no image, on the splits of the row with the most seeds."""
+    method = max(comparison.scored, key=lambda each: len(each.scored), default=None)
+    if method and (mean := method.mean("majority_accuracy")) is not None:
+        accuracy = percent(mean, method.deviation("majority_accuracy"))
+        yield {"Method": COMMONEST, "Seeds": str(len(method.scored)), "Test accuracy": accuracy}
+
+
 def _row(method: Method, balanced: bool) -> dict[str, str]:
     record, ended = _record(method), bool(method.scored)
+    trial = method.typical
     scores = {
-        heading: _percent(record[score], record[f"{score}_deviation"])
+        heading: percent(record[score], record[f"{score}_deviation"])
         for score, heading in SCORES.items()
         if balanced or "balanced" not in score
     }
     return {
         "Method": method.label,
         "Model": record["model"],
-        "Rounds": " + ".join(f"{rounds:,}" for rounds in method.first.rounds),
-        "lr": ", ".join(f"{rate:g}" for rate in method.chosen) if ended else NOTHING,
+        "Rounds": " + ".join(f"{rounds:,}" for rounds in trial.rounds),
+        "lr": ", ".join(f"{rate:g}" for rate in trial.rates) if ended else NOTHING,
+        "Also chosen": (ended and record["also_chosen"]) or NOTHING,
+        "Tried": str(record["settings_tried"]),
         "Seeds": str(record["seeds"]),
         **(scores if ended else scores | {"Test accuracy": "diverged"}),
-        PAPER: _percent(record["paper_accuracy"]),
-        "Parameters": _count(record["parameters"]) if ended else NOTHING,
-        "MACs": _count(record["macs"]) if ended else NOTHING,
+        PAPER: percent(record["paper_accuracy"]),
+        "Parameters": count(record["parameters"]) if ended else NOTHING,
+        "MACs": count(record["macs"]) if ended else NOTHING,
         "Time": duration(record["seconds"]) if ended else NOTHING,
         "Sent": size(record["bytes_up"] + record["bytes_down"]) if ended else NOTHING,
     }
@@ -64,14 +89,24 @@ def _row(method: Method, balanced: bool) -> dict[str, str]:
 
 def _record(method: Method) -> dict[str, Any]:
     trial = (method.scored or method.trials)[0]
+    later = "unseen_test_accuracy", "majority_accuracy"  # released columns keep their places
     record: dict[str, Any] = {"method": method.label, "model": trial.results["model"]}
     record |= _phases(trial, "rounds", trial.rounds)
-    record |= _phases(trial, "lr", method.chosen if method.scored else ())
-    record |= {"lrs_tried": len(method.grid), "seeds": len(method.scored)}
-    for score in ("val_accuracy", *SCORES):
+    record |= _phases(trial, "lr", trial.rates if method.scored else ())
+    record |= {"lrs_tried": len({t.rates for t in method.trials}), "seeds": len(method.scored)}
+    for score in ("val_accuracy", *(name for name in SCORES if name not in later)):
         record |= {score: method.mean(score), f"{score}_deviation": method.deviation(score)}
     record["paper_accuracy"] = paper_accuracy(trial)
-    return record | {name: method.mean(name) for name in (*COSTS, "epsilon", "delta")}
+    record |= {name: method.mean(name) for name in (*COSTS, "epsilon", "delta")}
+    record |= {"settings_tried": len(method.grid), "also_chosen": _further(method, trial)}
+    for score in later:
+        record |= {score: method.mean(score), f"{score}_deviation": method.deviation(score)}
+    return record
+
+
+def _further(method: Method, trial: Trial) -> str:
+    """The run's values of the keys that were tuned beside the learning rates."""
+    return ", ".join(method.assignments(point_of(trial, method.varied))[len(trial.rates) :])
 
 
 def _phases(trial: Trial, name: str, values: Sequence[float]) -> dict[str, Any]:
@@ -82,7 +117,9 @@ def _phases(trial: Trial, name: str, values: Sequence[float]) -> dict[str, Any]:
 
 def _legend(comparison: Comparison, header: Sequence[str]) -> Iterator[str]:
     over = "the mean over clients" if comparison.first.personalized else "the share of test images"
-    yield f"Accuracy is {over}, in percent, at the round and lr chosen on validation."
+    yield f"Accuracy is {over}, in percent, at the round and settings chosen on validation."
+    if "Tried" in header:
+        yield "Tried is the number of settings that the row ran."
     if last := [m.label for m in comparison.scored if m.scored[0].results["selected_by"] == "last"]:
         whose = "" if len(last) == len(comparison.scored) else f" for {'; '.join(last)}"
         yield f"No round was chosen{whose}: the last one counts."
@@ -94,7 +131,7 @@ def _legend(comparison: Comparison, header: Sequence[str]) -> Iterator[str]:
         yield "The best round is picked on the test data, so it is optimistic."
     if PAPER in header:
         yield "The paper's figure (He et al.) compares only with that column, and roughly."
-    if any(len(method.chosen) > 1 for method in comparison.methods):
+    if any(len(method.first.rates) > 1 for method in comparison.methods):
         yield "A pair of rounds or rates is for search and retraining. Time and bytes cover both."
     if deltas := {f"{d:g}" for each in comparison.methods if (d := each.mean("delta"))}:
         yield f"ε is at δ = {' or '.join(sorted(deltas))}."
@@ -114,13 +151,14 @@ def further_tables(comparison: Comparison) -> Iterator[Table]:
         yield from _settings(comparison)
     yield _clients(example, same_clients)
     yield from _classes(example, same_clients)
+    yield from sites.tables(comparison)
     yield _runs(comparison)
 
 
 def _budgets(comparison: Comparison) -> Iterator[Table]:
     rows, records = [], []
     for method, most, macs, accuracy, deviation in budgets.outcomes(comparison):
-        rows.append([method.label, _count(most), _count(macs), _percent(accuracy, deviation)])
+        rows.append([method.label, count(most), count(macs), percent(accuracy, deviation)])
         records.append(
             {"method": method.label, "budget_macs": most, "macs": macs}
             | {"test_accuracy": accuracy, "test_accuracy_deviation": deviation}
@@ -138,7 +176,7 @@ def _networks(comparison: Comparison) -> Iterator[Table]:
             for client in trial.results["clients"]:
                 network = str(genotype_text.from_json(client["genotype"]))
                 costs = {name: client[name] for name in ("budget_macs", "macs", "parameters")}
-                rows.append([method.label, client["id"], network, *map(_count, costs.values())])
+                rows.append([method.label, client["id"], network, *map(count, costs.values())])
                 records.append(
                     {"method": method.label, "client": client["id"], "network": network} | costs
                 )
@@ -149,7 +187,7 @@ def _networks(comparison: Comparison) -> Iterator[Table]:
 
 
 def _settings(comparison: Comparison) -> Iterator[Table]:
-    facts = [method.first.method_settings for method in comparison.methods]
+    facts = [m.typical.method_settings | m.typical.constants for m in comparison.methods]
     rows = [
         [
             key,
@@ -169,7 +207,8 @@ def _clients(example: Trial, results: Mapping[str, Any]) -> Table:
     for at, client in enumerate(example.results["clients"]):
         counts = {split: client[split] for split in ("train", "val", "test")}
         scores = {label: its["clients"][at]["test_accuracy"] for label, its in scored.items()}
-        rows.append([client["id"], *map(str, counts.values()), *map(_percent, scores.values())])
+        name = client["id"] + " (unseen)" * client.get("unseen", False)
+        rows.append([name, *map(str, counts.values()), *map(percent, scores.values())])
         records.append({"client": client["id"]} | counts | scores)
     header = ["Client", "Training", "Validation", "Test", *scored]
     title = f"Each client's images{' and test accuracy' if scored else ''}, on seed {example.seed}"
@@ -183,7 +222,7 @@ def _classes(example: Trial, results: Mapping[str, Any]) -> Iterator[Table]:
     rows, records = [], []
     for at, name in enumerate(example.results["classes"]):
         scores = {label: recall[at] for label, recall in recalls.items()}
-        rows.append([name, *map(_percent, scores.values())])
+        rows.append([name, *map(percent, scores.values())])
         records.append({"class": name} | scores)
     if recalls:
         title = f"Each class's test recall, on seed {example.seed}"
@@ -191,35 +230,23 @@ def _classes(example: Trial, results: Mapping[str, Any]) -> Iterator[Table]:
 
 
 def _runs(comparison: Comparison) -> Table:
-    header = ["Method", "Folder", "Status", "lr", "Seed", "Round", "Validation", "Test"]
+    header = ["Method", "Folder", "Status", "Settings", "Seed", "Round", "Validation", "Test"]
     copied = ("status", "selected_round", "val_accuracy", "test_accuracy")
     rows, records = [], []
     for method in comparison.methods:
         for trial in method.trials:
             results, counted = trial.results, trial in method.scored
             status = "in the table" if counted else results["status"]
-            rates = ", ".join(f"{rate:g}" for rate in trial.rates)
+            further = _further(method, trial)
+            rates = ", ".join(filter(None, [*(f"{rate:g}" for rate in trial.rates), further]))
             place = [rates, str(trial.seed), str(results["selected_round"] or NOTHING)]
-            scores = [_percent(results["val_accuracy"]), _percent(results["test_accuracy"])]
+            scores = [percent(results["val_accuracy"]), percent(results["test_accuracy"])]
             rows.append([method.label, trial.run.folder.resolve().name, status, *place, *scores])
             records.append(
                 {"method": method.label, "folder": str(trial.run.folder), "in_table": counted}
                 | _phases(trial, "lr", trial.rates)
                 | {"seed": trial.seed}
                 | {name: results[name] for name in copied}
+                | {"also_tuned": further}
             )
     return Table("runs", "Every run", header, rows, records, words=3)
-
-
-def _percent(mean: float | None, deviation: float | None = None) -> str:
-    if mean is None:
-        return NOTHING
-    return f"{100 * mean:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
-
-
-def _count(count: float) -> str:
-    count = float(f"{count:.3g}")  # first, so that 999,999 becomes 1 M
-    for unit, scale in (("G", 1e9), ("M", 1e6), ("K", 1e3)):
-        if count >= scale:
-            return f"{count / scale:g} {unit}"
-    return f"{count:g}"

@@ -1,4 +1,4 @@
-"""One stored run, as a comparison sees it: a method, at a learning rate, on a seed."""
+"""One stored run, as a comparison sees it: a method, with its constants, on a seed."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fednas.errors import FedNASError
+from fednas.report.options import DEFAULTS, SWITCHES, ReportOptions
 from fednas.store import stored
 from fednas.store.identity import BY_CONTENT, computed_settings
 from fednas.store.stored import StoredRun
@@ -30,9 +31,10 @@ NEEDED_RESULTS = (
 class Trial:
     run: StoredRun
     settings: dict[str, Any]  # by dotted key
+    options: ReportOptions = DEFAULTS
 
     @classmethod
-    def of(cls, run: StoredRun) -> Self:
+    def of(cls, run: StoredRun, options: ReportOptions = DEFAULTS) -> Self:
         settings = computed_settings(run.config)
         for name, content, needed in (
             (stored.RESULTS, run.results, NEEDED_RESULTS),
@@ -40,7 +42,7 @@ class Trial:
         ):
             if missing := [key for key in needed if key not in content]:
                 raise FedNASError(f"{run.folder / name} has no {missing[0]}. Restore the file.")
-        return cls(run, settings)
+        return cls(run, settings, options)
 
     @property
     def results(self) -> dict[str, Any]:
@@ -104,10 +106,20 @@ class Trial:
         return "val_balanced_accuracy" if balanced else "val_accuracy"
 
     @cached_property
+    def constants(self) -> dict[str, Any]:
+        """The settings beside the learning rates that validation may choose."""
+        tuned = self.options.tuned(self.settings)
+        idle = (*RATES, *(() if self.searches else ("alpha_lr",)))
+        return {key: value for key, value in tuned.items() if key not in idle}
+
+    @cached_property
     def method_settings(self) -> dict[str, Any]:
         """What the runs of one method share. Files count by their content, wherever they lie."""
-        apart = ("seed", *RATES, *BY_CONTENT)
+        rates = (key for key in RATES if key not in self.options.apart)
+        apart = {"seed", *rates, *BY_CONTENT, *self.options.tuned(self.settings)}
         settings = {key: value for key, value in self.settings.items() if key not in apart}
+        switches = self.constants.keys() & SWITCHES - set(self.options.tune)
+        settings |= {key: bool(self.constants[key]) for key in sorted(switches)}
         if weights := self.results.get("pretrained_sha256"):
             settings["pretrained"] = weights[:8]
         if self.settings["genotype"]:
@@ -130,8 +142,19 @@ class Trial:
 
     def rows(self, final: bool) -> list[dict[str, Any]]:
         """Those of the phase that made the scored model, or those of what came before it."""
-        last = "retrain" if self.retrains else "search" if self.searches else "train"
-        return [row for row in self.metrics if (row["phase"] == last) == final]
+        return [row for row in self.metrics if (row["phase"] == self.last_phase) == final]
+
+    @property
+    def last_phase(self) -> str:
+        return "retrain" if self.retrains else "search" if self.searches else "train"
+
+    @cached_property
+    def times(self) -> dict[tuple[str, int], dict[str, float]]:
+        """Empty for a run of the first release, which kept none."""
+        try:
+            return self.run.times
+        except FedNASError:
+            return {}
 
     @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray] | None:

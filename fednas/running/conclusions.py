@@ -36,6 +36,7 @@ def write(
     shelf = folder.checkpoints(stage.checkpoint_name)
     results = summarize([(each.phase, its_state) for each, its_state in ended], shelf, prepared)
     genotype = _genotype(stage, state)
+    results["image_size"] = list(plan.spec.image_size)
     _describe_networks(plan, stage, results)
     if plan.evolves:
         results["candidates"] = list(_candidates(plan, prepared[Evolution.name]))

@@ -17,7 +17,7 @@ from fednas.store.identity import Identity, flattened
 
 # Raise a device's number with every change to what the built-in code computes there, rounding
 # included. A run that began with another number then warns, and gives no head start.
-NUMERICS = {"cpu": 1, "cuda": 2, "mps": 2}
+NUMERICS = {"cpu": 2, "cuda": 2, "mps": 2}
 LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
 
 

@@ -66,6 +66,17 @@ class StoredRun:
             ]
 
     @cached_property
+    def times(self) -> dict[tuple[str, int], dict[str, float]]:
+        """Each round's seconds and multiply-accumulates, as far as known, by phase and round."""
+        with self._table(TIMES) as (header, rows):
+            return {
+                (phase, int(round)): {
+                    name: float(cell) for name, cell in zip(header[2:], cells, strict=True) if cell
+                }
+                for phase, round, *cells in rows
+            }
+
+    @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray]:
         """Client ids, class names, and images by client and class."""
         with self._table(PARTITION) as (header, rows):

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fednas.errors import FedNASError
+from fednas.report import costs, sites
 from fednas.report.cautions import cautions
 from fednas.report.comparison import Comparison
 from fednas.report.table_formats import markdown_text, one_line
-from fednas.report.tables import comparison_table
+from fednas.report.tables import leading_tables
 from fednas.report.trial import Trial
 from fednas.tracking import wandb_client
 from fednas.tracking.wandb_link import Link
-from fednas.tracking.wandb_tracker import TESTED
+from fednas.tracking.wandb_tracker import PICTURES, SPENT, TESTED
 
 TITLE_LENGTH = 128  # W&B's limit
+MOST_ROWS = 200
 
 
 def publish(comparisons: Sequence[Comparison], left_out: Sequence[str] = ()) -> str:
@@ -58,25 +60,35 @@ def _title(comparisons: Sequence[Comparison]) -> str:
 
 
 def _blocks(wr: Any, comparison: Comparison, project: str) -> Iterator[Any]:
-    yield wr.H1(one_line(comparison.title))
-    yield wr.MarkdownBlock(comparison_table(comparison).markdown())
+    for at, table in enumerate(leading_tables(comparison)):
+        yield (wr.H2 if at else wr.H1)(one_line(table.title))
+        yield wr.MarkdownBlock(table.markdown())
     yield from _notes(wr, cautions(comparison))
     methods = comparison.methods
     if chosen := _run_sets(wr, {each.label: each.scored for each in methods}, project):
-        yield wr.H2("At the chosen lr")
+        yield wr.H2("At the chosen settings")
         over_seeds = {"aggregate": True, "groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
         curves = [
             wr.LinePlot(title=title, x=f"{TESTED}/round", y=[f"{TESTED}/{score}"], **over_seeds)
             for title, score in (("Validation", "val_accuracy"), ("Test", "test_accuracy"))
         ]
-        pictures = [wr.MediaBrowser(media_keys=[key]) for key in ("partition", "cells")]
+        curves += [
+            wr.LinePlot(
+                title=f"Test, by {cost.name}", x=f"{SPENT}/{cost.key}", y=[f"{SPENT}/test_accuracy"]
+            )
+            for cost in costs.COSTS
+        ]
+        pictures = [wr.MediaBrowser(media_keys=[key]) for key in PICTURES]
         yield wr.PanelGrid(runsets=chosen, panels=_two_a_row(wr, [*curves, *pictures]))
     swept = dict.fromkeys(key for method in methods for key, *_ in method.sweeps())
     if swept and (every := _run_sets(wr, {each.label: each.trials for each in methods}, project)):
-        yield wr.H2("By learning rate")
+        yield wr.H2("By tuned setting")
         score = wr.SummaryMetric(comparison.first.criterion)
         plots = [wr.ScatterPlot(x=wr.Config(key), y=score, log_x=True) for key in swept]
         yield wr.PanelGrid(runsets=every, panels=_two_a_row(wr, plots))
+    for table in sites.tables(comparison):
+        block = wr.MarkdownBlock(table.at_most(MOST_ROWS).markdown())
+        yield wr.H2(one_line(table.title), collapsed_blocks=[block])
 
 
 def _notes(wr: Any, lines: Sequence[str]) -> Iterator[Any]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fednas.report import costs
+from fednas.report.comparison import compare
 from fednas.report.trial import Trial
 from fednas.spaces import genotype_text
 from fednas.store import stored
@@ -19,6 +21,8 @@ from fednas.tracking.logger import Tracker
 # The last phase's scores once more, under one name, so that all methods share a panel.
 TESTED = "tested"
 TESTED_SCORES = ("round", "val_accuracy", "test_accuracy")
+SPENT = "spent"  # the test scores by what they cost
+PICTURES = ("partition", "cells", "alpha", "confusion", "calibration")
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +85,17 @@ class WandbTracker(Tracker):
             self.run.log({"clients": _clients_table(results["clients"])})
             if results["genotype"]:
                 self._log_genotype(run)
+            self._log_costs(Trial.of(run))
             self._log_pictures(run)
+
+    def _log_costs(self, trial: Trial) -> None:
+        by_round: dict[int, dict[str, float]] = {}
+        for cost in costs.COSTS:
+            for spent, row in costs.spending(trial, cost):
+                values = {f"{SPENT}/test_accuracy": row["test_accuracy"]}
+                by_round.setdefault(row["round"], values)[f"{SPENT}/{cost.key}"] = spent
+        for _, values in sorted(by_round.items()):
+            self.run.log(values)
 
     def _log_genotype(self, run: StoredRun) -> None:
         # A copy beside the W&B run, which can then be synced later, whatever happens to the folder.
@@ -91,15 +105,14 @@ class WandbTracker(Tracker):
         self.run.log_artifact(artifact)
 
     def _log_pictures(self, run: StoredRun) -> None:
-        from fednas.report.figures import (
-            cells,
-            clients,
-            style,  # matplotlib is slow
-        )
+        from fednas.report.figures import cells, clients, errors, search, style  # slow to import
 
-        trial, pictures = Trial.of(run), {}
+        (alone,), pictures = compare([run]), {}
         with style.paper_style(), TemporaryDirectory() as folder:
-            for chart in filter(None, (clients.heat_map(trial), cells.drawing(trial))):
+            charts = [draw(alone.first) for draw in (clients.heat_map, cells.drawing, search.alpha)]
+            for chart in filter(
+                None, (*charts, errors.confusion(alone), errors.calibration(alone))
+            ):
                 path = Path(folder, f"{chart.name}.png")
                 chart.save(path)
                 pictures[chart.name] = wandb_client.client().Image(path, caption=chart.caption)

@@ -14,8 +14,10 @@ from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.packing import packed
 from fednas.federation.executors.processes import Pool, Processes
+from fednas.federation.gpu_use import workers_that_fit
 from fednas.federation.tasks import Execute, Probe, Task, Train
 from fednas.federation.worker import Worker
+from fednas.seeding import CPU
 
 START_SECONDS = 8.0  # for a worker to import its libraries and build its learner
 LONG_TASK_BATCHES = 16
@@ -26,12 +28,20 @@ log = logging.getLogger(__name__)
 
 class Auto(Executor):
     def start(self, workload: Workload) -> AbstractContextManager[Execute]:
-        workers = self.workers or workload.room()
+        workers = self.workers or _most_workers(workload)
+        workload = workload.with_spare_cores(workers)
         if workers == 1:
             return Inline().start(workload)
-        if self.workers or workload.device.type != "cpu":
+        if self.workers:
             return Processes(workers=workers).start(workload)
         return _adaptive(workload)
+
+
+def _most_workers(workload: Workload) -> int:
+    """Small networks leave a GPU waiting for Python, so it too takes a worker for each core."""
+    if workload.device.type != "cuda":
+        return workload.room()
+    return max(workload.room(), replace(workload, device=CPU).room())
 
 
 @contextmanager
@@ -44,22 +54,24 @@ class _Adaptive:
     """Where a task runs does not change its answer, so timing may decide that."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, self._room = workload, workload.room()
-        self._here = Worker(workload.device)
+        self._workload, self._room = workload, _most_workers(workload)
+        self._here = Worker(workload.device, workload.kernel_threads)
         self._pool: Pool | None = None
         self._paces: list[float] = []  # seconds an image and epoch, in the last two tasks here
         self._probing_seconds = 0.0
 
     def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        tasks = iter(tasks)
+        tasks, on_gpu = iter(tasks), self._workload.device.type == "cuda"
         for task in tasks:
             if self._pool is None and self._room > 1:
                 if isinstance(task, Train):
                     self._consider_workers(task)
                 elif self._probing_seconds > START_SECONDS / 2:  # and training is still to come
                     self._start_workers(task)
-            # Short tasks go on here while the workers start.
-            if self._pool and (self._pool.ready or self._seconds(task) > START_SECONDS / 4):
+            # Short tasks go on here while the workers start, unless they would take their memory.
+            if self._pool and (
+                self._pool.ready or on_gpu or self._seconds(task) > START_SECONDS / 4
+            ):
                 self._here.forget()
                 yield from self._pool.execute(chain([task], tasks))
             else:
@@ -86,6 +98,10 @@ class _Adaptive:
     def _start_workers(self, task: Task) -> None:
         share = resources.free_memory() / resources.parallel_jobs()
         self._room = min(self._room, int(share / (MEMORY_MARGIN * resources.peak_memory())))
+        if self._workload.device.type == "cuda":
+            self._here.forget()
+            on_gpus = workers_that_fit(self._workload.device, MEMORY_MARGIN)
+            self._room = min(self._room, max(1, on_gpus // resources.parallel_jobs()))
         try:
             packed(task.blueprint)
         except FedNASError:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ class Workload:
     device: torch.device
     threads: int  # for each client
     tasks_per_round: int
+    kernel_threads: int = 1  # for each client's fused kernels, where `threads` is fewer
 
     def devices(self) -> list[torch.device]:
         return each_of(self.device)
@@ -35,6 +36,11 @@ class Workload:
         else:
             places = len(self.devices())
         return max(1, min(places // resources.parallel_jobs(), self.tasks_per_round))
+
+    def with_spare_cores(self, workers: int) -> "Workload":
+        """Only the fused kernels get them: torch's own sums would change with their number."""
+        spare = resources.idle_cores() // resources.parallel_jobs() // workers
+        return replace(self, kernel_threads=max(1, spare))
 
 
 class Executor(Component):

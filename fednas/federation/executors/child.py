@@ -35,7 +35,7 @@ def receive(pipe: IO[bytes]) -> bytes:
     return message
 
 
-def serve(device: str, threads: int) -> None:
+def serve(device: str, threads: int, kernel_threads: int = 1) -> None:
     # Lightning would put off a SIGTERM that had no handler, or lose it.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     from_driver, to_driver = _take_pipes()
@@ -48,7 +48,7 @@ def serve(device: str, threads: int) -> None:
         from fednas.federation.worker import Worker
 
     torch.set_num_threads(threads)
-    worker = Worker(torch.device(device))
+    worker = Worker(torch.device(device), kernel_threads)
     task: Any = None
     with suppress(BrokenPipeError):
         to_driver.write(READY)

@@ -12,5 +12,5 @@ class Inline(Executor):
     @contextmanager
     def start(self, workload: Workload) -> Iterator[Execute]:
         # The run has already set this process's thread count.
-        worker = Worker(workload.device)
+        worker = Worker(workload.device, workload.kernel_threads)
         yield lambda tasks: map(worker.perform, tasks)

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from fednas.errors import FedNASError
+from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
 from fednas.federation.executors.packing import packed
@@ -27,8 +27,8 @@ from fednas.federation.tasks import Execute, Task
 
 ATTEMPTS = 3  # at a task whose worker dies
 PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    f"from {child.__name__} import serve; serve(sys.argv[1], int(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    f"from {child.__name__} import serve; serve(sys.argv[1], *map(int, sys.argv[2:4]))"
 )
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -47,7 +47,7 @@ class Pool:
 
     def __init__(self, workload: Workload, size: int) -> None:
         devices = islice(cycle(workload.devices()), size)
-        self._workers = [_Process(device, workload.threads) for device in devices]
+        self._workers = [_Process(device, workload) for device in devices]
         self._idle: SimpleQueue[_Process] = SimpleQueue()
         self._threads = ThreadPoolExecutor(size)
         self._closed, self._restarting = False, threading.Lock()
@@ -75,27 +75,49 @@ class Pool:
         self._idle.put(worker)
 
     def _perform(self, task: Task) -> Any:
-        worker = self._idle.get()
-        try:
-            for attempt in range(1, ATTEMPTS + 1):
-                with suppress(EOFError, OSError):
-                    return worker.perform(task)
-                with self._restarting:
-                    if self._closed:
-                        return None
-                    worker.restart()
-                if attempt < ATTEMPTS:
-                    log.warning("A worker died. Client %r starts again.", task.client.id)
-                worker.await_start()
-            raise workers_died(task)
-        finally:
-            self._idle.put(worker)
+        while True:
+            worker = self._idle.get()
+            try:
+                return self._perform_on(worker, task)
+            except FedNASError as error:
+                if not (OUT_OF_MEMORY in str(error) and self._retire(worker)):
+                    raise
+            finally:
+                if not worker.retired:
+                    self._idle.put(worker)
+
+    def _retire(self, worker: "_Process") -> bool:
+        """End it, which leaves its memory to the others on its device. The last one stays."""
+        with self._restarting:
+            peers = [w for w in self._workers if w.device == worker.device and not w.retired]
+            if self._closed or len(peers) == 1:
+                return False
+            worker.retired = True
+            worker.kill()
+            worker.release()
+        log.warning("Memory ran out on %s, which goes on with one worker fewer.", worker.device)
+        return True
+
+    def _perform_on(self, worker: "_Process", task: Task) -> Any:
+        for attempt in range(1, ATTEMPTS + 1):
+            with suppress(EOFError, OSError):
+                return worker.perform(task)
+            with self._restarting:
+                if self._closed:
+                    return None
+                worker.restart()
+            if attempt < ATTEMPTS:
+                log.warning("A worker died. Client %r starts again.", task.client.id)
+            worker.await_start()
+        raise workers_died(task)
 
 
 class _Process:
-    def __init__(self, device: torch.device, threads: int) -> None:
-        self._command = [sys.executable, "-c", PROGRAM, str(device), str(threads), *sys.path]
-        self._environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
+    def __init__(self, device: torch.device, workload: Workload) -> None:
+        self.device, self.retired = device, False
+        arguments = map(str, (device, workload.threads, workload.kernel_threads))
+        self._command = [sys.executable, "-c", PROGRAM, *arguments, *sys.path]
+        self._environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(workload.threads))
         self._spawn()
 
     def _spawn(self) -> None:

@@ -30,6 +30,12 @@ def cores() -> int:
     return min((limit for limit in limits if limit), default=1)
 
 
+def idle_cores() -> int:
+    """Whole cores that nothing else is using. Threads that must share one wait for each other."""
+    whole = psutil.cpu_count(logical=False) or 1
+    return min(cores(), whole - round(psutil.getloadavg()[0]))
+
+
 def free_memory() -> int:
     """Bytes: the least of what the machine, the control groups and SLURM have left."""
     limits = [psutil.virtual_memory().available]

@@ -18,7 +18,7 @@ from fednas.spaces import genotype_text
 
 # All in inches.
 ROW, BOX = 0.27, 0.19
-END_WIDTH, OPERATION_WIDTH, NODE_WIDTH = 0.42, 0.74, BOX
+END_WIDTH, OPERATION_WIDTH, NODE_WIDTH = 0.42, 0.8, BOX
 WIDEST_GAP, MARGIN, TITLE = 0.6, 0.05, 0.3
 LINE_COLOUR = "#5b6675"
 

@@ -1,8 +1,7 @@
 """Accuracy as training goes on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -10,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from fednas.console import size
+from fednas.report import costs
 from fednas.report.comparison import Comparison
 from fednas.report.figures import style
 from fednas.report.figures.style import Chart
@@ -18,7 +17,8 @@ from fednas.report.method import Method
 from fednas.report.trial import Trial
 
 Curve = dict[int, tuple[float, float]]  # x and accuracy, by round
-BAND = " Bands are one standard deviation over seeds."
+MANY_ROWS = 5  # whose legend needs a wide figure
+BAND = " Bands and bars are one standard deviation over seeds."
 
 
 def by_round(comparison: Comparison) -> Chart | None:
@@ -41,52 +41,56 @@ def by_round(comparison: Comparison) -> Chart | None:
         style.whole_numbers(axes.xaxis)
     all_axes[0].set_ylabel("Accuracy (%)")
     style.add_legend(figure, list(_entries(comparison)))
-    caption = "Accuracy by round, at the chosen lr." + _band(comparison)
+    caption = "Accuracy by round, at the chosen settings." + _band(comparison)
     return Chart("accuracy-by-round", caption, figure)
 
 
+def by_time(comparison: Comparison) -> Chart | None:
+    return _by_cost(comparison, costs.TIME, "Time", "the time spent on training and scoring")
+
+
+def by_compute(comparison: Comparison) -> Chart | None:
+    what = "what the clients computed in training and scoring"
+    return _by_cost(comparison, costs.COMPUTE, "Multiply-accumulates", what)
+
+
 def by_bytes(comparison: Comparison) -> Chart | None:
-    curves = [_curves(method, _by_bytes) for method in comparison.methods]
+    return _by_cost(comparison, costs.BYTES, "Sent", "the bytes sent up and down")
+
+
+def _by_cost(comparison: Comparison, cost: costs.Cost, label: str, what: str) -> Chart | None:
+    curves = [_curves(method, partial(_spending, cost=cost)) for method in comparison.methods]
     if not any(curves):
         return None
-    figure = style.new_figure(style.COLUMN, 2.4)
+    figure = style.new_figure(style.COLUMN if len(curves) < MANY_ROWS else style.PAGE, 2.4)
     axes = figure.subplots()
-    caption = "Test accuracy by the bytes sent up and down, any search included."
-    caption += _band(comparison)
+    caption = f"Test accuracy by {what}, any search included." + _band(comparison)
     for row, method in enumerate(comparison.methods):
         _draw(axes, curves[row], row)
-        if method.mean("bytes_up") == 0:
+        if cost is costs.BYTES and method.mean("bytes_up") == 0:
             accuracy = method.mean("test_accuracy") or 0
             axes.axhline(100 * accuracy, **style.look(row)).set_marker("")
             caption += f" {method.label} sends nothing: its level is its result."
-    sent = [x for its in curves for curve in its for x, _ in curve.values()]
-    if max(sent) > 30 * min(sent):
+    spent = [x for its in curves for curve in its for x, _ in curve.values()]
+    if max(spent) > 30 * min(spent):
         axes.set_xscale("log")
         axes.xaxis.set(major_locator=LogLocator(numticks=6), minor_formatter=NullFormatter())
     else:
         style.whole_numbers(axes.xaxis)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: size(count) if count else "0"))
-    axes.set(xlabel="Sent", ylabel="Test accuracy (%)")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: cost.text(x) if x > 0 else "0"))
+    axes.set(xlabel=label, ylabel="Test accuracy (%)")
     axes.grid()
     style.add_legend(figure, list(_entries(comparison)))
-    return Chart("accuracy-by-bytes", caption, figure)
+    return Chart(f"accuracy-by-{cost.name}", caption, figure)
 
 
 def _by_round(trial: Trial, score: str, final: bool = True) -> Curve:
     return {row["round"]: (row["round"], row[score]) for row in trial.rows(final) if score in row}
 
 
-def _by_bytes(trial: Trial) -> Curve:
-    curve, sent = {}, sum(map(_sent, trial.rows(final=False)))
-    for row in trial.rows(final=True):
-        sent += _sent(row)
-        if "test_accuracy" in row and sent:
-            curve[row["round"]] = (float(sent), row["test_accuracy"])
-    return curve
-
-
-def _sent(row: Mapping[str, Any]) -> int:
-    return row.get("bytes_up", 0) + row.get("bytes_down", 0)
+def _spending(trial: Trial, cost: costs.Cost) -> Curve:
+    points = costs.spending(trial, cost)
+    return {row["round"]: (spent, row["test_accuracy"]) for spent, row in points if spent}
 
 
 def _curves(method: Method, curve_of: Callable[[Trial], Curve]) -> list[Curve]:
@@ -104,6 +108,8 @@ def _draw(axes: Axes, curves: list[Curve], row: int) -> None:
     if len(curves) > 1:
         deviation = percent.std(0, ddof=1)
         low, high = (mean - deviation).clip(0), (mean + deviation).clip(max=100)
+        if len(x) == 1:
+            axes.vlines(x, low, high, color=look["color"], alpha=0.5, linewidth=0.8)
         axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
 
 

@@ -21,6 +21,8 @@ def alpha(trial: Trial) -> Chart | None:
     figure = style.new_figure(style.PAGE, 2.2)
     all_axes = figure.subplots(1, 2, sharey=True)
     rounds, lines = [row["round"] for row in rows], {}
+    uniform = 1 / sum(key.startswith("normal/") for key in rows[0])
+    weights = [row[key] for row in rows for key in row if key.startswith(("normal/", "reduce/"))]
     for axes, kind in zip(all_axes, CELL_KINDS, strict=True):
         for at, operation in enumerate(_operations(trial)):
             if (key := f"{kind}/{operation}") in rows[0]:
@@ -31,12 +33,19 @@ def alpha(trial: Trial) -> Chart | None:
                     marker=style.MARKERS[at % len(style.MARKERS)],
                     markevery=1 if len(rows) <= 12 else 0.15,
                 )
+        level = axes.axhline(uniform, color=style.INK, linestyle=":", linewidth=0.9)
         axes.set(title=CELL_TITLES[kind], xlabel="Round")
         axes.grid()
         style.whole_numbers(axes.xaxis)
-    all_axes[0].set_ylabel("Mean of softmax(α)")
-    style.add_legend(figure, list(lines.items()))
-    return Chart("alpha", "The weight of each operation by round, averaged over edges.", figure)
+    # From 0, so that a flat search looks flat.
+    all_axes[0].set(ylabel="Mean of softmax(α)", ylim=(0, max(2 * uniform, 1.05 * max(weights))))
+    style.add_legend(figure, [*lines.items(), ("uniform", level)])
+    furthest = max(abs(weight / uniform - 1) for weight in weights)
+    caption = (
+        "The weight of each operation by round, averaged over edges. None is ever more than "
+        f"{furthest:.0%} from the uniform weight."
+    )
+    return Chart("alpha", caption, figure)
 
 
 def choices(trial: Trial) -> Chart | None:

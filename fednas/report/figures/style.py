@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
 from matplotlib.ticker import MaxNLocator
 
-from fednas.models.space import IDENTITY, OPERATIONS, ZERO
+from fednas.models.space import OPERATIONS
 from fednas.report.table_formats import one_line
 
 COLUMN, PAGE = 3.4, 7.0  # widths in inches
@@ -157,7 +157,5 @@ def operation_colour(operation: str) -> str:
 
 
 def operation_name(operation: str) -> str:
-    plain = (
-        operation.rpartition(":")[2].replace("_", " ").replace("3x3", "3×3").replace("5x5", "5×5")
-    )
-    return {ZERO: "zero", IDENTITY: "identity"}.get(operation, plain)
+    """As `search.candidates` has it. The user's own goes without its module."""
+    return operation.rpartition(":")[2]

@@ -1,4 +1,4 @@
-"""Accuracy against a setting that was swept: the learning rate, or the privacy budget."""
+"""Accuracy against a setting that was swept: one that is tuned, or the privacy budget."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from fednas.report.figures.style import Chart
 from fednas.report.method import Method
 from fednas.report.trial import RATES
 
-MOST_TICKS = 7
+MOST_TICKS, ACROSS = 7, 3
 CROSS = 0.05  # of the height of the axes
 BUDGET = ("privacy.noise", "privacy.epsilon")
 
@@ -26,13 +26,15 @@ def by_rate(comparison: Comparison) -> Chart | None:
         (row, method, *sweep)
         for row, method in enumerate(comparison.methods)
         for sweep in method.sweeps()
-        if method.scored
+        if method.scored and all(not isinstance(value, str) for value in sweep[2])
     ]
-    keys = [key for key in RATES if any(key == swept for _, _, swept, _, _ in sweeps)]
+    keys = sorted(dict.fromkeys(key for _, _, key, _, _ in sweeps), key=lambda k: k not in RATES)
     if not keys:
         return None
-    figure = style.new_figure(style.COLUMN * len(keys), 2.4)
-    panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))
+    across = min(len(keys), ACROSS)
+    down = -(-len(keys) // across)
+    figure = style.new_figure(min(style.COLUMN * across, style.PAGE), 0.4 + 2 * down)
+    panels = {key: figure.add_subplot(down, across, at) for at, key in enumerate(keys, 1)}
     entries: dict[str, Artist] = {}
     failures: Counter[tuple[str, float]] = Counter()
     for row, method, key, best, line in sweeps:
@@ -55,8 +57,8 @@ def by_rate(comparison: Comparison) -> Chart | None:
         axes.set(xlabel=key, ylabel=f"Validation accuracy{', balanced' if balanced else ''} (%)")
     style.add_legend(figure, list(entries.items()))
     caption = (
-        "Validation score by learning rate, on the seeds that all of a method's rates share. "
-        "A ring marks the choice."
+        "Validation score by each tuned setting, with the others as chosen, on the seeds that all "
+        "of a row's settings share. A ring marks the choice."
     )
     return Chart("accuracy-by-lr", caption, figure)
 
@@ -109,10 +111,12 @@ def _log_axis(axes: Axes, values: Iterable[float]) -> None:
     """Ticks at the values that were tried, less those that would crowd the one before."""
     first, *others = sorted(set(values))
     ticks = [first]
+    axes.grid()
+    if first <= 0:  # which no logarithmic axis holds
+        return
     for value in others:
         if value / ticks[-1] >= (others[-1] / first) ** (1 / MOST_TICKS):
             ticks.append(value)
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
     axes.minorticks_off()
-    axes.grid()

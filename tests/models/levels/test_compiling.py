@@ -24,7 +24,7 @@ network = DerivedNetwork(NetworkSpec(1, (9, 9), 3), 4, 1, EVERY_OPERATION)
 network(torch.randn(5, 1, 9, 9)).square().sum().backward()
 gradients = {name: weight.grad for name, weight in network.named_parameters()}
 print(Tensors.of(network.state_dict() | gradients).sha256())
-print(len(convolutions.forward.stats.cache_hits))
+print(len(convolutions.forward_in_bands.compiled.stats.cache_hits))
 """
 
 

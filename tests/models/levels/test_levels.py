@@ -10,7 +10,8 @@ from torch import nn
 
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
 from fednas.models.derived import DerivedNetwork
-from fednas.models.levels import portable
+from fednas.models.levels import kernel_threads, portable
+from fednas.models.levels.fused import tape
 from fednas.models.space import OPERATIONS
 from fednas.models.spec import NetworkSpec
 from fednas.spaces.genotype import Genotype
@@ -132,6 +133,33 @@ def test_any_size_from_8_pixels_up(size, batch):
     images = torch.randn(batch, 1, *size, dtype=torch.float64)
 
     assert_same(observe(fast, fast, images), observe(oracle, oracle, images), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (23, 9), (8, 40)])
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_narrow_bands_match_the_plain_network(monkeypatch, size, blocks):
+    monkeypatch.setattr(tape, "BAND", 0)
+    monkeypatch.setattr(tape, "FEWEST_IN_A_BAND", blocks)
+    torch.manual_seed(0)
+    arguments = NetworkSpec(1, size, 3), 3, 3, EVERY_OPERATION
+    fast, oracle = DerivedNetwork(*arguments).double(), plain.DerivedNetwork(*arguments).double()
+    oracle.load_state_dict(fast.state_dict())
+    images = torch.randn(3, 1, *size, dtype=torch.float64)
+
+    assert_same(observe(fast, fast, images), observe(oracle, oracle, images), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("relaxation", [Dense, Partial])
+def test_the_number_of_threads_changes_no_bit(relaxation):
+    def observed(threads):
+        torch.manual_seed(0)
+        network = SearchNetwork(NetworkSpec(2, (16, 12), 3), 4, 3, OPERATIONS, relaxation)
+        with kernel_threads(threads):
+            return observe(network, network, torch.randn(21, 2, 16, 12))
+
+    alone = observed(1)
+    for threads in (2, 5):
+        assert_same(observed(threads), alone, tolerance=0)
 
 
 @pytest.mark.parametrize("level", LEVELS)

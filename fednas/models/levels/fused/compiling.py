@@ -24,10 +24,10 @@ def inlined(function: Callable[..., Any]) -> Any:
     return njit(function, **options)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], nogil: bool = False) -> Any:
     """A function that Python calls. It holds the GIL, so kernels can share scratch memory."""
     function.__qualname__ += f"_{_EDITION}"
-    dispatcher: Any = njit(function, **_OPTIONS)
+    dispatcher: Any = njit(function, nogil=nogil, **_OPTIONS)
     # Numba takes NUMBA_CACHE_DIR, this package's folder or the user's cache, if it can write there.
     with suppress(RuntimeError):
         dispatcher.enable_caching()

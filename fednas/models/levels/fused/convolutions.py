@@ -8,10 +8,12 @@ input channel, o an output channel, t a tile of images and b a block of pixels. 
 channels from `first` on.
 """
 
+import numpy as np
 from numpy import ndarray
 
 from fednas.models.levels.fused.compiling import inlined, kernel
 from fednas.models.levels.fused.simd import (
+    BLOCK,
     PAIRED,
     PRODUCTS,
     Value,
@@ -33,7 +35,7 @@ from fednas.models.levels.fused.simd import (
     zeros,
 )
 from fednas.models.levels.fused.stencils import Stencil
-from fednas.models.levels.fused.threads import share, threaded
+from fednas.models.levels.fused.threads import Threaded, own, share
 
 
 @inlined
@@ -103,12 +105,12 @@ def _fill_band(
 def _put(z: ndarray, sums: ndarray, o: int, t: int, b: int, value: Value) -> None:
     prefetch(z, (o, t, min(b + 2, z.shape[2] - 1)))
     store(z, (o, t, b), value)
-    add_sum(sums, (t, o, 0), value)
-    add_dot(sums, (t, o, 1), value, value)
+    add_sum(sums, (o, 0, t), value)
+    add_dot(sums, (o, 1, t), value, value)
 
 
-@threaded
-def forward(
+@Threaded
+def forward_in_bands(
     part: int,
     parts: int,
     x: ndarray,
@@ -125,7 +127,7 @@ def forward(
 ) -> None:
     """Fills z, and adds each image's Σz and Σz² to `sums`."""
     _, tiles, blocks, _ = z.shape
-    outputs, y, plane = len(pointwise), ys[part], stencil.planes[part]
+    outputs, y, plane = len(pointwise), own(part, parts, ys), own(part, parts, stencil.plane)
     for t in share(part, parts, tiles):
         for start in range(0, blocks, band):
             stop = min(start + band, blocks)
@@ -138,8 +140,8 @@ def forward(
                         _put(z, sums, first + o + 1, t, b, other)
 
 
-@threaded
-def backward(
+@Threaded
+def backward_from_norm(
     part: int,
     parts: int,
     x: ndarray,
@@ -169,9 +171,9 @@ def backward(
     needs. An empty array stands for a gradient that is not wanted.
     """
     channels, tiles, blocks, _ = x.shape
-    outputs, ring, zero = pointwise_transposed.shape[1], dys.shape[2], zeros(x)
-    y, dz, dy = ys[part], dzs[part], dys[part]
-    plane, d_plane = stencil.planes[part], transposed.planes[part]
+    outputs, ring, zero = pointwise_transposed.shape[1], dys.shape[1], zeros(x)
+    y, dz, dy = own(part, parts, ys), own(part, parts, dzs), own(part, parts, dys)
+    plane, d_plane = own(part, parts, stencil.plane), own(part, parts, transposed.plane)
     for t in share(part, parts, tiles):
         done = 0
         for start in range(0, blocks, band):
@@ -184,7 +186,7 @@ def backward(
                     for o in range(first, first + outputs):
                         prefetch(z, (o, t, min(b + 1, z.shape[2] - 1)))
                         prefetch(g, (o, t, min(b + 1, z.shape[2] - 1)))
-                        level, slope = per_image(terms, (t, o, 0)), per_image(terms, (t, o, 1))
+                        level, slope = per_image(terms, (o, 0, t)), per_image(terms, (o, 1, t))
                         value = fma(load(z, (o, t, b)), slope, level)
                         value = fma(load(g, (o, t, b)), per_image(direct, (o, t)), value)
                         store(dz, (o - first, kept), value)
@@ -220,12 +222,64 @@ def backward(
 
 
 @kernel
-def add_tiles(by_tile: ndarray, gradient: ndarray) -> None:
-    """Adds each weight's tiles and lanes to its gradient, in a fixed order."""
-    for t in range(len(by_tile)):
-        for row in range(len(gradient)):
-            for column in range(gradient.shape[1]):
-                total = gradient[row, column]
-                for lane in range(by_tile.shape[3]):
-                    total += by_tile[t, row, column, lane]
-                gradient[row, column] = total
+def add_lanes(lanes: ndarray, gradient: ndarray) -> None:
+    """Adds each weight's lanes to its gradient."""
+    for row in range(len(gradient)):
+        for column in range(gradient.shape[1]):
+            total = gradient[row, column]
+            for lane in range(lanes.shape[2]):
+                total += lanes[row, column, lane]
+            gradient[row, column] = total
+
+
+# The released forms, with a whole tile for a band. They bring their own working space.
+
+
+def forward(
+    x: ndarray,
+    scale: ndarray,
+    shift: ndarray,
+    stencil: Stencil,
+    depthwise: ndarray,
+    pointwise: ndarray,
+    y: ndarray,
+    z: ndarray,
+    sums: ndarray,
+) -> None:
+    forward_in_bands(
+        x, scale, shift, stencil, depthwise, x.shape[2], _tile(x), z, 0, pointwise, sums
+    )
+
+
+def backward(
+    x: ndarray,
+    scale: ndarray,
+    shift: ndarray,
+    stencil: Stencil,
+    transposed: Stencil,
+    depthwise: ndarray,
+    pointwise_transposed: ndarray,
+    y: ndarray,
+    dy: ndarray,
+    column: ndarray,
+    dz: ndarray,
+    dx: ndarray,
+    accumulate: bool,
+    d_depthwise: ndarray,
+    d_pointwise: ndarray,
+) -> None:
+    outputs, tiles, *_ = dz.shape
+    y, kept = _tile(x), _tile(dz)
+    no_norm = np.ones_like(dz[:, :, 0]), np.zeros((outputs, 2, tiles, BLOCK), dz.dtype)
+    taps = np.zeros((tiles * bool(len(d_depthwise)), *d_depthwise.shape), dz.dtype)
+    products = np.zeros((tiles * bool(len(d_pointwise)), len(kept), len(y), 1), dz.dtype)
+    backward_from_norm(
+        *(x, scale, shift, stencil, depthwise, x.shape[2], y, dz, 0, pointwise_transposed),
+        *(transposed, dz, *no_norm, kept, _tile(x), dx, accumulate, taps, products),
+    )
+    d_depthwise += taps.sum(0)
+    d_pointwise[..., :1] += products.sum(0)[: len(d_pointwise), : d_pointwise.shape[1]]
+
+
+def _tile(maps: ndarray) -> ndarray:
+    return np.zeros((len(maps) + max(PRODUCTS), *maps.shape[2:]), maps.dtype)

@@ -30,7 +30,7 @@ def unpack(packed: Tensor, images: int, size: Size) -> Tensor:
 class Maps:
     """Stands for scale·values + shift. `gradient` is with respect to that, not to `values`."""
 
-    sums: np.ndarray | None = None  # tiles × channels × (Σvalues, Σvalues²) × LANES
+    sums: np.ndarray | None = None  # channels × (Σvalues, Σvalues²) × tiles × LANES
     # A convolution takes its output's gradient from behind the norm, which saves storing it.
     convolved = False
     behind_norm: "tuple[Maps, np.ndarray] | None" = None  # with the terms of `norms.propagate`

@@ -22,7 +22,7 @@ from fednas.models.levels.fused.simd import (
     per_image,
     store,
 )
-from fednas.models.levels.fused.threads import share, threaded
+from fednas.models.levels.fused.threads import Threaded, share
 
 # Where the mean and variance come from.
 FIXED, PER_CHANNEL, PER_IMAGE = range(3)
@@ -51,8 +51,8 @@ def forward(
     for c in range(0 if source == FIXED else channels):
         for n in range(images):
             group = n if source == PER_IMAGE else c
-            moments[group, 0] += sums[n // LANES, c, 0, n % LANES]
-            moments[group, 1] += sums[n // LANES, c, 1, n % LANES]
+            moments[group, 0] += sums[c, 0, n // LANES, n % LANES]
+            moments[group, 1] += sums[c, 1, n // LANES, n % LANES]
     for group in range(len(moments)):
         mean = moments[group, 0] / count
         variance = moments[group, 1] / count - mean * mean
@@ -72,7 +72,7 @@ def forward(
             shift[c, n // LANES, n % LANES] = weight[n] * (beta[c] - slope * moments[group, 0])
 
 
-@threaded
+@Threaded
 def add_scaled(
     part: int,
     parts: int,
@@ -91,7 +91,7 @@ def add_scaled(
             store(node, (c, t, b), add(value, load(node, (c, t, b))) if accumulate else value)
 
 
-@threaded
+@Threaded
 def add_gradient_sums(part: int, parts: int, g: ndarray, z: ndarray, sums: ndarray) -> None:
     """Adds each image's Σg and Σg·z to `sums`, where g is the gradient of scale·z + shift."""
     channels, tiles, blocks, _ = z.shape
@@ -99,8 +99,8 @@ def add_gradient_sums(part: int, parts: int, g: ndarray, z: ndarray, sums: ndarr
         t, c = divmod(unit, channels)
         for b in range(blocks):
             value = load(g, (c, t, b))
-            add_sum(sums, (t, c, 0), value)
-            add_dot(sums, (t, c, 1), value, load(z, (c, t, b)))
+            add_sum(sums, (c, 0, t), value)
+            add_dot(sums, (c, 1, t), value, load(z, (c, t, b)))
 
 
 @kernel
@@ -124,8 +124,8 @@ def backward(
     for c in range(channels):
         for n in range(images):
             group = n if source == PER_IMAGE else c
-            plain = sums[n // LANES, c, 0, n % LANES]
-            normed = sums[n // LANES, c, 1, n % LANES] - moments[group, 0] * plain
+            plain = sums[c, 0, n // LANES, n % LANES]
+            normed = sums[c, 1, n // LANES, n % LANES] - moments[group, 0] * plain
             normed *= moments[group, 1]
             if len(d_weight):
                 d_weight[n] += gamma[c] * normed + beta[c] * plain
@@ -141,11 +141,11 @@ def backward(
             group = n if source == PER_IMAGE else c
             mean, rstd = moments[group, 0], moments[group, 1]
             slope = -rstd * rstd * d_moments[group, 1] * share
-            sums[n // LANES, c, 0, n % LANES] = -rstd * d_moments[group, 0] * share - slope * mean
-            sums[n // LANES, c, 1, n % LANES] = slope
+            sums[c, 0, n // LANES, n % LANES] = -rstd * d_moments[group, 0] * share - slope * mean
+            sums[c, 1, n // LANES, n % LANES] = slope
 
 
-@threaded
+@Threaded
 def propagate(
     part: int,
     parts: int,
@@ -161,7 +161,7 @@ def propagate(
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)
         direct = per_image(scale, (c, t))
-        level, slope = per_image(terms, (t, c, 0)), per_image(terms, (t, c, 1))
+        level, slope = per_image(terms, (c, 0, t)), per_image(terms, (c, 1, t))
         for b in range(blocks):
             value = fma(load(g, (c, t, b)), direct, fma(load(z, (c, t, b)), slope, level))
             store(dz, (c, t, b), add(value, load(dz, (c, t, b))) if accumulate else value)

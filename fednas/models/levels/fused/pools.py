@@ -20,7 +20,7 @@ from fednas.models.levels.fused.simd import (
     zeros,
 )
 from fednas.models.levels.fused.stencils import Stencil
-from fednas.models.levels.fused.threads import share, threaded
+from fednas.models.levels.fused.threads import Threaded, own, share
 
 
 @inlined
@@ -30,7 +30,7 @@ def _fill(plane: ndarray, value: float) -> None:
             plane[place, lane] = value
 
 
-@threaded
+@Threaded
 def forward(
     part: int,
     parts: int,
@@ -44,7 +44,7 @@ def forward(
 ) -> None:
     """Fills z, and adds each image's Σz and Σz² to `sums`."""
     channels, tiles, blocks, _ = z.shape
-    zero, plane = zeros(x), planes[part]
+    zero, plane = zeros(x), own(part, parts, planes)
     _fill(plane, -math.inf if maximum else 0.0)
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)
@@ -64,11 +64,11 @@ def forward(
                     value = add(value, gather(plane, centres, stencil.offsets[k]))
                 value = multiply(value, load(shares, (b,)))
             store(z, (c, t, b), value)
-            add_sum(sums, (t, c, 0), value)
-            add_dot(sums, (t, c, 1), value, value)
+            add_sum(sums, (c, 0, t), value)
+            add_dot(sums, (c, 1, t), value, value)
 
 
-@threaded
+@Threaded
 def backward(
     part: int,
     parts: int,
@@ -85,7 +85,7 @@ def backward(
 ) -> None:
     """Of several equal maxima the first gets the gradient, as in PyTorch."""
     channels, tiles, blocks, _ = z.shape
-    zero, plane, d_plane = zeros(x), planes[part], d_planes[part]
+    zero, plane, d_plane = zeros(x), own(part, parts, planes), own(part, parts, d_planes)
     _fill(plane, -math.inf)
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)

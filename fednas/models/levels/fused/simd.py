@@ -222,7 +222,9 @@ def add_products(
         [builder.add(start, start.type(step)) for step in range(count)]
         for start, count in zip(corner, PRODUCTS, strict=True)
     )
-    zero = ir.Constant(ir.VectorType(totals.context.get_value_type(totals.kind.dtype), WIDEST), None)
+    zero = ir.Constant(
+        ir.VectorType(totals.context.get_value_type(totals.kind.dtype), WIDEST), None
+    )
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
     with cgutils.for_range(builder, builder.mul(blocks, blocks.type(BLOCK // WIDEST))) as loop:
 

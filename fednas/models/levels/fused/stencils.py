@@ -16,7 +16,7 @@ Size = tuple[int, int]
 
 
 class Stencil(NamedTuple):
-    planes: np.ndarray  # threads × places × LANES; zero wherever no source pixel goes
+    plane: np.ndarray  # places × LANES, for each thread in turn; zero wherever no source pixel goes
     sources: np.ndarray  # blocks × PIXELS: where each pixel that is read goes in the plane
     centres: np.ndarray  # blocks × PIXELS: where the window of each pixel that is written lies
     starts: np.ndarray  # block b uses the entries from starts[b] to starts[b + 1] of the next two
@@ -24,6 +24,7 @@ class Stencil(NamedTuple):
     offsets: np.ndarray  # its distance from the centre
     reads: np.ndarray  # blocks × 2: the range of source blocks that a block needs; both ends rise
     in_a_row: bool  # whether every block's centres are neighbours in the plane
+    halo: int  # n blocks in a row need at most n + halo source blocks
 
 
 class Window(NamedTuple):
@@ -31,7 +32,6 @@ class Window(NamedTuple):
     forward: Stencil
     backward: Stencil  # from the output's gradient to the input's
     shares: np.ndarray  # blocks × BLOCK: one over the number of real pixels in each window
-    halo: int  # n blocks of the input's gradient need at most n + halo of the output's
 
 
 def blocks_in(size: Size) -> int:
@@ -63,18 +63,18 @@ def window(size: Size, reach: range, stride: int, dtype: np.dtype, threads: int 
         blocks, taps = np.nonzero(hits(sources, targets, offsets).any(1))
         centres = in_blocks(targets, blank)
         starts = np.searchsorted(blocks, np.arange(len(centres) + 1)).astype(np.uint32)
-        planes = aligned_zeros((threads, unread + unread % 2 + 2, LANES), dtype)
+        plane = aligned_zeros((threads * (unread + unread % 2 + 2), LANES), dtype)
         ends = [centres[:, 0] + offsets.min(), centres.max(1) + offsets.max() + 1]
         reads = np.searchsorted(sources.ravel(), np.stack(ends, axis=1))
         reads = (reads + np.array([0, PIXELS - 1])) // PIXELS
         reads[-1, 1] = -(-sources.size // PIXELS)  # the last band takes whatever is left
         in_a_row = bool((np.diff(centres) == 1).all())
         tables = in_blocks(sources, unread), centres, starts, taps.copy(), offsets[taps], reads
-        return Stencil(planes, *tables, in_a_row)
+        low, high = (reads - np.arange(len(reads))[:, None]).T
+        halo = max(0, int((high - np.minimum.accumulate(low)).max()) - 1)
+        return Stencil(plane, *tables, in_a_row, halo)
 
     counts = hits(inputs, outputs, offsets).sum(-1)
     shares = ((counts > 0) / counts.clip(1)).astype(dtype).repeat(LANES).reshape(-1, BLOCK)
     forward, backward = stencil(inputs, outputs, offsets), stencil(outputs, inputs, -offsets)
-    low, high = (backward.reads - np.arange(len(backward.reads))[:, None]).T
-    halo = max(0, int((high - np.minimum.accumulate(low)).max()) - 1)
-    return Window((outputs.shape[0], outputs.shape[1]), forward, backward, shares, halo)
+    return Window((outputs.shape[0], outputs.shape[1]), forward, backward, shares)

@@ -16,10 +16,11 @@ from fednas.models.levels.fused.maps import Maps
 from fednas.models.levels.fused.memory import Pool, constant, scratch
 from fednas.models.levels.fused.simd import BLOCK, LANES, PRODUCTS
 from fednas.models.levels.fused.stencils import Size, Window, blocks_in, window
-from fednas.models.levels.fused.threads import FORK
+from fednas.models.levels.fused.threads import MOST_THREADS
 
 BAND = 512  # blocks over all channels: 128 KB, so that a few such arrays fit the second cache
 FEWEST_IN_A_BAND = 8
+SPARE = max(PRODUCTS)  # channels, for `add_products`
 
 
 class Leaf(NamedTuple):
@@ -35,8 +36,7 @@ class Leaf(NamedTuple):
 
 class Tape:
     def __init__(self, images: int, pool: Pool, threads: int = 1) -> None:
-        self.threads = threads if FORK else 1
-        self._team = FORK, self.threads
+        self.threads = min(threads, MOST_THREADS)
         self.images, self.tiles = images, -(-images // LANES)
         self.pool, self.dtype = pool, pool.dtype
         self.recording = torch.is_grad_enabled()
@@ -64,11 +64,12 @@ class Tape:
         return Maps(loan.array, size, tracked, loan)
 
     def _sums(self, channels: int) -> np.ndarray:
-        return np.zeros((self.tiles, channels, 2, LANES), self.dtype)
+        """Each tile's lie together, so that two threads seldom write to one cache line."""
+        return np.zeros((self.tiles, channels, 2, LANES), self.dtype).transpose(1, 2, 0, 3)
 
     def _band(self, purpose: str, channels: int, blocks: int) -> np.ndarray:
         # The odd length keeps the channels from all competing for the same few cache lines.
-        shape = self.threads, channels + max(PRODUCTS), blocks | 1, BLOCK
+        shape = self.threads * (channels + SPARE), blocks | 1, BLOCK
         return scratch(purpose, shape, self.dtype)
 
     def convolve(
@@ -94,8 +95,10 @@ class Tape:
         outputs, channels = pointwise.values.shape
         band = min(x.values.shape[2], max(FEWEST_IN_A_BAND, BAND // channels))
         y = self._band("y", channels, band)
-        common = *self._team, x.values, *x.affine, window.forward, depthwise.values, band, y
-        convolutions.forward(*common, z.values, first, pointwise.values, z.sums)
+        common = x.values, *x.affine, window.forward, depthwise.values, band, y
+        convolutions.forward_in_bands(
+            *common, z.values, first, pointwise.values, z.sums, threads=self.threads
+        )
 
         def backward() -> None:
             if z.behind_norm is None:
@@ -103,37 +106,48 @@ class Tape:
             normed, terms = z.behind_norm
             if not first:  # the last part to be undone
                 z.behind_norm = None
-            dz, dy = self._band("dz", outputs, band), self._band("dy", channels, band + window.halo)
+            dz = self._band("dz", outputs, band)
+            dy = self._band("dy", channels, band + window.backward.halo)
             dx = x.sink(self.pool) if x.tracked else (self._unwanted[4], False)
             d_depthwise = d_pointwise = self._unwanted[4]
             if len(depthwise.gradient):
                 d_depthwise = np.zeros((self.tiles, *depthwise.values.shape, LANES), self.dtype)
             if len(pointwise.gradient):
-                d_pointwise = np.zeros((self.tiles, dz.shape[1], y.shape[1], 1), self.dtype)
-            convolutions.backward(
+                d_pointwise = np.zeros(
+                    (self.tiles, outputs + SPARE, channels + SPARE, 1), self.dtype
+                )
+            convolutions.backward_from_norm(
                 *(*common, z.values, first, pointwise.values.T.copy(), window.backward),
                 *(normed.gradient, normed.affine[0], terms, dz, dy, *dx, d_depthwise, d_pointwise),
+                threads=self.threads,
             )
             for by_tile, leaf in ((d_depthwise, depthwise), (d_pointwise, pointwise)):
-                if len(by_tile):
-                    convolutions.add_tiles(by_tile, leaf.gradient)
+                for lanes in by_tile:
+                    convolutions.add_lanes(lanes, leaf.gradient)
 
         if x.tracked or len(depthwise.gradient) or len(pointwise.gradient):
             z.tracked = True
             self.steps.append(backward)
 
     def pooled(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
-        size, stencil, _, shares, _ = window(x.size, reach, stride, self.dtype, self.threads)
+        size, stencil, _, shares = window(x.size, reach, stride, self.dtype, self.threads)
         z = self.new_maps(len(x.values), size, x.tracked)
         z.sums = self._sums(len(z.values))
-        planes = scratch("x", stencil.planes.shape, self.dtype)
-        reading = *self._team, x.values, stencil, shares, maximum, planes
-        pools.forward(*reading, z.values, z.sums)
+        planes = scratch("x", stencil.plane.shape, self.dtype)
+        reading = x.values, stencil, shares, maximum, planes
+        pools.forward(*reading, z.values, z.sums, threads=self.threads)
 
         def backward() -> None:
             if z.gradient is not None:
                 d_planes = scratch("dx", planes.shape, self.dtype)
-                pools.backward(*reading, d_planes, z.values, z.gradient, *x.sink(self.pool))
+                pools.backward(
+                    *reading,
+                    d_planes,
+                    z.values,
+                    z.gradient,
+                    *x.sink(self.pool),
+                    threads=self.threads,
+                )
 
         if z.tracked:
             self.steps.append(backward)
@@ -171,12 +185,12 @@ class Tape:
             if (g := result.gradient) is None:
                 return
             sums = self._sums(channels)
-            norms.add_gradient_sums(*self._team, g, z.values, sums)
+            norms.add_gradient_sums(g, z.values, sums, threads=self.threads)
             norms.backward(sums, *counts, *factors, moments, np.zeros(moments.shape), *gradients)
             if z.tracked and z.convolved:
                 z.behind_norm = result, sums
             elif z.tracked:
-                norms.propagate(*self._team, g, z.values, scale, sums, *z.sink(self.pool))
+                norms.propagate(g, z.values, scale, sums, *z.sink(self.pool), threads=self.threads)
 
         if result.tracked:
             self.steps.append(backward)
@@ -184,7 +198,7 @@ class Tape:
 
     def add(self, node: Maps, term: Maps, accumulate: bool = True) -> None:
         """node += term, where the term comes from `normalised` and has no other use."""
-        norms.add_scaled(*self._team, term.values, *term.affine, node.values, accumulate)
+        norms.add_scaled(term.values, *term.affine, node.values, accumulate, threads=self.threads)
         if term.tracked:
             node.track()
             self.steps.append(lambda: term.share_gradient(node))

@@ -1,40 +1,69 @@
 """One kernel call on several threads.
 
-They are the OpenMP threads that torch has already. A second pool would compete with those for the
-cores, and Python's threads take longer to wake than a small kernel takes to run.
+The caller posts the call's parts on a board, and works them off together with any helpers that are
+watching it. It never waits for a helper that has no part. OpenMP's threads all meet after every
+call, which made a step twelve times as slow when another program held one of the cores.
 """
 
-import ctypes
+import platform
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import FunctionType
 from typing import Any
 
-import torch
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fednas.models.levels.fused.compiling import inlined, kernel
 
-# OpenMP's entry point, or 0 where torch has none by this name. Kernels then take one thread.
-_fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-FORK: int = ctypes.cast(_fork, ctypes.c_void_p).value or 0
+CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+PATIENCE = 100_000 if CAN_PAUSE else 10_000_000  # looks at an empty board: a few milliseconds
+MOST_THREADS = 64
+PART = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t])
 
+# The parts not yet taken, the parts done, and their function and arguments. One board will do,
+# since a caller holds the GIL.
+_board = np.zeros(4, np.intp)
+_pool = ThreadPoolExecutor(MOST_THREADS, "fednas-kernels")
+_helpers: list[Future[None]] = []
 _body: Any = None  # each threaded kernel sees its own
 
 
-def threaded(function: Callable[..., None]) -> Any:
-    """A kernel f(part, parts, …), which Python calls as f(FORK, parts, …) to run every part.
+class Threaded:
+    """A kernel f(part, parts, …), which is called without those two.
 
     The parts must write to different places, and no sum may span two of them. The result then does
     not depend on their number.
     """
-    entry = FunctionType(_entry.__code__, globals() | {"_body": inlined(function)})
-    entry.__name__ = entry.__qualname__ = (
-        f"{function.__module__.rpartition('.')[2]}_{function.__name__}"
-    )
-    return kernel(entry)
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        entry = FunctionType(_entry.__code__, globals() | {"_body": inlined(function)})
+        module = function.__module__.rpartition(".")[2]
+        entry.__name__ = entry.__qualname__ = f"{module}_{function.__name__}"
+        self.compiled = kernel(entry)
+
+    def __call__(self, *arguments: Any, threads: int = 1) -> None:
+        if threads > 1:
+            _recruit(threads - 1)
+        self.compiled(_board, threads, *arguments)
+
+
+def _recruit(helpers: int) -> None:
+    if not _help.signatures:  # here, so that no helper compiles beside the caller
+        _help(_board, 0)
+    _helpers[:] = [helper for helper in _helpers if not helper.done()]
+    while len(_helpers) < helpers:
+        _helpers.append(_pool.submit(_help, _board, PATIENCE))
+
+
+@njit(inline="always")  # a compiled call could not return a view
+def own(part: int, parts: int, scratch: np.ndarray) -> np.ndarray:
+    """A part's share of the working space."""
+    length = len(scratch) // parts
+    return scratch[part * length : (part + 1) * length]
 
 
 @inlined
@@ -42,52 +71,83 @@ def share(part: int, parts: int, count: int) -> range:
     return range(part * count // parts, (part + 1) * count // parts)
 
 
-def _entry(fork: int, parts: int, *arguments: Any) -> None:
-    _run_parts(_body, fork, parts, arguments)
+def _entry(board: np.ndarray, parts: int, *arguments: Any) -> None:
+    _post(board, _body, parts, arguments)
+    while _parts_done(board) < parts:
+        _take_a_part(board)
+
+
+def _watch(board: np.ndarray, patience: int) -> None:
+    waited = 0
+    while waited < patience:
+        waited = 0 if _take_a_part(board) else waited + 1
+
+
+_help = kernel(_watch, nogil=True)
+
+
+def _slots(context: Any, builder: Any, signature: Any, values: list[Any]) -> list[Any]:
+    board = context.make_array(signature.args[0])(context, builder, values[0])
+    return [builder.gep(board.data, [cgutils.intp_t(slot)]) for slot in range(len(_board))]
 
 
 @intrinsic
-def _run_parts(typing: Any, body: Any, fork: Any, parts: Any, arguments: Any) -> Any:
+def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any:
+    """The arguments stay on the caller's stack."""
     call = body.get_call_type(typing, (types.intp, types.intp, *arguments), {})
     compiled = body.dispatcher.get_compile_result(call)
 
-    def generate(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
-        _, address, count, given = values
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        left, done, function, given = _slots(context, builder, signature, values)
         context.add_linking_libs([compiled.library])
-        taken = cgutils.alloca_once_value(builder, cgutils.intp_t(0))
-        job = cgutils.alloca_once_value(
-            builder, cgutils.make_anonymous_struct(builder, [taken, count, given])
+        job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values[2:]))
+        one_part = ir.Function(builder.module, PART, builder.module.get_unique_name("part"))
+        one_part.linkage = "internal"
+        inner = ir.IRBuilder(one_part.append_basic_block())
+        count, rest = cgutils.unpack_tuple(
+            inner, inner.load(inner.bitcast(one_part.args[0], job.type))
         )
-        work = _taking_parts(context, builder.module, job.type, compiled)
-        alone = builder.icmp_signed("==", count, count.type(1))
-        with builder.if_else(builder.or_(alone, cgutils.is_null(builder, address))) as (one, many):
-            with one:
-                builder.call(work, [job])
-            with many:
-                options = [builder.trunc(count, cgutils.int32_t), cgutils.int32_t(0)]
-                kind = ir.FunctionType(ir.VoidType(), [work.type, job.type, *[cgutils.int32_t] * 2])
-                builder.call(builder.inttoptr(address, kind.as_pointer()), [work, job, *options])
+        passed = [one_part.args[1], count, *cgutils.unpack_tuple(inner, rest)]
+        context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, passed)
+        inner.ret_void()
+        builder.store(builder.ptrtoint(one_part, cgutils.intp_t), function)
+        builder.store(builder.ptrtoint(job, cgutils.intp_t), given)
+        builder.store(cgutils.intp_t(0), done)
+        builder.atomic_rmw("xchg", left, values[2], "release")
         return context.get_dummy_value()
 
-    return types.none(body, types.intp, types.intp, arguments), generate
+    return types.none(board, body, types.intp, arguments), generate
 
 
-def _taking_parts(context: Any, module: Any, job_type: Any, compiled: Any) -> Any:
-    """What each thread runs. It takes parts until none is left, so fewer threads will do too."""
-    kind = ir.FunctionType(ir.VoidType(), [job_type])
-    function = ir.Function(module, kind, module.get_unique_name("take_parts"))
-    function.linkage = "internal"
-    entry, take, run, end = map(function.append_basic_block, ("entry", "take", "run", "end"))
-    builder = ir.IRBuilder(entry)
-    taken, parts, given = cgutils.unpack_tuple(builder, builder.load(function.args[0]))
-    builder.branch(take)
-    builder.position_at_end(take)
-    part = builder.atomic_rmw("add", taken, cgutils.intp_t(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", part, parts), run, end)
-    builder.position_at_end(run)
-    arguments = [part, parts, *cgutils.unpack_tuple(builder, given)]
-    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, arguments)
-    builder.branch(take)
-    builder.position_at_end(end)
-    builder.ret_void()
-    return function
+@intrinsic
+def _take_a_part(typing: Any, board: Any) -> Any:
+    """Runs one, if any is left. The call is read after that, when it can no longer change."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        left, done, function, given = _slots(context, builder, signature, values)
+        count, one = builder.load_atomic(left, "monotonic", 8), cgutils.intp_t(1)
+        any_left, part = builder.icmp_signed(">=", count, one), builder.sub(count, one)
+        with builder.if_else(any_left) as (some, none):
+            with some:
+                swap = builder.cmpxchg(left, count, part, "acquire", "monotonic")
+                with builder.if_then(builder.extract_value(swap, 1)):
+                    one_part = builder.inttoptr(builder.load(function), PART.as_pointer())
+                    job = builder.inttoptr(builder.load(given), cgutils.voidptr_t)
+                    builder.call(one_part, [job, part])
+                    builder.atomic_rmw("add", done, one, "release")
+            with none:
+                if CAN_PAUSE:  # which leaves the core to its other hardware thread
+                    kind, name = ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"
+                    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+        return any_left
+
+    return types.boolean(board), generate
+
+
+@intrinsic
+def _parts_done(typing: Any, board: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        _, done, *_ = _slots(context, builder, signature, values)
+        return builder.load_atomic(done, "acquire", 8)
+
+    return types.intp(board), generate
