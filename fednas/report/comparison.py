@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fednas.errors import FedNASError
 from fednas.report import naming
 from fednas.report.method import Method, point_of
-from fednas.report.options import DEFAULTS, ReportOptions
+from fednas.report.options import DEFAULTS, ReportOptions, is_among
 from fednas.report.trial import Trial
 from fednas.store.identity import BY_CONTENT, NEUTRAL
 from fednas.store.stored import StoredRun
@@ -83,10 +83,12 @@ def compare(runs: Sequence[StoredRun], options: ReportOptions = DEFAULTS) -> lis
 def _refuse_bad_keys(trials: Sequence[Trial], options: ReportOptions) -> None:
     known = {*NEUTRAL, *(key for trial in trials for key in trial.settings)}
     for key in (*options.tune, *options.apart):
-        if key not in known:
+        if not any(is_among(each, [key]) for each in known):
             raise FedNASError(f"No run has a setting {key!r}. Use a key of its config.yaml.")
     for key in options.tune:
-        if key in ("seed", "mode.name", *BY_CONTENT, *options.apart):
+        if any(
+            is_among(each, [key]) for each in ("seed", "mode.name", *BY_CONTENT, *options.apart)
+        ):
             raise FedNASError(f"Validation cannot choose {key} here. Remove --tune {key}.")
 
 
@@ -113,7 +115,7 @@ def _methods(trials: Sequence[Trial]) -> list[Method]:
 
 
 def _method(trials: Sequence[Trial]) -> Method:
-    keys = sorted({key for trial in trials for key in trial.constants})
+    keys = sorted({key for trial in trials for key in trial.constants if "_target_" not in key})
     varied = (key for key in keys if len({point_of(t, [key])[-1] for t in trials}) > 1)
     method = Method(varied=tuple(varied))
     for trial in trials:

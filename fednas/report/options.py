@@ -1,6 +1,6 @@
 """What a report's reader decides: the row to compare with, and the keys that are tuned."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,14 @@ class ReportOptions:
         return {
             key: value
             for key, value in settings.items()
-            if key in self.tune or (key not in self.apart and _is_constant(key, value))
+            if is_among(key, self.tune)
+            or (_is_constant(key, value) and not is_among(key, self.apart))
         }
+
+
+def is_among(key: str, names: Iterable[str]) -> bool:
+    """A group's name stands for all its keys."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def _is_constant(key: str, value: Any) -> bool:

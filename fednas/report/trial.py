@@ -118,7 +118,7 @@ class Trial:
         rates = (key for key in RATES if key not in self.options.apart)
         apart = {"seed", *rates, *BY_CONTENT, *self.options.tuned(self.settings)}
         settings = {key: value for key, value in self.settings.items() if key not in apart}
-        switches = self.constants.keys() & SWITCHES - set(self.options.tune)
+        switches = (self.constants.keys() & SWITCHES) - set(self.options.tune)
         settings |= {key: bool(self.constants[key]) for key in sorted(switches)}
         if weights := self.results.get("pretrained_sha256"):
             settings["pretrained"] = weights[:8]

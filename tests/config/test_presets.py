@@ -1,9 +1,8 @@
 """Every preset composes at full size, and runs shrunk on generated stand-ins for its images."""
 
-import csv
-import re
 from functools import partial
 
+import numpy as np
 import pytest
 import yaml
 
@@ -47,10 +46,15 @@ def data(tmp_path_factory):
         cifar, *(f"{s}/{c}/{i}.png" for s in counts for c in CLASSES for i in range(counts[s]))
     )
     local_copy(landmarks)
+    pixels = np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8)
+    np.savez(
+        writers := landmarks / "w.npz", images=pixels, labels=[0, 1] * 30, client=[0, 1, 2] * 20
+    )
     return {
         "digits": [],
         "cifar10": [f"dataset.root={cifar}"],
-        "folder": [f"dataset.root={cifar}", "pretrained=false", *QUICK_SEARCH],
+        "folder": [f"dataset.root={cifar}"],
+        "npz": [f"dataset.root={writers}"],
         "gld23k": [f"dataset.root={landmarks}", "dataset.min_user_images=6"],
     }
 
@@ -64,6 +68,7 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
         for value in axes(preset)[key][1:]:
             refuse_nonsense(settings_of(preset, *narrowed, f"{key}={value}"))
 
+    narrowed += ["pretrained=false", *QUICK_SEARCH] if full.pretrained else []
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")
     if full.partition.name == "natural":
         shrunk.remove("partition.clients=3")
@@ -107,15 +112,14 @@ def test_each_method_defaults_to_the_papers_best_lr(baseline, model, rounds, on_
         assert each.clients_per_round == 5
 
 
-@pytest.mark.parametrize("partition", ["lda", "label_skew"])
-def test_the_small_comparison_has_the_rates_that_its_recorded_runs_chose(partition):
-    recorded = EXPERIMENTS / "cifar10_personalized" / partition / "runs.csv"
-    rows = csv.DictReader(recorded.read_text(encoding="utf-8-sig").splitlines())
-    chosen = {
-        re.search(r"baseline=(\w+)", row["folder"])[1]: float(row["lr"])
-        for row in rows
-        if row["in_table"] == "True" and "frozen" not in row["method"]
-    }
+@pytest.mark.parametrize(
+    ("partition", "rates"),
+    [
+        ("lda", [0.1, 0.01, 0.03, 0.003, 0.01, 0.03, 0.01]),
+        ("label_skew", [0.1, 0.03, 0.01, 0.01, 0.01, 0.03, 0.03]),
+    ],
+)
+def test_the_small_comparison_keeps_its_released_rates(partition, rates):
     preset = partial(settings_of, "cifar10_personalized", f"partition={partition}")
     baselines = axes("cifar10_personalized")["baseline"]
-    assert chosen == {name: preset(f"baseline={name}").lr for name in baselines}
+    assert [preset(f"baseline={name}").lr for name in baselines] == rates

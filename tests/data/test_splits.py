@@ -203,3 +203,15 @@ def test_classes_are_text_in_natural_order():
     assert annotations.labels.tolist() == [2, 1, 0, 2]
     with pytest.raises(FedNASError, match="two or more"):
         Annotations.of("aa")
+
+
+def test_the_official_test_images_follow_each_clients_class_mix():
+    images, skew = benchmark(400, 200), LabelSkew(clients=4, classes=2)
+    federation = make_federation(images, skew, 0, True, official_test=True)
+    assert rows(federation, "test") == list(range(400, 600))
+    assert sorted(rows(federation, "train") + rows(federation, "val")) == list(range(400))
+    for client in federation.clients:
+        own = np.bincount((client.train + client.val).labels, minlength=4)
+        assert np.bincount(client.test.labels, minlength=4) == pytest.approx(own / 2, abs=1)
+    with pytest.raises(FedNASError, match="no test images of its own"):
+        make_federation(benchmark(400, 0), skew, 0, True, official_test=True)

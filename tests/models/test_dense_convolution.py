@@ -33,7 +33,10 @@ def test_resnet18_still_computes_what_torchvisions_does():
     from torchvision import models
 
     torch.manual_seed(0)
-    ours, theirs = resnet18(NetworkSpec(3, (64, 64), 4, "batch", True)), models.resnet18(num_classes=4)
+    ours, theirs = (
+        resnet18(NetworkSpec(3, (64, 64), 4, "batch", True)),
+        models.resnet18(num_classes=4),
+    )
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(3, 3, 64, 64)
     torch.testing.assert_close(ours(images), theirs(images), atol=1e-4, rtol=1e-4)

@@ -57,12 +57,12 @@ def test_a_sweep_becomes_one_page_with_its_tables_and_figures_without_torch(tmp_
     assert ended.returncode == 0, ended.stderr
     assert MARKUP.encode() in ended.stdout
 
-    figures = [f"accuracy-by-{what}" for what in ("bytes", "client", "lr", "round")]
-    figures += ["alpha-row-1", "cells-row-1", "operations-row-1", "partition"]
+    figures = [f"accuracy-by-{what}" for what in ("bytes", "client", "lr", "round", "time")]
+    figures += ["alpha-row-1", "cells-row-1", "differences", "operations-row-1", "partition"]
     assert names(tmp_path / "figures") == [
         f"{n}.{form}" for n in figures for form in ("pdf", "png")
     ]
-    tables = ["classes", "clients", "comparison", "runs", "settings"]
+    tables = ["classes", "clients", "comparison", "differences", "equal-cost", "runs", "settings"]
     assert names(tmp_path / "tables") == [f"{n}.{f}" for n in tables for f in ("csv", "md", "tex")]
     assert not any(b"/Type3" in path.read_bytes() for path in tmp_path.glob("figures/*.pdf"))
     assert [row[0] for row in read_csv(tmp_path / "tables/clients.csv")[1:]] == [MARKUP, "=A1"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fednas.models.space import NODES
 from fednas.report.comparison import compare
-from fednas.report.figures import cell_layout, cells, clients, curves, search, style, tuning
+from fednas.report.figures import cell_layout, cells, clients, curves, errors, search, style, tuning
 from fednas.report.trial import Trial
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import PUBLISHED
@@ -93,6 +93,26 @@ def test_names_neither_collide_nor_leave_the_figure(tmp_path, client_count, clas
                 assert not any(one.overlaps(other) for one, other in pairwise(boxes))
 
 
+def test_a_flat_search_is_drawn_flat_about_the_uniform_weight(tmp_path):
+    trial = Trial.of(make_run(tmp_path, "fednas"))
+    for row in trial.metrics:
+        row.update({key: 0.125 + (row[key] - 0.125) / 100 for key in row if "/" in key})
+    axes = search.alpha(trial).figure.axes[0]
+    assert (axes.get_ylim(), list(axes.lines[-1].get_ydata())) == ((0, 0.25), [0.125, 0.125])
+
+
+def test_confusions_are_shares_of_the_true_class_at_the_worst_sites(tmp_path):
+    scores = {"confusion": [[0, 0, 3], [0, 1, 1]], "calibration": [[9, 0.9, 0.6], [1, 0.2, 0]]}
+    sites = [scores | {"id": f"s{n}", "unseen": n == 0, "test_accuracy": n} for n in range(9)]
+    comparison = comparison_of(tmp_path, {"results": scores | {"sites": sites}})
+    *panels, _ = errors.confusion(comparison).figure.axes
+    assert [each.get_title() for each in panels[1:]] == [f"s{n}" for n in range(1, 7)] + [
+        "s0 (unseen)"
+    ]
+    assert panels[0].images[0].get_array().tolist() == [[75, 25], [None, None]]
+    assert points(errors.calibration(comparison).figure.axes[0].lines[1]) == [[90, 60]]
+
+
 def test_each_clients_choice_is_on_its_edge(tmp_path):
     trial = Trial.of(make_run(tmp_path, "fednas"))
     trial.results["clients"][1]["genotype"] = genotype_text.to_json(PUBLISHED["DARTS_V2"])
@@ -105,7 +125,7 @@ def test_the_drawing_names_every_operation(tmp_path):
     found = {"genotype": genotype_text.to_json(PUBLISHED["DARTS_V2"])}
     texts = cells.drawing(Trial.of(make_run(tmp_path, results=found))).figure.axes[0].texts
     names = [text.get_text() for text in texts]
-    counts = {"sep conv 3×3": 5, "identity": 5, "dil conv 3×3": 1, "max pool 3×3": 5}
+    counts = {"sep_conv_3x3": 5, "skip_connect": 5, "dil_conv_3x3": 1, "max_pool_3x3": 5}
     assert {name: names.count(name) for name in counts} == counts
 
 

@@ -33,6 +33,7 @@ def test_latex_holds_no_live_special_character(text):
 
 def test_a_latex_table():
     assert table([r"[a]_\b", "1 ± 2"], ["ε 5%", "–"]).latex().splitlines()[1:] == [
+        r"\gdef\FedNASCaption{A table.}%",
         r"\begin{tabular}{lr}",
         r"\toprule",
         r"Name & Value \\",

@@ -9,7 +9,6 @@ import torch
 import fednas
 from fednas.federation import devices
 from fednas.federation.executors import processes
-from fednas.federation.executors.auto import Auto
 from fednas.federation.executors.base import Workload
 from tests import pretend_gpu
 from tests.runs import FEDAVG, SMALL_SEARCH, outcome, warnings_given
@@ -44,7 +43,9 @@ def test_a_run_takes_its_gpus_and_keeps_their_memory(run, gpus, count, overrides
 def test_a_bare_cuda_deals_workers_out_over_all_gpus(gpus, monkeypatch):
     gpus(2)
     monkeypatch.setattr(processes, "_Process", started := Mock())
-    with Auto().start(Workload(devices.choose_device("auto"), threads=1, tasks_per_round=5)):
+    with processes.Processes().start(
+        Workload(devices.choose_device("auto"), threads=1, tasks_per_round=5)
+    ):
         assert [str(call.args[0]) for call in started.call_args_list] == ["cuda:0", "cuda:1"]
 
 

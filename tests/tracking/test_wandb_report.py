@@ -28,8 +28,9 @@ def test_the_request_holds_the_table_and_the_runs_behind_it(tmp_path, service, l
     (request,) = service.variables_of("upsertView")
     assert (request["entityName"], request["projectName"]) == (ENTITY, "cells")
     blocks = json.loads(request["spec"])["blocks"]
-    table, notes = (each["content"] for each in blocks if each["type"] == "markdown-block")
-    assert table == (tmp_path / "sweep/tables/comparison.md").read_text(encoding="utf-8")
+    *tables, notes = (each["content"] for each in blocks if each["type"] == "markdown-block")
+    for table, name in zip(tables, ("comparison", "differences", "equal-cost"), strict=True):
+        assert table == (tmp_path / f"sweep/tables/{name}.md").read_text(encoding="utf-8")
     assert "edge of the grid" in notes
 
     chosen, every = (each["metadata"] for each in blocks if each["type"] == "panel-grid")

@@ -30,6 +30,8 @@ class Misbehaving(Learner):
                 psutil.Process().kill()
             elif left[0] == "raise":
                 raise ValueError("no such luck")
+            elif left[0].startswith("fill"):
+                raise RuntimeError("CUDA out of memory")
             elif left[0] == "hang":
                 time.sleep(600)
             else:

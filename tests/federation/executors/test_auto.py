@@ -1,13 +1,18 @@
 import itertools
 import os
+from collections import UserList
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fednas.federation import devices
 from fednas.federation.executors import auto, resources
 from fednas.federation.worker import Worker
+from fednas.models.levels.fused import threads
+from tests import pretend_gpu
 from tests.federation.executors import misbehaving
+from tests.runs import SMALL_SEARCH, outcome
 
 GIGABYTE = 2**30
 
@@ -15,13 +20,14 @@ GIGABYTE = 2**30
 @pytest.fixture
 def machine(monkeypatch):
     """Eight cores, a clock on which every task takes the same time, and pools that only count."""
-    sizes = []
+    sizes = UserList()
 
     class CountedPool:
         ready = True
 
         def __init__(self, workload, size):
             sizes.append(size)
+            sizes.kernel_threads = workload.kernel_threads
 
         def execute(self, tasks):
             return map(Worker(torch.device("cpu")).perform, tasks)
@@ -29,11 +35,12 @@ def machine(monkeypatch):
         def close(self):
             pass
 
-    def set_up(task_seconds, gigabytes=100, pool=CountedPool):
+    def set_up(task_seconds, gigabytes=100, pool=CountedPool, idle=8):
         clock = SimpleNamespace(perf_counter=itertools.count(step=task_seconds).__next__)
         monkeypatch.setattr(auto, "time", clock)
         monkeypatch.setattr(auto, "Pool", pool)
         monkeypatch.setattr(resources, "cores", lambda: 8)
+        monkeypatch.setattr(resources, "idle_cores", lambda: idle)
         monkeypatch.setattr(resources, "peak_memory", lambda: GIGABYTE)
         monkeypatch.setattr(resources, "free_memory", lambda: gigabytes * GIGABYTE)
         return sizes
@@ -67,3 +74,34 @@ def test_trying_a_sample_then_moving_to_workers_changes_no_bit(run, machine, tmp
     moved = run(*misbehaving.overrides(tmp_path), *long_tasks, "executor=auto", out="b")
     assert {os.getpid()} < misbehaving.trainers(tmp_path)
     assert moved.results["state_sha256"] == inline.results["state_sha256"]
+
+
+@pytest.mark.parametrize(("idle", "each"), [(8, 2), (5, 1), (-3, 1)])
+def test_workers_share_the_idle_cores(run, machine, idle, each):
+    started = machine(60, idle=idle)
+    run("baseline=fedavg", "executor=auto")
+    assert (started, started.kernel_threads) == ([3], each)
+
+
+def test_a_lone_client_gets_the_spare_cores_and_no_bit_changes(run, machine, monkeypatch):
+    search = *SMALL_SEARCH, "mode=personalized", "clients_per_round=1"
+    inline, recruited, recruit = run(*search, out="a"), set(), threads._recruit
+    machine(60, idle=2)
+    monkeypatch.setattr(threads, "_recruit", lambda count: (recruited.add(count), recruit(count)))
+    assert outcome(run(*search, "executor=auto", out="b")) == outcome(inline)
+    assert recruited == {1}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "free", "pools"), [(1, 16, [6]), (1, 7, [3]), (2, 4.5, [4]), (1, 3, [])]
+)
+def test_a_gpu_takes_as_many_workers_as_its_memory_holds(
+    run, machine, monkeypatch, tmp_path, gpus, free, pools
+):
+    """A worker needs 1.25 GB for its tensors, and 0.78 GB for CUDA."""
+    started = machine(60)
+    monkeypatch.setattr(devices, "fault_of", lambda device: None)
+    pretend_gpu.everywhere(monkeypatch, tmp_path, gpus)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIGABYTE, 16 * GIGABYTE))
+    run("baseline=fedavg", "executor=auto", "device=cuda", "partition.clients=6", "partition=iid")
+    assert started == pools

@@ -54,6 +54,18 @@ def test_an_error_names_the_client_and_keeps_its_trace(pool, tmp_path):
     assert "in train_round" in raised.value.__notes__[0]
 
 
+def test_workers_back_off_when_memory_runs_out_until_one_is_left(tmp_path, warnings):
+    def second_round(*deeds):
+        return [replace(t, round=2) for t in tasks_of(*misbehaving.overrides(tmp_path, *deeds))]
+
+    expected = [Worker(CPU).perform(task).shared.sha256() for task in second_round()]
+    with processes.Processes(workers=2).start(WORKLOAD) as execute:
+        assert [update.shared.sha256() for update in execute(second_round("fill"))] == expected
+        assert warnings == ["Memory ran out on cpu, which goes on with one worker fewer."]
+        with pytest.raises(ClientError, match="not enough memory"):
+            list(execute(second_round("fill_again")))
+
+
 def test_one_worker_serves_different_networks_and_empty_rounds(pool):
     fixed, search = tasks_of("baseline=fedavg"), tasks_of()
     tasks = [fixed[0], search[1], fixed[1], fixed[2]]

@@ -14,7 +14,7 @@ from fednas.models.levels import kernel_threads, portable
 from fednas.models.levels.fused import tape
 from fednas.models.space import OPERATIONS
 from fednas.models.spec import NetworkSpec
-from fednas.spaces.genotype import Genotype
+from fednas.spaces.genotype import Genotype, derive
 from tests.models import plain
 from tests.models.genotypes import EVERY_OPERATION
 
@@ -191,6 +191,31 @@ def test_equal_maxima_and_a_blank_image_match_the_plain_network(level):
     expected = observe(oracle, oracle, images)
     with LEVELS[level]():
         assert_same(observe(fast, fast, images), expected)
+
+
+def test_on_flat_images_the_levels_differ_only_where_maxima_tie():
+    """Rounding decides which of the equal pixels is the largest, and either gradient is right."""
+
+    def disagreements(candidates, noise):
+        count = 0
+        for seed in range(12):
+            torch.manual_seed(seed)
+            genotype = derive(torch.rand(2, 14, len(candidates)).numpy(), candidates)
+            network = DerivedNetwork(NetworkSpec(1, (10, 10), 3), 2, 3, genotype).double()
+            images = torch.randn(4, 1, 10, 10, dtype=torch.float64)
+            images[:2] = 0.7 + noise * images[:2]
+            fused = observe(network, network, images)
+            with portable():
+                wide = observe(network, network, images)
+            torch.testing.assert_close(fused[0], wide[0])
+            gradients = (name for name in wide if str(name).startswith("d "))
+            count += not all(
+                torch.allclose(fused[name], wide[name], atol=1e-7) for name in gradients
+            )
+        return count
+
+    assert disagreements([name for name in OPERATIONS if "max" not in name], noise=0) == 0
+    assert disagreements(OPERATIONS, noise=1e-7) == 0
 
 
 @pytest.mark.parametrize("level", LEVELS)
