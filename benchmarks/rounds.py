@@ -41,7 +41,7 @@ CNN = f"{ENDLESS} batch_size=32 baseline=fedavg model=cnn {CROWD}"
 CNN_IMAGES = 1000 * 56  # 50 each to train on
 TIMED_ROUNDS = 3
 
-Row = tuple[str, str, str, str]  # the measure, its result, and the least and aim of its target
+Row = tuple[str, str]  # a measure and its result
 Clock = Callable[[], float]
 
 
@@ -137,10 +137,10 @@ def against_bare_loop(overrides: str, images: int, clock: Clock) -> tuple[str, s
 
 def overhead(clock: Clock) -> Iterator[Row]:
     ratio, share = against_bare_loop(SUPERNET, SUPERNET_IMAGES, clock)
-    yield "A round against a bare loop: supernet, C=8 L=3, 4 clients", ratio, "1.1×", "1.03×"
-    yield "Checkpoints' share of those rounds", share, "5%", ""
+    yield "A round against a bare loop: supernet, C=8 L=3, 4 clients", ratio
+    yield "Checkpoints' share of those rounds", share
     ratio, _ = against_bare_loop(CNN, CNN_IMAGES, clock)
-    yield "A round against a bare loop: `cnn`, 50 of 1,000 clients", ratio, "1.5×", "1.15×"
+    yield "A round against a bare loop: `cnn`, 50 of 1,000 clients", ratio
 
 
 def workers(_: Clock) -> Iterator[Row]:
@@ -150,7 +150,7 @@ def workers(_: Clock) -> Iterator[Row]:
             seconds.append(median(round_seconds(settings, time.perf_counter)))
     one, two = seconds
     result = f"{one / two:.2f}× ({two:.2f} s against {one:.2f} s)"
-    yield "Two workers against one: that supernet", result, "1.7×", "1.9×"
+    yield "Two workers against one: that supernet", result
 
 
 def peak_of_run(baseline: str, clients: int, rounds: int) -> int:
@@ -168,7 +168,7 @@ def memory(_: Clock) -> Iterator[Row]:
             longer, small, wider = fresh.map(peak_of_run, [baseline] * 3, (3, 3, 30), (20, 2, 2))
             for what, peak in (("30 clients against 3", wider), ("20 rounds against 2", longer)):
                 result = f"{peak / small:.2f}× ({peak / 1e6:.0f} MB against {small / 1e6:.0f} MB)"
-                yield f"Peak memory, {what}: `{baseline}` on `cnn`", result, "1.2×", "1.05×"
+                yield f"Peak memory, {what}: `{baseline}` on `cnn`", result
 
 
 def main() -> None:
@@ -178,7 +178,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for overhead on a busy machine")
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
-    print("| Measure | Result | Least | Aim |\n|---|---|---|---|")
+    print("| Measure | Result |\n|---|---|")
     for name in [options.only] if options.only else parts:
         for row in parts[name](clock):
             print(f"| {' | '.join(row)} |", flush=True)

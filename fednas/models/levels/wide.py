@@ -78,7 +78,7 @@ class Wide(Termwise):
             by_name[term.name].append(term)
         edges = len(terms) // len(by_name)
         copies = edges * width // x.shape[1]
-        active = _join([x.relu()] * copies)
+        active = _join([x] * copies).relu()
 
         def of_kind(*kinds: type) -> list[list[Any]]:
             return [same for same in by_name.values() if isinstance(same[0].operation, kinds)]
@@ -115,7 +115,9 @@ class Wide(Termwise):
                 edges * width, 1
             )
         for same in of_kind(nn.Identity):
-            summands.append(_join([x] * copies) * scales(same).to(x.dtype).view(-1, 1, 1))
+            # Broadcast, so that the backward pass keeps x once and not its copies.
+            scaled = x.permute(0, 2, 3, 1)[..., None, :] * scales(same).to(x.dtype).view(copies, -1)
+            summands.append(scaled.flatten(3).permute(0, 3, 1, 2))
         return sum(summands[1:], summands[0])
 
     def _normalise(self, x: Tensor, norms: list[Any], scale: Tensor | None = None) -> Tensor:
