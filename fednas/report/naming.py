@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -28,7 +28,7 @@ PARTITIONS = {"lda": "LDA", "iid": "IID", "label_skew": "label skew", "paper": "
 UNSET = "unset"
 
 
-def name(trial: Trial) -> str:
+def name(trial: Trial, omitted: Container[str] = ()) -> str:
     """What the method is, whichever others stand beside it. Privacy is not part of it."""
     settings = trial.settings
     baseline = settings["baseline.name"]
@@ -44,7 +44,7 @@ def name(trial: Trial) -> str:
         base = f"{genotype} retrained" if searcher else f"{base} on {genotype}"
     elif baseline == "fedavg" and trial.personalized and settings.get("adapt_epochs"):
         base += " + adaptation"
-    details = ", ".join(_details(trial))
+    details = ", ".join(detail for detail in _details(trial) if detail not in omitted)
     return f"{base} ({details})" if details else base
 
 
@@ -83,8 +83,11 @@ def _genotype_name(trial: Trial) -> str:
 
 def label_and_sort(methods: list[Method]) -> None:
     methods.sort(key=_place)
+    shared = set.intersection(*(set(_details(each.typical)) for each in methods))
+    omitted = {detail for detail in shared if "=" in detail and len(methods) > 1}
     names = [
-        name(each.typical) + ("" if (e := each.mean("epsilon")) is None else f", ε = {e:.3g}")
+        name(each.typical, omitted)
+        + ("" if (e := each.mean("epsilon")) is None else f", ε = {e:.3g}")
         for each in methods
     ]
     labels = told_apart(names, [method.first.method_settings for method in methods])
@@ -98,7 +101,9 @@ def _place(method: Method) -> tuple[Any, ...]:
     rank = order.index(baseline) if baseline in order else len(order)
     numbers = [value for value in trial.method_settings.values() if isinstance(value, int | float)]
     kind = rank, trial.settings["mode.name"], bool(trial.settings["genotype"])
-    return *kind, len(list(_details(trial))), name(trial), -(method.mean("epsilon") or 1e9), numbers
+    is_control = "search.pick" in trial.settings
+    plainness = is_control, len(list(_details(trial)))
+    return *kind, *plainness, name(trial), -(method.mean("epsilon") or 1e9), numbers
 
 
 def setting(trial: Trial) -> str:

@@ -69,6 +69,15 @@ def test_a_whole_group_can_be_tuned(tmp_path):
     assert (row["Model"], row["Also chosen"]) == ("resnet8", "model.name=resnet8")
 
 
+def test_a_search_comes_before_its_controls_and_labels_leave_out_what_all_share(tmp_path):
+    runs = (
+        {"baseline": "fednas", "optimizer": "adamw", "search__pick": pick}
+        for pick in ("largest", "best")
+    )
+    comparison = comparison_of(tmp_path, *runs)
+    assert comparison.reference.label == "FedNAS (adapted supernet)"
+
+
 def test_a_constant_at_0_is_another_method(tmp_path):
     runs = [{"proximal": 0.0}, {"proximal": 0.01}, {"proximal": 0.1, "val": 0.9}]
     runs += [{"baseline": "fednas", "alpha_lr": rate} for rate in (0.0, 0.01, 0.1)]

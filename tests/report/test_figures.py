@@ -106,8 +106,8 @@ def test_confusions_are_shares_of_the_true_class_at_the_worst_sites(tmp_path):
     sites = [scores | {"id": f"s{n}", "unseen": n == 0, "test_accuracy": n} for n in range(9)]
     comparison = comparison_of(tmp_path, {"results": scores | {"sites": sites}})
     *panels, _ = errors.confusion(comparison).figure.axes
-    assert [each.get_title() for each in panels[1:]] == [f"s{n}" for n in range(1, 7)] + [
-        "s0 (unseen)"
+    assert [each.get_title() for each in panels[1:]] == [f"Site s{n}" for n in range(1, 7)] + [
+        "Unseen s0"
     ]
     assert panels[0].images[0].get_array().tolist() == [[75, 25], [None, None]]
     assert points(errors.calibration(comparison).figure.axes[0].lines[1]) == [[90, 60]]

@@ -70,12 +70,14 @@ def _by_cost(comparison: Comparison, cost: costs.Cost, label: str, what: str) ->
         if cost is costs.BYTES and method.mean("bytes_up") == 0:
             accuracy = method.mean("test_accuracy") or 0
             axes.axhline(100 * accuracy, **style.look(row)).set_marker("")
+            axes.update_datalim([(0, 100 * accuracy)], updatex=False)
             caption += f" {method.label} sends nothing: its level is its result."
     spent = [x for its in curves for curve in its for x, _ in curve.values()]
     if max(spent) > 30 * min(spent):
         axes.set_xscale("log")
         axes.xaxis.set(major_locator=LogLocator(numticks=6), minor_formatter=NullFormatter())
     else:
+        axes.set_xlim(0, 1.05 * max(spent))
         style.whole_numbers(axes.xaxis)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: cost.text(x) if x > 0 else "0"))
     axes.set(xlabel=label, ylabel="Test accuracy (%)")

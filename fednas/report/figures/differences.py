@@ -1,5 +1,7 @@
 """Each row's difference from the reference row, with its interval."""
 
+from typing import Any
+
 from fednas.report.comparison import Comparison
 from fednas.report.differences import LEVEL, differences
 from fednas.report.figures import style
@@ -15,7 +17,7 @@ def intervals(comparison: Comparison) -> Chart | None:
     figure = style.new_figure(style.PAGE, 0.65 + len(labels) * lines * style.LINE)
     axes = figure.subplots()
     for place, each in enumerate(found):
-        look = style.look(comparison.methods.index(each.method)) | {"linestyle": ""}
+        look: dict[str, Any] = style.look(comparison.methods.index(each.method)) | {"linestyle": ""}
         axes.errorbar(100 * each.mean, place, xerr=100 * (each.margin or 0), markersize=4.5, **look)
     axes.axvline(0, color=style.INK, linewidth=0.8)
     axes.set_yticks(range(len(labels)), labels)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
@@ -66,7 +67,7 @@ def calibration(comparison: Comparison) -> Chart | None:
     if reference is None or "calibration" not in (trial := reference.scored[0]).results:
         return None
     rows = [
-        (method.label, each.results, comparison.methods.index(method))
+        (method.label, each.results, style.look(comparison.methods.index(method)))
         for method in comparison.scored
         for each in method.scored
         if each.seed == trial.seed and "calibration" in each.results
@@ -76,7 +77,11 @@ def calibration(comparison: Comparison) -> Chart | None:
     pooled, *by_site = figure.subplots(1, 1 + bool(sites), squeeze=False)[0]
     entries = _reliability(pooled, "All test images", rows)
     for axes in by_site:
-        lines = _reliability(axes, "By site", [(_name(s), s, at) for at, s in enumerate(sites)])
+        # Not the rows' looks, which mean a method in every figure.
+        shades = [{"color": each} for each in colormaps["viridis"](np.linspace(0, 0.9, len(sites)))]
+        lines = _reliability(
+            axes, "By site", list(zip(map(_name, sites), sites, shades, strict=True))
+        )
         names = [name for name, _ in lines]
         axes.legend([line for _, line in lines], names, loc="center left", bbox_to_anchor=(1, 0.5))
         which = f" The sites are those of {reference.label}.{which}"
@@ -90,14 +95,14 @@ def calibration(comparison: Comparison) -> Chart | None:
 
 
 def _reliability(
-    axes: Axes, title: str, curves: Sequence[tuple[str, Any, int]]
+    axes: Axes, title: str, curves: Sequence[tuple[str, Any, dict[str, Any]]]
 ) -> list[tuple[str, Artist]]:
     axes.plot([0, 100], [0, 100], color=style.GREY, linewidth=0.6)
     entries: list[tuple[str, Artist]] = []
-    for name, scores, row in curves:
+    for name, scores, look in curves:
         bins = np.array(scores["calibration"])
         _, confidence, accuracy = 100 * bins[bins[:, 0] >= FEWEST_IN_A_BIN].T
-        (line,) = axes.plot(confidence, accuracy, **style.look(row), linewidth=0.9, clip_on=False)
+        (line,) = axes.plot(confidence, accuracy, **look, linewidth=0.9, clip_on=False)
         entries.append((f"{name} [{100 * calibration_error(bins.tolist()):.1f}]", line))
     axes.set(
         title=title, xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 100), ylim=(0, 100)
@@ -118,4 +123,4 @@ def _sites_shown(trial: Trial) -> tuple[list[Site], str]:
 
 
 def _name(site: Site) -> str:
-    return style.shortened(site["id"], 16) + " (unseen)" * site["unseen"]
+    return ("Unseen " if site["unseen"] else "Site ") + style.shortened(site["id"], 16)

@@ -50,10 +50,13 @@ def by_rate(comparison: Comparison) -> Chart | None:
     if failures:
         entries["diverged"] = Line2D([], [], color=style.INK, marker="x", markersize=5, ls="")
     balanced = all(method.first.criterion != "val_accuracy" for _, method, *_ in sweeps)
+    # One scale for all panels, so that none magnifies a difference of nothing.
+    lows, highs = zip(*(axes.get_ylim() for axes in panels.values()), strict=True)
+    low, high = min(lows), max(highs)
+    low -= 1.5 * CROSS * max(failures.values(), default=0) * (high - low)  # room for the crosses
     for key, axes in panels.items():
         _log_axis(axes, (rate for *_, swept, _, line in sweeps if swept == key for rate in line))
-        low, high = axes.get_ylim()  # the crosses get room below the lines
-        axes.set_ylim(low - 1.5 * CROSS * max(failures.values(), default=0) * (high - low), high)
+        axes.set_ylim(low, high)
         axes.set(xlabel=key, ylabel=f"Validation accuracy{', balanced' if balanced else ''} (%)")
     style.add_legend(figure, list(entries.items()))
     caption = (

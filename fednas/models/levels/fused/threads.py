@@ -29,6 +29,7 @@ PART = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t])
 _board = np.zeros(4, np.intp)
 _pool = ThreadPoolExecutor(MOST_THREADS, "fednas-kernels")
 _helpers: list[Future[None]] = []
+_intrinsic: Any = intrinsic  # whose types take no account of the argument that Numba adds
 _body: Any = None  # each threaded kernel sees its own
 
 
@@ -91,7 +92,7 @@ def _slots(context: Any, builder: Any, signature: Any, values: list[Any]) -> lis
     return [builder.gep(board.data, [cgutils.intp_t(slot)]) for slot in range(len(_board))]
 
 
-@intrinsic
+@_intrinsic
 def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any:
     """The arguments stay on the caller's stack."""
     call = body.get_call_type(typing, (types.intp, types.intp, *arguments), {})
@@ -119,7 +120,7 @@ def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any
     return types.none(board, body, types.intp, arguments), generate
 
 
-@intrinsic
+@_intrinsic
 def _take_a_part(typing: Any, board: Any) -> Any:
     """Runs one, if any is left. The call is read after that, when it can no longer change."""
 
@@ -144,7 +145,7 @@ def _take_a_part(typing: Any, board: Any) -> Any:
     return types.boolean(board), generate
 
 
-@intrinsic
+@_intrinsic
 def _parts_done(typing: Any, board: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
         _, done, *_ = _slots(context, builder, signature, values)
