@@ -11,6 +11,6 @@ schedule: cosine_rounds
 local_epochs: 1
 lr: 0.1
 alpha_lr: 0.01
-eval_every: 20
-rounds: "${by:${search.name},{evolution: ${retrain.rounds}, else: 8}}"
-retrain: { rounds: 20, local_epochs: 1, lr: "${lr}", drop_path: 0.0 }
+eval_every: 15
+rounds: "${by:${search.name},{evolution: ${retrain.rounds}, else: 6}}"
+retrain: { rounds: 15, local_epochs: 1, lr: "${lr}", drop_path: 0.0 }

@@ -39,8 +39,10 @@ def test_only_training_passes_may_use_tf32(tmp_path):
 
     learner = partial(PerFedAvg, hessian_free=True)
     task = Case("", network, learner, options={"refresh_norms": True}).task(tmp_path, 0)
-    Worker(CPU).perform(task)
+    (worker := Worker(CPU)).learner_for(task)  # whose cost is counted in a pass of its own
+    passes.clear()
+    worker.perform(task)
     assert passes == [True, True, False, False]  # support, query, and the product's two sides
     passes.clear()
-    Worker(CPU).perform(Score(**vars(task), personalize=True))
+    worker.perform(Score(**vars(task), personalize=True))
     assert passes == [False, True, False, False, False]  # only the adaptation trains

@@ -53,7 +53,8 @@ def again(name, *more):
 
 
 @pytest.mark.parametrize("name", ["finished", "private", "transfer", "sweep"])
-def test_it_is_found_and_reused_without_a_word(runs, name, capsys):
+def test_it_is_found_and_reused_without_a_word(runs, name, capsys, monkeypatch):
+    monkeypatch.setitem(provenance.NUMERICS, "cpu", 1)  # the one warning, which is tested below
     assert again(name) == ([], 0)
     assert capsys.readouterr().err == ""
     assert {path.name for path in runs.iterdir()} == set(FOLDERS.values())

@@ -1,4 +1,4 @@
-"""ResNet's convolutions, each in the layout and by the method that is quickest on a CPU."""
+"""Ungrouped convolutions, each in the layout and by the method that is quickest on a CPU."""
 
 from functools import cache
 
@@ -23,6 +23,8 @@ class DenseConvolution(nn.Conv2d):
         if not input.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return super().forward(input)
         side, stride = self.kernel_size[0], self.stride[0]
+        if side == 1 and stride > 1:
+            return strided_pointwise(input, self.weight, stride)
         height, width = input.shape[2:]
         if self.weight.numel() < MANY_WEIGHTS or height * width > FEW_PIXELS * stride**2:
             narrow = self.in_channels <= MOST_CHANNELS_LAST
@@ -33,6 +35,13 @@ class DenseConvolution(nn.Conv2d):
         pixels = F.pad(input, (side // 2,) * 4).permute(0, 2, 3, 1).flatten(1, 2)
         rows = pixels.index_select(1, windows.flatten()).unflatten(1, windows.shape).mT
         return F.linear(rows.flatten(3), self.weight.flatten(1)).permute(0, 3, 1, 2)
+
+
+def strided_pointwise(x: Tensor, weight: Tensor, stride: int, groups: int = 1) -> Tensor:
+    """With AVX-512, oneDNN's backward pass of this can crash on few channels in `channels_last`."""
+    if x.is_cpu:
+        x, stride = x[:, :, ::stride, ::stride], 1
+    return F.conv2d(x, weight, stride=stride, groups=groups)
 
 
 @cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fednas.models.dense_convolution import DenseConvolution
 from fednas.models.depthwise import Depthwise
 from fednas.models.pooling import AveragePool
 from fednas.models.space import is_own
@@ -51,8 +52,8 @@ class FactorizedReduce(nn.Module):
 
     def __init__(self, in_channels: int, channels: int, norm: MakeNorm) -> None:
         super().__init__()
-        self.even = nn.Conv2d(in_channels, channels // 2, 1, stride=2, bias=False)
-        self.odd = nn.Conv2d(in_channels, channels - channels // 2, 1, stride=2, bias=False)
+        self.even = DenseConvolution(in_channels, channels // 2, 1, stride=2)
+        self.odd = DenseConvolution(in_channels, channels - channels // 2, 1, stride=2)
         self.norm = norm(channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from fednas.report.cell_text import NOTHING, points
@@ -52,7 +52,7 @@ def margin(by_seed: Sequence[Mapping[str, float]]) -> float | None:
     neither are independent. Student's margins over the seeds' means and over the clients' means
     are added in squares. That counts the remaining noise twice, and errs on the wide side.
     """
-    from scipy import stats  # slow to import
+    from scipy.special import stdtrit  # Student's quantiles; slow to import
 
     by_client = defaultdict(list)
     for seed in by_seed:
@@ -60,7 +60,7 @@ def margin(by_seed: Sequence[Mapping[str, float]]) -> float | None:
             by_client[client].append(difference)
     samples = [fmean(seed.values()) for seed in by_seed], list(map(fmean, by_client.values()))
     margins = [
-        stats.t.ppf((1 + LEVEL) / 2, len(means) - 1) * stats.sem(means)
+        stdtrit(len(means) - 1, (1 + LEVEL) / 2) * stdev(means) / math.sqrt(len(means))
         for means in samples
         if len(means) > 1
     ]

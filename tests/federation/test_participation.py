@@ -102,14 +102,15 @@ def test_a_run_that_the_clock_ends_equals_one_of_that_many_rounds(run, monkeypat
         phase["ended_by"] = "rounds"
     assert (results, metrics) == expected
     times = list(csv.reader((timed.folder / "times.csv").read_text().splitlines()))
-    assert times[1:] == [[phase, round, "10"] for phase in ("search", "retrain") for round in "12"]
+    expected = [[phase, round, "10"] for phase in ("search", "retrain") for round in "12"]
+    assert [row[:3] for row in times[1:]] == expected
 
 
 def test_the_servers_own_test_set_is_no_traffic():
     tasks = [task_of(images) for images in (3, 0, 1)]
-    meter = Meter(lambda its: [SimpleNamespace(nbytes=10**n) for n, _ in enumerate(its)])
+    meter = Meter(lambda its: [SimpleNamespace(nbytes=10**n, macs=1) for n, _ in enumerate(its)])
     assert len(list(meter(tasks))) == 3
-    assert (meter.up, meter.down) == (101, 2 * 8)
+    assert (meter.up, meter.down, meter.macs) == (101, 2 * 8, 3)
 
 
 def task_of(images):

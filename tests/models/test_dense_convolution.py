@@ -1,10 +1,14 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fednas.models import dense_convolution
+from fednas.models.architecture import SearchNetwork
 from fednas.models.baselines import resnet18
 from fednas.models.dense_convolution import DenseConvolution
+from fednas.models.levels import portable
+from fednas.models.resnet import resnet8
 from fednas.models.spec import NetworkSpec
 
 
@@ -40,3 +44,21 @@ def test_resnet18_still_computes_what_torchvisions_does():
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(3, 3, 64, 64)
     torch.testing.assert_close(ours(images), theirs(images), atol=1e-4, rtol=1e-4)
+
+
+class StridedPointwise(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.convolution.default:
+            self.count += args[1].shape[2] == 1 and args[3][0] > 1
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("make", [resnet8, resnet18, lambda spec: SearchNetwork(spec, 2, 3)])
+def test_no_network_meets_the_kernel_that_can_crash(make):
+    network = make(NetworkSpec(3, (8, 8), 4))
+    with portable(), StridedPointwise() as seen:
+        network(torch.randn(2, 3, 8, 8))
+        F.conv2d(torch.ones(1, 1, 2, 2), torch.ones(1, 1, 1, 1), stride=2)
+    assert seen.count == 1

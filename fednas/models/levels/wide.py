@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fednas.models.dense_convolution import strided_pointwise
 from fednas.models.depthwise import depthwise
 from fednas.models.levels.termwise import Termwise, shuffled
 from fednas.models.norms import scale_and_shift
@@ -157,8 +158,8 @@ def _reduced(active: Tensor, layers: list[Any]) -> list[Tensor]:
     edges = len(layers)
     even = torch.cat([layer.even.weight for layer in layers])
     odd = torch.cat([layer.odd.weight for layer in layers])
-    evens = F.conv2d(active, even, stride=2, groups=edges).chunk(edges, dim=1)
-    odds = F.conv2d(odd_pixels(active), odd, stride=2, groups=edges).chunk(edges, dim=1)
+    evens = strided_pointwise(active, even, 2, edges).chunk(edges, dim=1)
+    odds = strided_pointwise(odd_pixels(active), odd, 2, edges).chunk(edges, dim=1)
     return [half for pair in zip(evens, odds, strict=True) for half in pair]
 
 

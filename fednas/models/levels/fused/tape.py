@@ -65,7 +65,8 @@ class Tape:
 
     def _sums(self, channels: int) -> np.ndarray:
         """Each tile's lie together, so that two threads seldom write to one cache line."""
-        return np.zeros((self.tiles, channels, 2, LANES), self.dtype).transpose(1, 2, 0, 3)
+        # With a gap, or a lone tile's would be contiguous, and every kernel compile once more.
+        return np.zeros((self.tiles, channels, 3, LANES), self.dtype).transpose(1, 2, 0, 3)[:, :2]
 
     def _band(self, purpose: str, channels: int, blocks: int) -> np.ndarray:
         # The odd length keeps the channels from all competing for the same few cache lines.
@@ -177,7 +178,7 @@ class Tape:
         moments = np.zeros((self.images if source == norms.PER_IMAGE else channels, 2))
         shape = channels, self.tiles, LANES
         scale, shift = np.zeros(shape, self.dtype), np.zeros(shape, self.dtype)
-        sums = self._unwanted[4] if z.sums is None else z.sums
+        sums = self._sums(channels) if z.sums is None else z.sums
         norms.forward(sums, *counts, mean, variance, momentum, eps, *factors, moments, scale, shift)
         result = z.scaled(scale, shift, z.tracked or any(map(len, gradients)))
 
