@@ -36,7 +36,7 @@ from tests.models import plain
 
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
 GENOTYPE, DROP_PATH, CLASSES = PUBLISHED["FedNAS_V1"], 0.2, 10
-ENOUGH_SECONDS, ENOUGH_STEPS = 8.0, 8  # after the first step; either ends a case
+ENOUGH_SECONDS, ENOUGH_STEPS = 4.0, 8  # after the first step; either ends a case
 Step = Callable[[int], None]  # takes the batch size
 
 

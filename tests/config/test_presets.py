@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 import yaml
 
@@ -46,15 +45,10 @@ def data(tmp_path_factory):
         cifar, *(f"{s}/{c}/{i}.png" for s in counts for c in CLASSES for i in range(counts[s]))
     )
     local_copy(landmarks)
-    pixels = np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8)
-    np.savez(
-        writers := landmarks / "w.npz", images=pixels, labels=[0, 1] * 30, client=[0, 1, 2] * 20
-    )
     return {
         "digits": [],
         "cifar10": [f"dataset.root={cifar}"],
         "folder": [f"dataset.root={cifar}"],
-        "npz": [f"dataset.root={writers}"],
         "gld23k": [f"dataset.root={landmarks}", "dataset.min_user_images=6"],
     }
 

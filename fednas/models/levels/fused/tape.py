@@ -36,8 +36,8 @@ class Leaf(NamedTuple):
 
 class Tape:
     def __init__(self, images: int, pool: Pool, threads: int = 1) -> None:
-        self.threads = min(threads, MOST_THREADS)
         self.images, self.tiles = images, -(-images // LANES)
+        self.threads = min(threads, self.tiles, MOST_THREADS)
         self.pool, self.dtype = pool, pool.dtype
         self.recording = torch.is_grad_enabled()
         self.steps: list[Callable[[], None]] = []
