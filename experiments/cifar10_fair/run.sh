@@ -23,7 +23,7 @@ run "$@" out=$out/local baseline=local lr=0.005,0.015,0.05,0.15
 run "$@" seed=1,2 out=$out/fednas lr=0.15 adapt_lr=0.05
 run "$@" seed=1,2 out=$out/fedavg baseline=fedavg lr=0.15 adapt_lr=0.05
 run "$@" seed=1,2 out=$out/fedbn $fedbn lr=0.15 adapt_lr=0.05
-run "$@" seed=1,2 out=$out/fedadam $fedadam lr=0.05 server.lr=0.01 adapt_lr=ADAM
+run "$@" seed=1,2 out=$out/fedadam $fedadam lr=0.05 server.lr=0.01 adapt_lr=0.02
 run "$@" seed=1,2 out=$out/ditto baseline=ditto lr=0.05 baseline.pull=1
 run "$@" seed=1,2 out=$out/perfedavg baseline=perfedavg lr=0.15 baseline.inner_lr=0.2
 run "$@" seed=1,2 out=$out/maml baseline=maml lr=0.05 baseline.inner_lr=0.2
