@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fednas.federation.drivers import each_of
+from fednas.models.size import images_in
 from fednas.on_device import numbered
 
 IMAGES_SHARE = 1 / 32  # of a GPU's memory, for each of its workers
@@ -36,7 +37,7 @@ def tuning_cudnn(network: nn.Module, batch_size: int) -> Iterator[None]:
 
     @torch.compiler.disable
     def choose(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        cudnn.benchmark = before or (len(inputs[0]) == batch_size and not cudnn.deterministic)
+        cudnn.benchmark = before or (images_in(inputs) == batch_size and not cudnn.deterministic)
 
     try:
         with network.register_forward_pre_hook(choose):

@@ -36,6 +36,11 @@ def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
     return counter.get_total_flops() // 2
 
 
+def images_in(inputs: tuple[object, ...]) -> int:
+    """Of a call of a network. A user's learner may pass them otherwise, and then none count."""
+    return len(inputs[0]) if inputs and isinstance(inputs[0], Tensor) else 0
+
+
 @contextmanager
 def passes_through(network: nn.Module) -> Iterator[list[int]]:
     """Gathers what each call costs, in forward passes of one image."""
@@ -43,7 +48,7 @@ def passes_through(network: nn.Module) -> Iterator[list[int]]:
 
     @torch.compiler.disable
     def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        passes.append(len(inputs[0]) * (WITH_GRADIENTS if torch.is_grad_enabled() else 1))
+        passes.append(images_in(inputs) * (WITH_GRADIENTS if torch.is_grad_enabled() else 1))
 
     with network.register_forward_pre_hook(note):
         yield passes

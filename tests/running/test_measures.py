@@ -75,3 +75,11 @@ def test_adapt_lr_is_the_rate_of_adaptation_alone(run, monkeypatch):
     monkeypatch.setattr(Learner, "step", watched)
     run(*FEDAVG, "mode=personalized", "lr=0.03", "adapt_lr=0.2")
     assert rates == {(False, 0.03), (True, 0.2)}
+
+
+def test_a_learner_may_call_its_network_by_keyword(run, monkeypatch):
+    def objective(learner, batch):
+        return learner.loss(learner.network(input=batch.images), batch.labels)
+
+    monkeypatch.setattr(Learner, "objective", objective)
+    assert run(*FEDAVG).results["status"] == "finished"
