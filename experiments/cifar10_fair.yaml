@@ -1,5 +1,5 @@
 # The paper's personalized methods on equal terms: the baselines train a ResNet-8, and the official
-# test images score every client. cifar10_fair/run.sh tunes and runs them all.
+# test images score every client. compare.py tunes and runs them all.
 defaults:
   - override /mode: personalized
   - override /dataset: cifar10

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import yaml
 
@@ -45,10 +46,14 @@ def data(tmp_path_factory):
         cifar, *(f"{s}/{c}/{i}.png" for s in counts for c in CLASSES for i in range(counts[s]))
     )
     local_copy(landmarks)
+    arrays, each = tmp_path_factory.mktemp("arrays") / "writers.npz", np.arange(80)
+    images = np.random.default_rng(0).integers(256, size=(len(each), 8, 8), dtype=np.uint8)
+    np.savez(arrays, images=images, labels=each % 2, writer=each // 20)
     return {
         "digits": [],
         "cifar10": [f"dataset.root={cifar}"],
         "folder": [f"dataset.root={cifar}"],
+        "npz": [f"dataset.root={arrays}"],
         "gld23k": [f"dataset.root={landmarks}", "dataset.min_user_images=6"],
     }
 
