@@ -50,7 +50,8 @@ def run_experiment(settings: Settings) -> StoredRun:
         device = choose_device(settings.device)
         if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
             log.warning(
-                "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower."
+                "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower, "
+                "except that a ResNet gains where the CPU has bfloat16 instructions."
             )
         if forecast := settings.dataset.forecast():
             preview.show_forecast(settings, forecast, device)

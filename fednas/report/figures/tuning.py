@@ -16,7 +16,7 @@ from fednas.report.figures.style import Chart
 from fednas.report.method import Method
 from fednas.report.trial import RATES
 
-MOST_TICKS, ACROSS = 7, 3
+MOST_TICKS, ACROSS = 5, 3
 CROSS = 0.05  # of the height of the axes
 BUDGET = ("privacy.noise", "privacy.epsilon")
 
