@@ -5,7 +5,7 @@ defaults:
   - override /space: resnet
   - override /search: evolution
 
-dataset: { image_size: 64, augment: { shift: 4, cutout: 0 } }
+dataset: { image_size: 80, augment: { shift: 6, cutout: 0 } }
 search: { budgets: 0.8, fill: 0.6, images: 128 }
 pretrained: true
 closed_form_head: true
@@ -15,6 +15,6 @@ lr: 0.001
 min_lr: 5.0e-5
 adapt_lr: 2.0e-4
 schedule: cosine_rounds
-clients_per_round: 3
-rounds: 20
-eval_every: 20
+clients_per_round: 4
+rounds: 36
+eval_every: 36
