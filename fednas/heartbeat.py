@@ -19,8 +19,10 @@ _activities: list[tuple[Callable[[], str], float]] = []  # each with its start, 
 def activity(describe: Callable[[], str]) -> Iterator[None]:
     """The outermost activity keeps the pace, and the innermost says what is going on."""
     entry, ended = (describe, time.monotonic()), threading.Event()
+    beat = None
     if not _activities and not console.is_terminal:
-        threading.Thread(target=_beat, args=(ended,), daemon=True).start()
+        beat = threading.Thread(target=_beat, args=(ended,), daemon=True)
+        beat.start()
     _activities.append(entry)
     try:
         yield
@@ -28,6 +30,8 @@ def activity(describe: Callable[[], str]) -> Iterator[None]:
         ended.set()
         if entry in _activities:  # with any inner one that an abandoned generator has left open
             del _activities[_activities.index(entry) :]
+        if beat:
+            beat.join(timeout=1)  # and no longer, as a full pipe may hold it
 
 
 def _beat(ended: threading.Event) -> None:

@@ -122,7 +122,7 @@ def test_a_clients_model_follows_tensors_that_move_or_come_back(tmp_path, monkey
     assert np.array_equal(chances(), expected)
 
 
-def process_state():
+def process_state(earlier_threads):
     def names(group):
         return {name: isinstance(each, dict) and names(each) for name, each in group.items()}
 
@@ -130,7 +130,7 @@ def process_state():
     return {
         "logging": [(each.level, each.propagate, list(each.handlers)) for each in (root, ours)],
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        "threads": (set(threading.enumerate()), torch.get_num_threads()),
+        "threads": (set(threading.enumerate()) - earlier_threads, torch.get_num_threads()),
         "random": (random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()),
         "process": (dict(os.environ), os.getcwd(), list(sys.argv), sys.stdout, sys.stderr),
         "hydra": (
@@ -152,12 +152,13 @@ def test_a_call_inside_another_hydra_app_leaves_no_trace(tmp_path, monkeypatch):
     ConfigStore.instance().store("global", {"lr": 9}, group="recipe/digits", package="_global_")
     (tmp_path / "theirs.yaml").write_text("answer: ${by:}")
     with initialize_config_dir(str(tmp_path), version_base="1.2"), torch.no_grad(), thread_count(2):
-        before = process_state()
+        earlier_threads = set(threading.enumerate())  # other tests' own, which may end meanwhile
+        before = process_state(earlier_threads)
         run = fednas.run(*TINY, out=tmp_path / "run")
         fednas.load_model(run).export(tmp_path / "export")
         with pytest.raises(fednas.FedNASError):
             fednas.run("no_such_key=1")
-        assert process_state() == before
+        assert process_state(earlier_threads) == before
         assert compose("theirs").answer == "theirs"
     assert run.config["lr"] != 9
 
