@@ -103,21 +103,3 @@ hydra:
   output_subdir: null
   job:
     chdir: false
-  help:
-    app_name: fednas
-    template: |
-      FedNAS: federated neural architecture search.
-
-        fednas key=value ...           run, resume or extend an experiment
-        fednas -m key=a,b ... out=DIR  run a sweep
-        fednas ... --cfg job --resolve show the settings, and run nothing
-        fednas prepare key=value ...   download and decode the data, and train nothing
-        fednas report DIR ...          compare runs: tables, figures and report.html
-        fednas export DIR              write a run's model as safetensors and ONNX
-        fednas predict DIR IMAGE ...   classify images
-        fednas check                   test and time this machine's GPU or CPU
-
-      Groups, chosen as group=option:
-      $APP_CONFIG_GROUPS
-      Settings, changed as key=value:
-      $CONFIG

@@ -1,23 +1,18 @@
 """Federated neural architecture search. docs/api.md describes `run` and `load_model`."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from fednas.moved import OldNames
 
 if TYPE_CHECKING:
     from fednas.api import run
     from fednas.errors import FedNASError
     from fednas.inference.loading import load_model
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["FedNASError", "load_model", "run"]
 
 # Imported on first use, because torch takes seconds.
 _HOMES = {"FedNASError": "errors", "load_model": "inference.loading", "run": "api"}
-
-sys.meta_path.insert(0, OldNames())
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,12 @@ from fednas.errors import FedNASError
 PARTIAL = ".partial"
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
-        publish(partial, path)
+        (publish if durable else Path.replace)(partial, path)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()

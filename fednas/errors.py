@@ -2,12 +2,17 @@
 
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
-IDS_SHOWN = 8
+NAMES_SHOWN = 10
 OUT_OF_MEMORY = (
     "There is not enough memory. Lower batch_size, executor.workers, dataset.image_size, "
     "model.channels or model.cells (in retraining, retrain.channels or retrain.cells), "
     "or use search=partial or search=sampled."
+)
+RETRAIN = (
+    "Restore it, or delete the run's results.json and run its command again, which trains again "
+    "what is lost."
 )
 
 
@@ -31,12 +36,32 @@ class ClientError(FedNASError):
         )
 
 
+class Damaged(FedNASError):
+    def __init__(self, path: Path, remedy: str = RETRAIN) -> None:
+        super().__init__(f"{path} is missing or damaged. {remedy}")
+        self.path = path
+
+
+class Untrusted(FedNASError):
+    def __init__(self, target: object) -> None:
+        super().__init__(
+            f"This needs {target!r:.200}, which is not part of FedNAS, and importing it "
+            "runs its code. If you know that code, add --trust (in Python, trust=True)."
+        )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's shortage has an exception of its own; the CPU's and MPS's are RuntimeErrors.
     phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(text in str(error).lower() for text in phrases)
 
 
+def some_of(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + f", and {more:,} more" * (more > 0)
+
+
 def choose_from(ids: Sequence[str]) -> str:
     """Clients' ids, for a message that asks for one."""
-    return ", ".join(map(repr, ids[:IDS_SHOWN])) + (", …" if ids[IDS_SHOWN:] else "")
+    return some_of([repr(each) for each in ids])

@@ -62,3 +62,13 @@ def _tf32_switches() -> list[tuple[Any, str, Any]]:
     if hasattr(cudnn, "conv"):  # from torch 2.9, where the older switch may refuse to be read
         return [(each, "fp32_precision", "ieee") for each in (cudnn.conv, matmul)]
     return [(each, "allow_tf32", False) for each in (cudnn, matmul)]
+
+
+@contextmanager
+def thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,9 +1,11 @@
 """The base of everything that is filled in from the configuration."""
 
+import inspect
 import pkgutil
-from typing import Annotated, Any
+from collections.abc import Container
+from typing import Annotated, Any, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 
 class Options(BaseModel):
@@ -46,3 +48,15 @@ def locate(target: str, base: type = object) -> Any:
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
         raise ValueError(f"_target_ {target!r} must name a subclass of {base.__name__}")
     return found
+
+
+def checked_arguments(code: Any, given: Any, filled_in: Container[str]) -> dict[str, Any]:
+    """Those that are given for a function or a class, checked against its annotations."""
+    hints = get_type_hints(code.__init__ if inspect.isclass(code) else code, include_extras=True)
+    fields: dict[str, Any] = {
+        name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
+        for name, each in inspect.signature(code).parameters.items()
+        if name not in filled_in and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    checked = create_model("Arguments", __base__=Options, **fields).model_validate(given)
+    return {name: getattr(checked, name) for name in given}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from operator import gt
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -54,6 +54,10 @@ class Layout:
         return sum(size * kind.itemsize for size, kind in zip(self.sizes, self.dtypes, strict=True))
 
     @cached_property
+    def checksum(self) -> str:
+        return hashlib.sha256(repr((self.names, self.shapes)).encode()).hexdigest()[:16]
+
+    @cached_property
     def integer_positions(self) -> Tensor:
         kinds = zip(self.names, self.dtypes, strict=True)
         return self.positions(tuple(name for name, kind in kinds if not kind.is_floating_point))
@@ -94,10 +98,6 @@ class Layout:
         renamed = tuple(f"{name} {mark}" if name in names else name for name in self.names)
         return Layout(renamed, self.shapes, self.dtypes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The cached tables are larger than the layout itself.
-        return Layout, (self.names, self.shapes, self.dtypes)
-
 
 class Tensors(Mapping[str, Tensor]):
     """A snapshot of named tensors on the CPU. Nothing writes to it once it is made.
@@ -114,6 +114,10 @@ class Tensors(Mapping[str, Tensor]):
         layout = Layout.of(tensors)
         pieces = [tensors[name].detach().to("cpu", layout.flat_dtype) for name in layout.names]
         return cls(layout, torch.cat([piece.flatten() for piece in pieces] or [torch.empty(0)]))
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls.of({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     @classmethod
     def union(cls, parts: Sequence["Tensors"]) -> "Tensors":
@@ -138,13 +142,19 @@ class Tensors(Mapping[str, Tensor]):
         regions = self.layout.regions(self.flat, layout)
         return Tensors(layout, torch.cat([self.flat[:0], *(each.flatten() for each in regions)]))
 
+    def only(self, names: Container[str]) -> "Tensors":
+        return self.select(self.layout.part(names))
+
     def __contains__(self, name: object) -> bool:
         return name in self.layout.order
 
     def updated(self, some: "Tensors") -> "Tensors":
         """These tensors, with new values for some of them."""
         flat = self.flat.clone()
-        flat[self.layout.positions(some.layout.names)] = some.flat.to(flat.dtype)
+        if some:
+            torch._foreach_copy_(
+                self.layout.regions(flat, some.layout), some.layout.views(some.flat)
+            )
         return Tensors(self.layout, flat)
 
     def with_values(self, flat: Tensor) -> "Tensors":
@@ -186,10 +196,6 @@ class Tensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.layout.names)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # As an array: between processes, torch would move a tensor into shared memory.
-        return Tensors, (self.layout, self.flat.numpy())
 
 
 class Port:

@@ -4,4 +4,5 @@ epsilon: null # a target for the whole run, search and retraining together
 delta: 1.0e-5
 clip: 1.0 # S, the largest norm of a client's update
 alpha_share: 0.3 # α's part of that norm
+repeatable: false # true draws noise and sampling from the seed, so ε is only nominal
 local_alpha: false # true keeps α on the clients, so that only w is sent

@@ -1,4 +1,4 @@
-"""The check that a run takes first, as a process of its own: see `fednas.federation.vetting`."""
+"""The check that a GPU takes before its first run, as a process. See `executors.vetting`."""
 
 import json
 

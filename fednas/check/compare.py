@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -11,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from fednas.check.cases import Case
-from fednas.federation.tasks import Train, Update
-from fednas.federation.worker import Worker
 from fednas.learners.ditto import Local
-from fednas.learners.sharing import KEPT
 from fednas.models.architecture import is_architecture
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
 from fednas.seeding import CPU
+from fednas.site import messages
+from fednas.site.blueprint import Blueprint
+from fednas.site.worker import Worker
 from fednas.tensors import Tensors
 
 QUANTITIES = ("outputs", "gradients", "α gradients", "updates", "BN statistics")
@@ -51,52 +50,50 @@ def compare(case: Case, device: torch.device) -> Comparison:
     found = []
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for seed in range(DRAWS):
-            found.append(Comparison(case.name, _errors(case.task(Path(folder), seed), device)))
+            found.append(Comparison(case.name, _errors(case, Path(folder), seed, device)))
             if not found[-1].fault:
                 break
     return min(found, key=lambda each: each.worst)
 
 
-def _errors(task: Train, device: torch.device) -> dict[str, float]:
-    expected = _in_float64(task)
-    with without_tf32():
-        found = _observe(Worker(device), task)
-    return {name: _error(found[name], tensors) for name, tensors in expected.items() if tensors}
-
-
-def _in_float64(task: Train) -> Observed:
-    """One operation at a time, and so with neither the wide calls nor the fused kernels."""
-
-    def network() -> nn.Module:
-        widened = task.blueprint.network().double()
+class _Wide(Blueprint):
+    def new_network(self) -> nn.Module:
+        widened = super().new_network().double()
         widened.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
         return widened
 
-    wide = replace(task, blueprint=replace(task.blueprint, network=network))
+
+def _errors(case: Case, folder: Path, seed: int, device: torch.device) -> dict[str, float]:
+    holdings, blueprint = case.holdings(folder, seed), case.blueprint(seed)
+    # One operation at a time, and so with neither the wide calls nor the fused kernels.
     with forced(Termwise):
-        worker = Worker(CPU)
-        start = worker.learner_for(wide).first_message()
-        return _observe(worker, replace(wide, shared=start))
+        expected = _observe(Worker(holdings, CPU), _Wide(**dict(blueprint)))
+    with without_tf32():
+        found = _observe(Worker(holdings, device), blueprint)
+    return {name: _error(found[name], tensors) for name, tensors in expected.items() if tensors}
 
 
-def _observe(worker: Worker, task: Train) -> Observed:
+def _observe(worker: Worker, blueprint: Blueprint) -> Observed:
     """Scores the start, and trains. Values come from the live tensors and from what is sent."""
-    learner, visit = worker.learner_for(task), worker.visit(task)
+    task = messages.Train(site=0, stage="check", round=1, blueprint=blueprint)
+    start = blueprint.build().first_global()
+    learner, (visit, _, _) = (
+        worker.built(task).learner,
+        worker.visit(task, messages.as_arrays(start, start.layout)),
+    )
     network = learner.network
     if learner.has_global_model:
         learner.receive(visit)
     else:
         learner.personalize(visit)
     logits, before = learner.logits(visit.feed), Tensors.of(network.state_dict())
-    update = worker.perform(task)
-    assert isinstance(update, Update)
-    kept = {name.removeprefix(KEPT): each for name, each in (update.personal or {}).items()}
-    after = {**update.shared, **kept} if isinstance(learner, Local) else {**kept, **update.shared}
+    shared, personal, loss = learner.train_round(visit)
+    after = {**shared, **(personal or {})} if isinstance(learner, Local) else shared
     weights = dict(network.named_parameters())
     gradients = {name: each.grad.cpu() for name, each in weights.items() if each.grad is not None}
     changes = {name: after[name].double() - before[name] for name in before}
     groups = (
-        {"logits": logits, "loss": torch.tensor(update.loss)},
+        {"logits": logits, "loss": torch.tensor(loss)},
         {name: each for name, each in gradients.items() if not is_architecture(name)},
         {name: each for name, each in gradients.items() if is_architecture(name)},
         # Adam's first step is its gradient's sign, which rounding decides where that is near 0.

@@ -33,9 +33,9 @@ def main(arguments: Sequence[str]) -> int:
     )
 
     # Imported here, so that --help need not wait for torch.
-    from fednas.federation.devices import find_device
-    from fednas.federation.drivers import each_of
-    from fednas.federation.threads import thread_count
+    from fednas.federation.executors.devices import find_device
+    from fednas.on_device import thread_count
+    from fednas.site.drivers import each_of
 
     devices = each_of(find_device(options.device))
     packages = ", ".join(f"{name} {version(name)}" for name in ("lightning", "numba", "numpy"))
@@ -53,7 +53,8 @@ def main(arguments: Sequence[str]) -> int:
 
 def _check(device: "torch.device", brief: bool) -> str | None:
     from fednas.check.speed import search_speed
-    from fednas.federation import drivers, vetting
+    from fednas.federation.executors import vetting
+    from fednas.site import drivers
 
     if obstacle := drivers.obstacle(device):
         return obstacle

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fednas.cli.model_options import chosen_model, model_parser, printable
+from fednas.cli.model_options import chosen_model, model_parser
+from fednas.console import printable
 
 
 def main(arguments: Sequence[str]) -> int:

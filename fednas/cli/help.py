@@ -1,31 +1,45 @@
-"""The groups that --help lists."""
+"""`fednas --help`. Hydra's own copies all its configs for each group, which takes seconds."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-from hydra._internal.hydra import Hydra
+import yaml
 
 from fednas import config
 
+HELP = """\
+FedNAS: federated neural architecture search.
 
-def quick_groups(arguments: Sequence[str]) -> AbstractContextManager[Any]:
-    """Hydra would copy all its configs for each group, which takes seconds, and has no hook."""
-    if not {"--help", "-h"} & set(arguments):
-        return nullcontext()
-    from unittest.mock import patch
+  fednas key=value ...           run an experiment, or go on with the same one
+  fednas -m key=a,b ... out=DIR  run a sweep
+  fednas ... --cfg job --resolve show the settings, and run nothing
+  fednas resume DIR [rounds=N]   continue or extend a run with the settings that it stored
+  fednas prepare key=value ...   download and decode the data, and train nothing
+  fednas report DIR ...          compare runs: tables, figures and report.html
+  fednas export DIR              write a run's model as safetensors and ONNX
+  fednas predict DIR IMAGE ...   classify images
+  fednas check                   test and time this machine's GPU or CPU
 
-    listing = _groups(config.searched_folders(arguments))
-    return patch.object(Hydra, "format_config_groups", lambda *_: listing)
+Groups, chosen as group=option:
+
+{groups}
+Settings, changed as key=value:
+
+{settings}"""
 
 
-def _groups(users_folders: Sequence[str]) -> str:
+def show_help(arguments: Sequence[str]) -> int:
+    words = [word for each in arguments for word in each.split("=", 1)]
+    own = [Path(value) for flag, value in pairwise(words) if flag in ("--config-dir", "-cd")]
     choices: dict[str, set[str]] = defaultdict(set)
-    for folder in (config.CONF, config.ADDED, *map(Path, users_folders)):
-        for path in folder.glob("*/*.yaml"):
-            choices[path.parent.name].add(path.stem)
+    for path in (path for folder in (config.CONF, *own) for path in folder.glob("*/*.yaml")):
+        choices[path.parent.name].add(path.stem)
     choices["experiment"] |= {path.stem for path in config.EXPERIMENTS.glob("*.yaml")}
     choices["baseline_model"] = choices["model"] - {"supernet", "derived"}
-    return "".join(f"{group}: {', '.join(sorted(choices[group]))}\n" for group in sorted(choices))
+    groups = "".join(f"{group}: {', '.join(sorted(choices[group]))}\n" for group in sorted(choices))
+    overrides = [each for each in arguments if "=" in each and not each.startswith("-")]
+    settings = yaml.safe_dump(config.composed(overrides, *own[:1]), sort_keys=False)
+    print(HELP.format(groups=groups, settings=settings), end="")
+    return 0

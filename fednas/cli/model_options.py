@@ -3,8 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from fednas.console import printable as printable
-
 if TYPE_CHECKING:
     from fednas.inference.classifier import Classifier
 
@@ -13,9 +11,7 @@ def model_parser(command: str, description: str) -> ArgumentParser:
     parser = ArgumentParser(f"fednas {command}", description=description)
     parser.add_argument("folder", metavar="DIR", help="a finished run's folder, or an exported one")
     parser.add_argument("--client", metavar="ID", help="that client's own model, as it was scored")
-    parser.add_argument(
-        "--data", metavar="PATH", help="with --client: where the run's dataset.root has moved to"
-    )
+    parser.add_argument("--data", metavar="PATH", help="where the run's dataset.root has moved to")
     parser.add_argument(
         "--trust", action="store_true", help="let DIR import code that is not part of FedNAS"
     )

@@ -8,8 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fednas.cli.model_options import chosen_model, model_parser, printable
-from fednas.console import errors
+from fednas.cli.model_options import chosen_model, model_parser
+from fednas.console import errors, printable
 from fednas.errors import FedNASError
 
 if TYPE_CHECKING:

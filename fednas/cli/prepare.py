@@ -25,13 +25,14 @@ def main(arguments: Sequence[str]) -> int:
     # Imported here, so that a mistyped key need not wait for torch.
     from fednas.config.combinations import refuse_nonsense
     from fednas.config.settings import Settings
-    from fednas.planning.pretrained import Pretrained
+    from fednas.planning.blueprints import pretrained_weights
 
     settings = Settings.checked(config)
     dataset = settings.dataset
     if settings.pretrained:
         refuse_nonsense(settings)
-        console.print(f"Pretrained weights: {Pretrained(settings).path}")
+        weights, own = pretrained_weights(settings)
+        console.print(f"Pretrained weights: {weights and weights.file(own)}")
     if forecast := dataset.forecast():
         console.print(
             f"This will download about {size(forecast.download_bytes)}, "

@@ -7,12 +7,19 @@ from typing import Any
 from rich.text import Text
 
 from fednas.console import console, duration, printable, size
+from fednas.errors import FedNASError, some_of
 from fednas.models.space import CELL_KINDS, NODES
 from fednas.spaces import genotype_text
 from fednas.spaces.choices import Choices
-from fednas.store.stored import StoredRun
+from fednas.store.stored import FAILED, StoredRun
 
-IDS_SHOWN = 4
+
+def conclude(run: StoredRun) -> int:
+    """Print the result, and give the exit code."""
+    print_summary(run)
+    if failure := FAILED.get(run.results["status"]):
+        raise FedNASError(f"Training {failure}")
+    return 0
 
 
 def print_summary(run: StoredRun) -> None:
@@ -30,8 +37,7 @@ def print_summary(run: StoredRun) -> None:
 def _print_budgets(clients: Sequence[Mapping[str, Any]], unsearched: Sequence[str]) -> None:
     for most in sorted({client["budget_macs"] for client in clients}, reverse=True):
         its = [client for client in clients if client["budget_macs"] == most]
-        more = f" and {len(its) - IDS_SHOWN:,} more" * (len(its) > IDS_SHOWN)
-        names = ", ".join(printable(client["id"]) for client in its[:IDS_SHOWN]) + more
+        names = some_of([printable(client["id"]) for client in its])
         console.print(Text(f"Network for {names}", "bold"))
         scores = [client["test_accuracy"] for client in its if "test_accuracy" in client]
         console.print(
@@ -63,7 +69,9 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     if results["test_accuracy"] is not None:
         yield from _scores(results)
     yield "Model", f"{results['model']}, {results['parameters']:,} parameters"
-    if results.get("epsilon") is not None:
+    if nominal := results.get("nominal_epsilon"):
+        yield "Privacy", f"none: the seed gave the noise, so epsilon {nominal:.3f} is only nominal"
+    elif results.get("epsilon") is not None:
         given = ", which does not cover the given genotype" * bool(run.config["genotype"])
         yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}{given}"
     sent = size(results["bytes_up"] + results["bytes_down"])

@@ -11,7 +11,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from fednas import config
-from fednas.cli.help import quick_groups
+from fednas.cli.help import show_help
 from fednas.cli.sweep import launch
 from fednas.cli.sweep.job import Sweep
 from fednas.cli.sweep.validation import validating_few
@@ -23,7 +23,9 @@ SWEEP_SIGNS = ("-m", "--multirun", "hydra.mode=MULTIRUN", "experiment=")
 
 
 def main(arguments: Sequence[str]) -> int:
-    config.register(config.searched_folders(arguments))
+    if {"--help", "-h"} & set(arguments):
+        return show_help(arguments)
+    config.register()
     sweep: Sweep | None = None
     masters: list[DictConfig] = []
     waiting = ExitStack()
@@ -46,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     children = set(psutil.Process().children())
     with _importable(), _as_command_line([config.quoted(each, sweeping) for each in arguments]):
         try:
-            with waiting, validating_few(), quick_groups(arguments):
+            with waiting, validating_few():
                 hydra.main(str(config.CONF), "config", version_base="1.3")(task)()
         except BaseException as raised:
             if sweep:
@@ -62,16 +64,13 @@ def single_run(composed: DictConfig) -> None:
 
     refuse_bad_values(values := config.resolved(composed))
     with lasting_imports():
-        from fednas.cli.summary import print_summary
+        from fednas.cli.summary import conclude
         from fednas.config.settings import Settings
         from fednas.running.experiment import run_experiment
 
     run = run_experiment(Settings.checked(values))
-    if composed.dry_run:
-        return
-    print_summary(run)
-    if run.results["status"] == "diverged":
-        raise FedNASError("Training diverged: the clients' updates are not finite. Lower lr.")
+    if not composed.dry_run:
+        conclude(run)
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,6 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ and experiments/ inside the package; a clone has them beside it.
 HOME = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF, EXPERIMENTS = HOME / "conf", HOME / "experiments"
-# Choices that the first release lacked. A file in conf/ would hide a user's own of the same name.
-ADDED = CONF / "added"
 GLOBAL = "@package _global_"
 TEXT_KEYS = (
     "pretrained",
@@ -44,38 +41,16 @@ TOO_DEEP = (
 NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
 
 
-def register(folders: Sequence[str | Path] = ()) -> None:
-    """Teach Hydra our presets, added choices and resolvers. It is safe to call again.
-
-    An added choice gives way to a file of its name in one of the user's config `folders`.
-    """
-    store, known = ConfigStore.instance().store, ConfigStore.instance().repo
+def register() -> None:
+    """Teach Hydra our presets and resolvers. It is safe to call again."""
+    store = ConfigStore.instance().store
     for preset in EXPERIMENTS.glob("*.yaml"):
         store(preset.stem, OmegaConf.load(preset), group="experiment", package="_global_")
-    for choice in ADDED.glob("*/*.yaml"):
-        package = "_global_" if GLOBAL in choice.read_text(encoding="utf-8") else None
-        store(choice.stem, OmegaConf.load(choice), group=choice.parent.name, package=package)
-        if any(Path(folder, choice.relative_to(ADDED)).is_file() for folder in folders):
-            del known[choice.parent.name][choice.name]  # Hydra would merge the two
-    for model in {path.stem for path in CONF.glob("**/model/*.yaml")} - {"supernet", "derived"}:
+    for model in {path.stem for path in CONF.glob("model/*.yaml")} - {"supernet", "derived"}:
         node = {"defaults": [{"override /model@_global_.model": model}]}
         store(model, node, group="baseline_model", package="_global_")
     OmegaConf.register_new_resolver("by", _by, replace=True)
     OmegaConf.register_new_resolver("min", min, replace=True)
-
-
-def searched_folders(arguments: Sequence[str]) -> list[str]:
-    """Where that command line has Hydra look for the user's own files."""
-    words = [word for each in arguments for word in each.split("=", 1)]
-    folders = []
-    for key, value in pairwise(words):
-        if key in ("--config-dir", "-cd"):
-            folders.append(value)
-        elif key == "hydra.searchpath":
-            folders += [
-                path.strip(" '\"").removeprefix("file://") for path in value[1:-1].split(",")
-            ]
-    return folders
 
 
 def _by(choice: str, table: Mapping[str, Any]) -> Any:
@@ -89,7 +64,7 @@ def composed(overrides: Sequence[str], folder: Path | None = None) -> dict[str, 
         if not folder.is_dir():
             raise FedNASError(f"config_dir={folder} is not a folder. Check the path.")
         overrides = [*overrides, f"hydra.searchpath=[{_literal(f'file://{folder.absolute()}')}]"]
-    register([*searched_folders(overrides), *filter(None, [folder])])
+    register()
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             return resolved(compose("config", [quoted(override) for override in overrides]))
@@ -106,8 +81,6 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 def quoted(argument: str, sweeping: bool = False) -> str:
     """Quote a path, a genotype or a column's name, which Hydra's parser would reject or alter."""
-    if argument.startswith(("+server=", "+space=")):  # how a user's own such group was chosen
-        return argument[1:]
     key, equals, value = argument.partition("=")
     if not equals or key.lstrip("+") not in TEXT_KEYS or value == "null":
         return argument
@@ -180,7 +153,7 @@ def _install_hint() -> str:
 def _known_keys() -> list[str]:
     keys = {"experiment", "baseline_model"}
     for path in CONF.rglob("*.yaml"):
-        group = path.relative_to(ADDED if path.is_relative_to(ADDED) else CONF).parts[0]
+        group = path.relative_to(CONF).parts[0]
         is_global = path.parent == CONF or GLOBAL in path.read_text(encoding="utf-8")
         content: Any = OmegaConf.to_container(OmegaConf.load(path))
         keys |= {group, *flattened(content, "" if is_global else f"{group}.")}

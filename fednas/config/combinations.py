@@ -200,7 +200,7 @@ def _privacy_problems(settings: Settings) -> Iterator[str]:
         )
     if privacy.private and settings.patience:
         yield "patience decides by clients' scores, which ε does not cover. Remove it."
-    if privacy.local_alpha and (learner is not SearchLearner or settings.genotype):
+    if privacy.local_alpha and not settings.trains_alpha:
         yield "privacy.local_alpha belongs to the search of baseline=fednas. Remove it."
     if privacy.local_alpha and not settings.mode.personalized:
         yield "privacy.local_alpha leaves the server no α to derive from. Add mode=personalized."
@@ -212,8 +212,6 @@ def _sharing_problems(settings: Settings) -> Iterator[str]:
         yield f"baseline={name}: {objection}."
     if settings.keep_local and not settings.mode.personalized:
         yield "keep_local leaves the server no whole model to test. Add mode=personalized."
-    if "alpha" in settings.keep_local and settings.privacy.local_alpha:
-        yield "keep_local=[alpha] and privacy.local_alpha do the same. Remove one."
     needing_a_server = {
         "server": type(settings.server) is not ServerRule,
         "keep_local": settings.keep_local,

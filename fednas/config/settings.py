@@ -1,9 +1,6 @@
 """A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -11,8 +8,6 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializeAsAny,
-    ValidationError,
-    create_model,
     field_validator,
     model_validator,
 )
@@ -39,9 +34,13 @@ from fednas.options import (
     NonNegative,
     Options,
     Positive,
+    checked_arguments,
     locate,
 )
+from fednas.site.blueprint import FILLED_IN_BY_THE_RUN
+from fednas.spaces.budget import as_written
 from fednas.spaces.darts import Darts
+from fednas.spaces.network import own_arguments
 from fednas.spaces.picking import Control
 from fednas.spaces.resnet import ResNets
 from fednas.spaces.space import Space
@@ -49,11 +48,9 @@ from fednas.tracking.logger import Logger
 
 Channels = Annotated[Count, Field(ge=2, le=1024)]
 Cells = Annotated[Count, Field(le=200)]
-Share = Annotated[Positive, Field(le=1)]
 HeldOut = Annotated[Positive, Field(lt=1)]
 SHARED_ROUNDS, TRIAL_EPOCHS = 10, 2  # from random weights
-FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
-SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")
+MOST_CANDIDATES = 1000  # in a generation
 
 
 def _by_target(base: type[Component]) -> BeforeValidator:
@@ -63,17 +60,6 @@ def _by_target(base: type[Component]) -> BeforeValidator:
         return locate(str(given.get("_target_", "")), base).model_validate(given)
 
     return BeforeValidator(build)
-
-
-def _arguments(code: Any, given: Any, filled_in: Sequence[str]) -> dict[str, Any]:
-    """For a function or a class, checked against its annotations."""
-    hints = get_type_hints(code.__init__ if inspect.isclass(code) else code, include_extras=True)
-    fields: dict[str, Any] = {
-        name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
-        for name, each in inspect.signature(code).parameters.items()
-        if name not in filled_in and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    return dict(create_model("Arguments", __base__=Options, **fields).model_validate(given))
 
 
 class Mode(Options):
@@ -94,13 +80,9 @@ class Baseline(Component):
     def learner_class(self) -> type[Learner]:
         return locate(self.target, Learner)
 
-    def learner(self) -> Callable[..., Learner]:
-        arguments = _arguments(self.learner_class, self.model_extra, FILLED_IN_BY_THE_RUN)
-        return partial(self.learner_class, **arguments)
-
     @model_validator(mode="after")
     def _arguments_fit(self) -> Self:
-        self.learner()
+        checked_arguments(self.learner_class, self.model_extra, FILLED_IN_BY_THE_RUN)
         return self
 
 
@@ -112,18 +94,9 @@ class Model(Component):
     channels: Channels
     cells: Cells
 
-    def network(self) -> Callable[..., Any]:
-        """Takes a NetworkSpec, and what the run knows of the cells."""
-        code = locate(self.target)
-        if not self.model_extra:
-            return partial(code)
-        spec = list(inspect.signature(code).parameters)[:1]
-        checked = _arguments(code, self.model_extra, (*spec, *SHAPED_BY_THE_RUN))
-        return partial(code, **{name: checked[name] for name in self.model_extra})
-
     @model_validator(mode="after")
     def _arguments_fit(self) -> Self:
-        self.network()
+        own_arguments(locate(self.target), self.model_extra)
         return self
 
 
@@ -156,21 +129,24 @@ class Search(Component):
     max_parameters: Count | None = None
     max_macs: Count | None = None
     cost_weight: NonNegative = 1.0
-    budgets: tuple[Share, ...] | dict[str, Share] | None = None
+    budgets: Any = None
     pick: Literal["best"] | Control = "best"
 
-    @field_validator("budgets", mode="wrap")
+    @field_validator("budgets")
     @classmethod
-    def _shares(cls, given: Any, check: Callable[[Any], Any]) -> Any:
+    def _amounts(cls, given: Any) -> Any:
         """Text is read as YAML, for ids that Hydra's grammar cannot spell."""
         try:
             given = yaml.load(given, yaml.BaseLoader) if isinstance(given, str) else given
-            checked = check([given] if isinstance(given, int | float | str) else given) or None
-        except (ValidationError, yaml.YAMLError):
+            if isinstance(given, dict):
+                return {str(key): as_written(given[key]) for key in sorted(given, key=str)} or None
+            entries = given if isinstance(given, list | tuple) else [given] * (given is not None)
+            return tuple(map(as_written, entries)) or None
+        except (ValueError, yaml.YAMLError, RecursionError):
             raise ValueError(
-                "should be shares above 0 and up to 1, as [1,0.35] or as {clinic:0.15,hospital:1}"
+                "should be shares above 0 and up to 1, or amounts such as 50MMAC, 20ms and 5MB. "
+                "Write them as [1,0.35], or by client as {clinic:0.15,phone:[20ms,5MB]}"
             ) from None
-        return dict(sorted(checked.items())) if isinstance(checked, dict) else checked
 
     @model_validator(mode="after")
     def _target_exists(self) -> Self:
@@ -194,7 +170,7 @@ class Evolving(Search):
     """The further keys of search=evolution."""
 
     generations: Count
-    population: Count
+    population: Annotated[Count, Field(le=MOST_CANDIDATES)]
     images: Count
     fill: Annotated[NonNegative, Field(le=1)]
     shared_rounds: CountOrZero | None
@@ -249,7 +225,7 @@ class _Groups(Options):
 
 
 class Settings(PlainSettings, _Groups):
-    """A key added here needs a default that changes nothing, and a line in `identity.NEUTRAL`."""
+    """A key added here needs a default that changes nothing, and a line in `migrate.NEUTRAL`."""
 
     @property
     def picks_networks(self) -> bool:

@@ -66,6 +66,8 @@ class ImageSet:
     groups: np.ndarray | None = None
     declared: bool = False  # the user chose `test`, so personalized clients are tested on it too
     warnings: tuple[str, ...] = ()  # what the reader found that bears on a result
+    ids: np.ndarray | None = None
+    source_sample: np.ndarray | None = None
 
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it lies."""

@@ -49,6 +49,16 @@ class Reader(Component):
         """What `read` gives, with the warnings that it gave."""
         with noting_warnings() as noted:
             images = self.read()
+        import hashlib
+
+        ids = np.array(
+            [
+                int.from_bytes(hashlib.sha256(x.tobytes()).digest()[:8])
+                for x in images.pixels.open()
+            ],
+            np.uint64,
+        )
+        images = replace(images, ids=ids, source_sample=np.unique(ids)[:128])
         return replace(images, warnings=(*images.warnings, *noted))
 
     @property

@@ -1,49 +1,63 @@
 """From a round's updates to the next global tensors: an average, private or plain, then a rule."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fednas.federation.phase import Phase
+from fednas.federation.server import Sent, Server
 from fednas.federation.server_rules import ServerRule
 from fednas.federation.state import Snapshot
-from fednas.federation.tasks import Update
 from fednas.tensors import Layout, Tensors
 
 
+class Roles(NamedTuple):
+    """The shared tensors that are not plainly averaged, by name."""
+
+    weights: tuple[str, ...]  # w, which the server's rule moves
+    frozen: tuple[str, ...]
+    increments: tuple[str, ...]  # see `Learner.is_increment`
+
+
 def aggregated(
-    before: Snapshot, updates: Iterable[Update], phase: Phase
+    before: Snapshot,
+    updates: Iterable[Sent],
+    roles: Roles,
+    server: Server,
+    rule: ServerRule,
+    correct: Callable[[Tensors, Tensors], Tensors],
+    clients: int,
 ) -> tuple[Tensors, Tensors | None]:
     """The global tensors after the next round, and the state of the server's rule."""
-    previous, roles, layout = before.shared, phase.roles, before.shared.layout
+    previous, layout = before.shared, before.shared.layout
     sent: set[Layout] = set()
     increments = torch.zeros(len(previous.flat) if roles.increments else 0, dtype=torch.float64)
     summed = layout.positions(roles.increments)
 
-    def watched() -> Iterator[Update]:
+    def watched() -> Iterator[Sent]:
         for update in updates:
-            sent.add(update.shared.layout)
-            if roles.increments:
-                own = update.shared.layout.positions(roles.increments)
-                increments[summed] += update.shared.flat[own]
+            sent.add(update.tensors.layout)
+            if roles.increments and all(name in update.tensors for name in roles.increments):
+                own = update.tensors.layout.positions(roles.increments)
+                increments[summed] += update.tensors.flat[own]
             yield update
 
-    average = phase.server.aggregate(previous, watched(), before.round + 1)
+    average = server.aggregate(previous, watched(), before.round + 1)
     if roles.frozen or roles.increments:
         values = average.flat.double().clone()
         frozen = layout.positions(roles.frozen)  # which privacy's noise would move
         values[frozen] = previous.flat[frozen].double()
-        values[summed] = previous.flat[summed] + increments[summed] / len(phase.members)
+        values[summed] = previous.flat[summed] + increments[summed] / clients
         average = average.with_values(values)
-    average = phase.learner.server_step(previous, average)
-    if type(phase.rule) is ServerRule:
+    average = correct(previous, average)
+    if type(rule) is ServerRule:
         return average, None
     # A tensor that nobody trained stays as it is, and so does its state.
-    trained = set(roles.weights) if phase.server.hides_senders else set()
+    trained = set(roles.weights) if server.hides_senders else set()
     trained.update(name for each in sent for name in each.names)
     moved = layout.positions(tuple(name for name in roles.weights if name in trained))
-    return _stepped(phase.rule, before, average, moved)
+    return _stepped(rule, before, average, moved)
 
 
 def _stepped(

@@ -1,19 +1,19 @@
 """Each network's head, solved in one round from the sums of its clients' features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fednas.data.images import Shard
 from fednas.errors import FedNASError
-from fednas.federation.preparation import Preparation
-from fednas.federation.probing import Prober, Question
-from fednas.federation.ridge import solve
-from fednas.federation.state import Row, Shelf, State
-from fednas.federation.tasks import Execute
-from fednas.models.heads import last_linear
+from fednas.federation.line import Line
+from fednas.federation.probing import Probing
+from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.state import Row, Snapshot, State
+from fednas.models.heads import head_tensors
+from fednas.site.ridge import solve
 from fednas.tensors import Tensors
 
 # Regression aims at outputs of 0 and 1. As logits, they would be far too unsure.
@@ -21,41 +21,35 @@ LOGIT_SCALE = 8.0
 WEIGHT, BIAS = "weight", "bias"
 
 
-@dataclass
-class ClosedFormHeads(Preparation):
-    name = "head"
-    rounds = 1
+@dataclass(kw_only=True)
+class ClosedFormHeads(Stage):
+    probings: Mapping[Any, Probing]  # by genotype
 
-    prober: Prober
-    questions: Sequence[Question]
-    networks: str = ""
-
-    @property
-    def tasks_per_round(self) -> int:
-        return sum(len(clients) for _, clients in self.questions)
-
-    def round(self, state: State, execute: Execute, shelf: Shelf) -> tuple[Tensors, Row]:
+    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
         """Gives each network's head, and any BN statistics that were measured, under its number."""
-        questions = [
-            (network, [replace(client, val=Shard.empty()) for client in clients])
-            for network, clients in self.questions
-        ]
         found: dict[str, Tensor] = {}
-        for number, answer in enumerate(self.prober.pooled(questions, 1, execute)):
-            if not answer.train.is_finite():
+        for number, probing in enumerate(self.probings.values()):
+            if (pooled := replace(probing).pooled(line, 1)) is None:
                 raise FedNASError(
-                    "The network's features are not finite, so closed_form_head has no answer. "
-                    "Check the pretrained weights, or remove closed_form_head."
+                    "No client gave finite features, so closed_form_head has no answer. Check the "
+                    "pretrained weights, or remove closed_form_head."
                 )
-            head = solve(answer.train)
-            own = {name: each / answer.images for name, each in answer.statistics.items()}
-            own |= {WEIGHT: LOGIT_SCALE * head.weight.T, BIAS: LOGIT_SCALE * head.bias}
+            head = solve(pooled.train)
+            own = pooled.norms | {
+                WEIGHT: LOGIT_SCALE * head.weight.T,
+                BIAS: LOGIT_SCALE * head.bias,
+            }
             found |= {f"{number}/{name}": torch.tensor(own[name]).float() for name in own}
-        return Tensors.of(found), {"clients": self.tasks_per_round}
+        return Snapshot(1, Tensors.of(found)), {"clients": self.tasks_per_round - len(line.absent)}
 
+    def hand_over(self, state: State) -> Handover:
+        found, heads = state.latest.shared, {}
+        for number, (genotype, probing) in enumerate(self.probings.items()):
+            own = {x.partition("/")[2]: found[x] for x in found if x.startswith(f"{number}/")}
+            with torch.random.fork_rng([]):
+                network = probing.blueprint.new_network()
+            heads[genotype] = head_tensors(network, own.pop(WEIGHT), own.pop(BIAS)) | own
+        return replace(self.given, heads=heads)
 
-def solved(result: Mapping[str, Tensor], number: int, network: nn.Module) -> dict[str, Tensor]:
-    """That network's part of the round's result, by the names of its own tensors."""
-    prefix, (head, _) = f"{number}/", last_linear(network)
-    own = {name.removeprefix(prefix): result[name] for name in result if name.startswith(prefix)}
-    return {f"{head}.{name}" if name in (WEIGHT, BIAS) else name: own[name] for name in own}
+    def loads(self) -> Iterator[Load]:
+        return (load for each in self.probings.values() for load in replace(each).loads(1))

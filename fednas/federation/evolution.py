@@ -5,21 +5,22 @@ on validation images, which few images estimate more steadily than they do an ac
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fednas.data.splits import Client
 from fednas.errors import FedNASError
-from fednas.federation.preparation import Preparation
-from fednas.federation.probing import Prober
-from fednas.federation.ridge import solve
-from fednas.federation.state import CANDIDATES, Row, Shelf, State
-from fednas.federation.tasks import Execute, FeatureSums
+from fednas.federation.line import Line
+from fednas.federation.probing import Probing
+from fednas.federation.roster import Member
+from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.state import CANDIDATES, Row, Snapshot, State
+from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.seeding import stream
+from fednas.site.ridge import solve
 from fednas.spaces import picking
+from fednas.spaces.darts import Darts
 from fednas.spaces.space import Point, Space
-from fednas.tensors import Tensors
 
 PARENTS = 2
 SMALL_BUDGET = 0.25
@@ -30,41 +31,58 @@ class Tier(NamedTuple):
     """The clients of one budget, who pool their scores."""
 
     macs: int
-    clients: Sequence[Client]
+    clients: Sequence[Member]
 
 
-@dataclass
-class Evolution(Preparation):
-    name = "evolution"
-
-    rounds: int
+@dataclass(kw_only=True)
+class Evolution(Stage):
+    seed: int
     population: int
     fill: float  # the least share of its budget that a candidate uses
     space: Space
+    budgets: Sequence[int]  # by client
     tiers: Sequence[Tier]
-    prober: Prober
-
-    @property
-    def tasks_per_round(self) -> int:
-        visits = sum(self.population_of(tier) * len(tier.clients) for tier in self.tiers)
-        return visits * (1 + self.prober.trial_epochs)
+    probing: Callable[[Any, Sequence[Member]], Probing]  # of a genotype, on those clients
 
     def population_of(self, tier: Tier) -> int:
         """A large budget has the dearest candidates and the least to gain, so it gets fewer."""
         fewer = math.ceil(self.population * SMALL_BUDGET * self.space.whole_cost / tier.macs)
         return min(self.population, max(2, fewer))
 
-    def round(self, state: State, execute: Execute, shelf: Shelf) -> tuple[Tensors, Row]:
-        space = self.space
-        proposed = [(tier, point) for tier in self.tiers for point in self.proposals(tier, state)]
-        questions = [(space.builder(space.genotype(p)), tier.clients) for tier, p in proposed]
-        errors = list(map(_error, self.prober.pooled(questions, state.round + 1, execute)))
-        candidates = [
-            {"budget_macs": tier.macs, "macs": space.cost(point), "error": error, "point": point}
-            for (tier, point), error in zip(proposed, errors, strict=True)
-        ]
-        clients = {client.index for tier, _ in proposed for client in tier.clients}
-        return state.latest.shared, {"clients": len(clients), CANDIDATES: candidates}
+    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+        """One candidate at a time, so that memory does not grow with their number."""
+        candidates, space, round = [], self.space, state.round + 1
+        for tier in self.tiers:
+            for point in self.proposals(tier, state):
+                sums = self.probing(space.genotype(point), tier.clients).pooled(line, round)
+                error = solve(sums.train).error(sums.val) if sums and sums.val else None
+                facts = {"budget_macs": tier.macs, "macs": space.cost(point), "error": error}
+                candidates.append(facts | {"point": point})
+        clients = sum(len(tier.clients) for tier in self.tiers) - len(line.absent)
+        return replace(state.latest, round=round), {"clients": clients, CANDIDATES: candidates}
+
+    def hand_over(self, state: State) -> Handover:
+        winners = {tier.macs: self.space.genotype(winner(state, tier.macs)) for tier in self.tiers}
+        return replace(self.given, genotypes=[winners[most] for most in self.budgets])
+
+    def findings(self, state: State) -> dict[str, Any]:
+        no_normal_cell = (
+            isinstance(self.space, Darts) and self.space.cells < FEWEST_WITH_NORMAL_CELL
+        )
+        return ({"unsearched_cells": ["normal"]} if no_normal_cell else {}) | {
+            CANDIDATES: [
+                {"generation": row["round"]}
+                | {name: value for name, value in each.items() if name != "point"}
+                | {"network": str(self.space.genotype(each["point"]))}
+                for row in state.history
+                for each in row[CANDIDATES]
+            ]
+        }
+
+    def loads(self) -> Iterator[Load]:
+        for tier in self.tiers:
+            probing = self.probing(self.given.genotypes[tier.clients[0].index], tier.clients)
+            yield from probing.loads(self.rounds * self.population_of(tier))
 
     def proposals(self, tier: Tier, state: State) -> list[Point]:
         """Fewer than the population once a small space runs out of networks."""
@@ -79,7 +97,7 @@ class Evolution(Preparation):
 
     def _ideas(self, tier: Tier, state: State) -> Iterator[Point]:
         space, most, least = self.space, tier.macs, self.fill * tier.macs
-        rng = stream(self.prober.seed, "evolution", most, state.round)
+        rng = stream(self.seed, "evolution", most, state.round)
         parents = [each["point"] for each in _ranked(state, most)[:PARENTS]]
         if not parents:
             yield from (each for each in space.guesses(most) if each and space.cost(each) >= least)
@@ -107,9 +125,3 @@ def _tried(state: State, budget_macs: int) -> list[Row]:
 def _ranked(state: State, budget_macs: int) -> list[Row]:
     scored = (each for each in _tried(state, budget_macs) if each["error"] is not None)
     return sorted(scored, key=lambda each: each["error"])
-
-
-def _error(answer: FeatureSums) -> float | None:
-    assert answer.val is not None
-    finite = answer.train.is_finite() and answer.val.is_finite()
-    return solve(answer.train).error(answer.val) if finite else None

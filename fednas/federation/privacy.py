@@ -1,17 +1,18 @@
 """Client-level differential privacy: DP-FedAvg (McMahan et al., 2018), over w and α together."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from fednas.data.splits import Client
-from fednas.federation.server import Server
-from fednas.federation.tasks import Update
+from fednas.federation.roster import Member
+from fednas.federation.server import Sent, Server
 from fednas.models.architecture import is_architecture
 from fednas.options import Options, Positive
 from fednas.seeding import stream
@@ -28,6 +29,7 @@ class Privacy(Options):
     clip: Positive = 1.0
     alpha_share: Annotated[Positive, Field(lt=1)] = 0.3
     local_alpha: bool = False
+    repeatable: bool = False
 
     @property
     def private(self) -> bool:
@@ -41,8 +43,8 @@ class Privacy(Options):
                 "give either a noise multiplier, such as privacy.noise=1, "
                 "or a target, such as privacy.epsilon=8"
             )
-        if given and not self.private:
-            raise ValueError("privacy.noise and privacy.epsilon need privacy=dp")
+        if (given or self.repeatable) and not self.private:
+            raise ValueError("privacy.noise, epsilon and repeatable need privacy=dp")
         return self
 
 
@@ -56,26 +58,34 @@ class PrivateServer(Server):
     clip: float  # S
     alpha_share: float  # S_α / S
     stage: str  # composition needs each stage's draws to be independent of the others'
-    key: str | None = None  # the same for other runs: see `Plan.noise_key`
+    repeatable: bool = False  # whether to draw from the seed, and not from the system
+    key: str | None = None  # keeps repeatable runs from sharing noise, which would cancel
 
-    def sample(self, clients: Sequence[Client], round: int) -> list[Client]:
-        draws = stream(self.seed, "poisson sampling", self.stage, round).random(len(clients))
+    def sample(self, clients: Sequence[Member], round: int) -> list[Member]:
+        seeded = stream(self.seed, "poisson sampling", self.stage, round).random
+        draws = (seeded if self.repeatable else secure_uniform)(len(clients))
         rate = self.clients_per_round / len(clients)
         return [client for client, draw in zip(clients, draws, strict=True) if draw < rate]
 
-    def aggregate(self, previous: Tensors, updates: Iterable[Update], round: int) -> Tensors:
+    def aggregate(self, previous: Tensors, updates: Iterable[Sent], round: int) -> Tensors:
         """Every client weighs the same. A round that nobody joined gets its noise too."""
         start, parts = previous.flat.double(), self._parts(previous.layout)
         total = torch.zeros_like(start)
         for update in updates:
-            change = update.shared.flat - start
+            whole = update.tensors.layout == previous.layout
+            change = (update.tensors if whole else previous.updated(update.tensors)).flat - start
             for positions, bound in parts:
                 part = change[positions]
                 total[positions] += part * (bound / max(bound, part.norm().item()))
+        total += self._normal(len(total), round) * (self.noise * self.clip)
+        return previous.with_values(start + total / self.clients_per_round)
+
+    def _normal(self, count: int, round: int) -> Tensor:
+        if not self.repeatable:
+            return torch.special.ndtri(torch.from_numpy(secure_uniform(count)))
         keys = [int(self.key, 16)] if self.key else []
         rng = stream(self.seed, "noise", self.stage, round, *keys)
-        total += torch.from_numpy(rng.normal(0, self.noise * self.clip, len(total)))
-        return previous.with_values(start + total / self.clients_per_round)
+        return torch.from_numpy(rng.standard_normal(count))
 
     def _parts(self, layout: Layout) -> list[tuple[Tensor | slice, float]]:
         """Where w and α lie, each with its bound. Under one norm, α's tiny update would vanish."""
@@ -87,3 +97,8 @@ class PrivateServer(Server):
             (layout.positions(alpha), self.clip * self.alpha_share),
             (layout.positions(weights), self.clip * math.sqrt(1 - self.alpha_share**2)),
         ]
+
+
+def secure_uniform(count: int) -> np.ndarray:
+    """Strictly between 0 and 1, from the system's secure source. No seed can tell them."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52

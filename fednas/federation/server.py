@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
-from fednas.data.splits import Client
-from fednas.federation.tasks import Update
+from fednas.federation.roster import Member
 from fednas.seeding import stream
 from fednas.tensors import Tensors
 
 PIECE = 2**15  # values widened to float64 at a time, so that the copy stays in the CPU's cache
+
+
+class Sent(NamedTuple):
+    images: int
+    tensors: Tensors
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,11 @@ class Server:
     seed: int
     clients_per_round: int
 
-    def sample(self, clients: Sequence[Client], round: int) -> list[Client]:
+    def sample(self, clients: Sequence[Member], round: int) -> list[Member]:
         rng = stream(self.seed, "sampling", round)
         return [clients[i] for i in rng.choice(len(clients), self.clients_per_round, replace=False)]
 
-    def aggregate(self, previous: Tensors, updates: Iterable[Update], round: int) -> Tensors:
+    def aggregate(self, previous: Tensors, updates: Iterable[Sent], round: int) -> Tensors:
         """Average each element over the clients that sent it, weighted by their training images.
 
         Updates are added one at a time, in float64. An element that nobody sent stays as it was.
@@ -36,7 +40,7 @@ class Server:
         images = torch.zeros_like(total)
         images_everywhere = 0
         for update in updates:
-            sent = update.shared
+            sent = update.tensors
             if sent.layout == previous.layout:
                 for sums, values in zip(total.split(PIECE), sent.flat.split(PIECE), strict=True):
                     sums.add_(values, alpha=update.images)

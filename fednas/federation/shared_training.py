@@ -1,40 +1,38 @@
 """One store of weights for a whole space, trained a drawn network at a time (Guo et al., 2020)."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from fednas.errors import FedNASError
-from fednas.federation.loop import train_round
-from fednas.federation.phase import Phase
-from fednas.federation.preparation import Preparation
-from fednas.federation.state import Row, Shelf, Snapshot, State
-from fednas.federation.tasks import Blueprint, Execute
+from fednas.federation.federated import Federated
+from fednas.federation.line import Line
+from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.state import Row, Snapshot, State
+from fednas.site.blueprint import Blueprint
 from fednas.tensors import Tensors
 
 
-@dataclass
-class SharedTraining(Preparation):
-    name = "shared"
-
-    rounds: int
-    clients_per_round: int
+@dataclass(kw_only=True)
+class SharedTraining(Stage):
     cover: Sequence[Blueprint]  # networks that between them hold every tensor
-    drawn: Callable[[int], Phase]  # for a round, with each client's network of that round
-
-    @property
-    def tasks_per_round(self) -> int:
-        return self.clients_per_round
+    drawn: Callable[[int], Federated]  # for a round, with each client's network of that round
 
     def initial_state(self) -> State:
-        return State(Snapshot(0, Tensors.union([each.build().dump() for each in self.cover])))
+        learners = (each.build(own_file=self.given.own_file) for each in self.cover)
+        return State(Snapshot(0, Tensors.union([each.first_global() for each in learners])))
 
-    def round(self, state: State, execute: Execute, shelf: Shelf) -> tuple[Tensors, Row]:
-        phase = self.drawn(state.round + 1)
-        for client in phase.server.sample(phase.members, state.round + 1):
-            if name := state.latest.shared.layout.first_lacking(phase.layout(client)):
+    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+        drawn = self.drawn(state.round + 1)
+        for part in drawn.parts(drawn.server.sample(drawn.members, state.round + 1)):
+            if name := state.latest.shared.layout.first_lacking(part.on_server):
                 raise FedNASError(
                     f"A network of this space has a tensor {name} that the networks of its "
                     "`cover` lack, or hold smaller. Add such a network to `cover`."
                 )
-        latest, row = train_round(state.latest, phase, execute, shelf)
-        return latest.shared, row
+        return drawn.round(state, line)
+
+    def hand_over(self, state: State) -> Handover:
+        return replace(self.given, weights=dict(state.latest.shared))
+
+    def loads(self) -> Iterator[Load]:
+        return self.drawn(1).loads()

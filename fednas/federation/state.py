@@ -1,8 +1,9 @@
-"""All that a phase of a run knows between two rounds, and so all that a checkpoint holds."""
+"""All that a stage of a run knows between two rounds, and so all that a checkpoint holds."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from fednas.tensors import Tensors
 
@@ -10,14 +11,7 @@ Row = dict[str, Any]  # one round's line of metrics.csv
 SECONDS = "round_seconds"  # in a row too, but not in that file, which is equal for equal runs
 MACS = "round_macs"  # likewise: what the clients computed, which times.csv has beside the seconds
 CANDIDATES = "candidates"  # likewise: those that a generation of a search has scored
-
-
-class Shelf(Protocol):
-    """Keeps personal tensors out of memory. What it stores never changes."""
-
-    def put(self, client: int, round: int, tensors: Tensors) -> str: ...
-
-    def get(self, reference: str) -> Tensors: ...
+SCORING_TRAFFIC = ("scoring_bytes_up", "scoring_bytes_down")
 
 
 @dataclass(frozen=True)
@@ -26,8 +20,15 @@ class Snapshot:
 
     round: int
     shared: Tensors
-    personal: Mapping[int, str] = field(default_factory=dict)  # client → reference on the shelf
+    personal: Mapping[int, str] = field(default_factory=dict)  # client → what its site calls them
     server: Tensors | None = None  # the state of the server's rule
+
+    def sha256(self) -> str:
+        """Of the shared tensors and the personal ones, whose references end in their checksums."""
+        digest = hashlib.sha256(self.shared.sha256().encode())
+        for client, reference in sorted(self.personal.items()):
+            digest.update(f"{client}:{reference.partition('-')[2]}".encode())
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -1,51 +1,28 @@
 """A model's card: all that it takes to rebuild the network and feed it, without the data."""
 
-import inspect
-import pkgutil
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 from torch import nn
 
+import fednas
 from fednas.data.files.scale import Bits, Decoding, Version, Window
-from fednas.data.reader import Reader, Side
-from fednas.errors import FedNASError
-from fednas.models import baselines
-from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
-from fednas.models.derived import DerivedNetwork
-from fednas.models.nasbench201 import NasBenchNetwork
-from fednas.models.resnet import resnet8, sub_resnet
-from fednas.models.space import is_own
-from fednas.models.spec import NetworkSpec, Norm
-from fednas.models.timm_models import timm_network
+from fednas.data.reader import Side
+from fednas.errors import FedNASError, Untrusted
+from fednas.federation.roster import Roster
+from fednas.models.spec import NetworkSpec
 from fednas.options import Count, CountOrZero, Options, Positive
 from fednas.seeding import seeded_torch, stream
-from fednas.spaces import genotype_text
+from fednas.spaces.network import Network
+from fednas.store import doubts
 
-# A card names code by these words, so that reading a stranger's card imports nothing.
-NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    "supernet": SearchNetwork,
-    "derived": DerivedNetwork,
-    "cnn": baselines.cnn,
-    "resnet18": baselines.resnet18,
-    "densenet201": baselines.densenet201,
-    "resnet8": resnet8,
-    "timm": timm_network,
-    "resnet": sub_resnet,
-    "nasbench201": NasBenchNetwork,
-}
-RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
+if TYPE_CHECKING:  # it brings in Lightning, which predicting does not need
+    from fednas.site.blueprint import Blueprint
 
-
-class Untrusted(FedNASError):
-    def __init__(self, target: object) -> None:
-        super().__init__(
-            f"This model needs {target!r:.200}, which is not part of FedNAS, and importing it "
-            "runs its code. If you know that code, add --trust (in Python, trust=True)."
-        )
+FORMAT = 1
 
 
 class Preprocessing(Options):
@@ -76,20 +53,6 @@ class Preprocessing(Options):
         return Decoding(self.decoding, self.bits, self.window, self.scale)
 
 
-class Network(Options):
-    """What shapes a prediction. Drop path and the auxiliary head serve training alone."""
-
-    name: str
-    norm: Norm
-    pretrained: bool | None = None  # whether it has the stem of ImageNet's weights
-    channels: Annotated[Count, Field(le=1024)] | None = None
-    cells: Annotated[Count, Field(le=200)] | None = None
-    genotype: dict[str, Any] | None = None
-    candidates: tuple[str, ...] | None = None
-    relaxation: str | None = None
-    arguments: dict[str, Any] | None = None  # from the model's YAML file
-
-
 class Card(Options):
     classes: tuple[str, ...]
     preprocessing: Preprocessing
@@ -98,46 +61,7 @@ class Card(Options):
     round: CountOrZero | None = None
     test_accuracy: float | None = None  # as the run reported it
     warnings: tuple[str, ...] = ()  # what its scores say against it
-
-    @classmethod
-    def of(
-        cls,
-        make: Callable[[], nn.Module],
-        classes: tuple[str, ...],
-        dataset: Reader,
-        written: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """The card of a blueprint's network. `written` holds the further keys of `model`."""
-        assert isinstance(make, partial)
-        given = inspect.signature(make.func).bind(*make.args, **make.keywords).arguments
-        spec: NetworkSpec = make.args[0]
-        arguments = {key: value for key, value in (written or {}).items() if key in make.keywords}
-        given |= {key: make.keywords[key] for key in make.keywords.keys() - arguments}
-        fields = {
-            name: given[name] for name in Network.model_fields.keys() - arguments if name in given
-        }
-        fields |= {"arguments": arguments or None, "pretrained": spec.pretrained or None}
-        if "genotype" in given:
-            fields["genotype"] = genotype_text.to_json(given["genotype"])
-        if "relaxation" in given:
-            fields["relaxation"] = _name_of(given["relaxation"], RELAXATIONS)
-        channels, (height, width) = spec.in_channels, spec.image_size
-        mean, std = (v * (channels // len(v)) for v in (dataset.augment.mean, dataset.augment.std))
-        bits = getattr(dataset, "bits", None)
-        return cls(
-            classes=classes,
-            preprocessing=Preprocessing(
-                channels=channels, height=height, width=width, mean=mean, std=std, bits=bits
-            ),
-            network=Network(name=_name_of(make.func, NETWORKS), norm=spec.norm, **fields),
-        )
-
-    def decoded_as(self, decoding: Decoding | None) -> Self:
-        """With the way in which the run's images were read."""
-        if decoding is None:
-            return self
-        kept = {"decoding": decoding.version, "window": decoding.window, "scale": decoding.scale}
-        return self.model_copy(update={"preprocessing": self.preprocessing.model_copy(update=kept)})
+    origin: tuple[dict[str, Any], ...] = ()  # the data and splits that it has met
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:
@@ -149,46 +73,52 @@ class Card(Options):
             raise FedNASError(f"{path} is damaged ({where}: {fault['msg']}). Restore it.") from None
 
     def to_json(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json", exclude=set() if self.warnings else {"warnings"})
+        empty = {name for name in ("warnings", "origin") if not getattr(self, name)}
+        fields = self.model_dump(mode="json", exclude=empty)
         return fields | {"network": self.network.model_dump(mode="json", exclude_none=True)}
+
+    def stored(self) -> dict[str, Any]:
+        """As model.json has it, less its files' checksums."""
+        return {"format": FORMAT, "fednas": fednas.__version__} | self.to_json()
 
     def build(self, trust: bool = False) -> nn.Module:
         """The network, with weights still to be loaded."""
         network, images = self.network, self.preprocessing
-        spec = NetworkSpec(
-            images.channels, images.size, len(self.classes), network.norm, bool(network.pretrained)
-        )
-        not_arguments = {"name", "norm", "pretrained", "arguments"}
-        arguments = network.model_dump(exclude=not_arguments, exclude_none=True)
-        arguments |= network.arguments or {}
-        if network.genotype is not None:
-            arguments["genotype"] = genotype_text.from_json(network.genotype)
-        if network.relaxation is not None:
-            arguments["relaxation"] = _named(network.relaxation, RELAXATIONS, trust)
-        cells = getattr(arguments.get("genotype"), "own_operations", ())
-        for name in filter(is_own, (*arguments.get("candidates", ()), *cells)):
-            _named(name, {}, trust)
-        make = _named(network.name, NETWORKS, trust)
-        try:
-            with seeded_torch(stream(0, "unused weights")):  # spares the caller's generator
-                return make(spec, **arguments)
-        except (TypeError, ValueError, KeyError) as error:
-            raise FedNASError(
-                f"Cannot build the network {network.name!r} from its description: {error}."
-            ) from error
+        for name in () if trust else network.imports():
+            raise Untrusted(name)
+        shape = images.channels, images.size, len(self.classes)
+        with seeded_torch(stream(0, "unused weights")):  # spares the caller's generator
+            return network.build(NetworkSpec(*shape, network.norm, bool(network.pretrained)))
 
 
-def _name_of(code: Any, known: Mapping[str, Any]) -> str:
-    names = (name for name, each in known.items() if each is code)
-    return next(names, f"{code.__module__}.{getattr(code, '__qualname__', '')}")
+def card_of(blueprint: "Blueprint", roster: Roster, **facts: Any) -> Card:
+    channels, (height, width), augment = roster.channels, roster.image_size, blueprint.augment
+    steps: dict[str, Any] = asdict(roster.decoding or Decoding())
+    steps |= {
+        "decoding": steps.pop("version"),
+        "channels": channels,
+        "height": height,
+        "width": width,
+    }
+    mean, std = (each * (channels // len(each)) for each in (augment.mean, augment.std))
+    preprocessing = Preprocessing(**steps, mean=mean, std=std)
+    return Card(
+        classes=roster.classes, preprocessing=preprocessing, network=blueprint.network, **facts
+    )
 
 
-def _named(name: str, known: Mapping[str, Any], trust: bool) -> Any:
-    if name in known:
-        return known[name]
-    if not trust:
-        raise Untrusted(name)
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise FedNASError(f"Cannot import {name!r} ({error}). Check PYTHONPATH.") from error
+def client_card(
+    blueprint: "Blueprint", roster: Roster, results: Mapping[str, Any], index: int
+) -> Card:
+    """Of the model that serves that client."""
+    client = results["clients"][index]
+    own = "test_accuracy" in client
+    return card_of(
+        blueprint,
+        roster,
+        client=client["id"] if own else None,
+        round=results["selected_round"],
+        test_accuracy=(client if own else results)["test_accuracy"],
+        warnings=tuple(doubts.of_model(results, index if own else None)),
+        origin=results["origin"],
+    )

@@ -11,13 +11,12 @@ import safetensors.numpy
 import torch
 from torch import Tensor, nn
 
-import fednas
-from fednas.errors import FedNASError
-from fednas.inference.card import Card
-from fednas.store.files import require_format, write_bytes, write_json
+from fednas.atomic import write_bytes
+from fednas.errors import Damaged, FedNASError
+from fednas.inference.card import FORMAT, Card
+from fednas.store.files import require_format, write_json
 from fednas.tensors import Tensors
 
-FORMAT = 1
 CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
 
 log = logging.getLogger(__name__)
@@ -28,8 +27,11 @@ def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
 
     refuse_foreign_files(folder)
     arrays = Tensors.of(network.state_dict()).arrays()
-    weights = safetensors.numpy.save(arrays)
-    head = {"format": FORMAT, "fednas": fednas.__version__} | card.to_json()
+    # The weights may be copied alone, and given as `pretrained`.
+    weights = safetensors.numpy.save(
+        arrays, {"origin": json.dumps(card.origin)} if card.origin else None
+    )
+    head = card.stored()
     files = {WEIGHTS: weights, ONNX: to_onnx(card, network, json.dumps(head))}
     # The card goes first: it marks the folder as ours, and its checksums expose a write cut short.
     checksums = {name: _sha256(content) for name, content in files.items()}
@@ -44,7 +46,7 @@ def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
 def read_export(folder: Path) -> tuple[Card, dict[str, Tensor]]:
     fields = _card_fields(folder)
     if fields is None:
-        raise FedNASError(f"{folder / CARD} is damaged, or not from FedNAS. Export it again.")
+        raise Damaged(folder / CARD, "If it is from FedNAS, export it again.")
     require_format(fields.get("format"), FORMAT, folder / CARD)
     card = Card.from_json(
         {k: v for k, v in fields.items() if k in Card.model_fields}, folder / CARD
@@ -56,7 +58,7 @@ def read_export(folder: Path) -> tuple[Card, dict[str, Tensor]]:
             raise ValueError("another checksum")
         arrays = safetensors.numpy.load(content)
     except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
-        raise FedNASError(f"{path} is missing or damaged. Copy or export it again.") from None
+        raise Damaged(path, "Copy or export it again.") from None
     return card, {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 

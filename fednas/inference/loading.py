@@ -2,12 +2,14 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from fednas.errors import FedNASError, choose_from
+from fednas.errors import Damaged, FedNASError, choose_from
 from fednas.inference import export
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
+from fednas.site.storage import simulated_folder
 from fednas.store import doubts, stored
 from fednas.store.folder import RunFolder
 from fednas.store.stored import StoredRun
@@ -24,7 +26,7 @@ def load_model(
 ) -> Classifier:
     """A run's selected model, one client's own model as it was scored, or an exported model.
 
-    A client's model is made again from the run's data; `data` says where that has moved to.
+    A client's model that is not stored is made again; `data` says where the run's data has moved.
     `trust` lets the folder name Python code that is not part of FedNAS.
     """
     folder = source.folder if isinstance(source, StoredRun) else Path(source).expanduser()
@@ -54,7 +56,7 @@ def _of_run(
     try:
         scored, shared = run.results["test_accuracy"] is not None, run.results["global_model"]
         ids = [each["id"] for each in run.results["clients"]]
-        personalized = all("test_accuracy" in each for each in run.results["clients"])
+        personalized = any("test_accuracy" in each for each in run.results["clients"])
         shelf = shared and RunFolder(run.folder).checkpoints(Path(shared["checkpoint"]).name)
         card = shared and Card.from_json(shared["card"], run.folder / stored.RESULTS)
     except (KeyError, TypeError) as error:
@@ -63,7 +65,7 @@ def _of_run(
             "same command, which writes it again."
         ) from error
     if not scored:
-        raise FedNASError(f"{run.folder} diverged before it had a model. Run with a lower lr.")
+        raise FedNASError(f"{run.folder} has no model: it {stored.FAILED[run.results['status']]}")
     choices = choose_from(ids)
     if client is None and not shared:
         raise FedNASError(
@@ -82,6 +84,14 @@ def _of_run(
         )
     if client not in ids:
         raise FedNASError(f"{run.folder} has no client {client!r}. Choose from {choices}.")
+    site = simulated_folder(run.folder, ids.index(client)).path
+    if (site / export.CARD).is_file():
+        with suppress(Damaged):
+            return Classifier(*export.read_export(site), trust)
+    if run.results.get("simulated") is False:
+        raise FedNASError(
+            f"Client {client!r} holds its own model, in the out= of its `fednas join`."
+        )
     from fednas.inference.replay import client_model  # brings in Lightning, which takes seconds
 
     return client_model(run, ids.index(client), data, trust)
@@ -92,6 +102,6 @@ def _why_no_model(folder: Path) -> str:
     if not folder.is_dir():
         return f"There is no folder {folder}. {wanted}."
     if RunFolder(folder).holds_a_run:
-        return f"The run in {folder} has not finished. Run its command again to finish it."
+        return f"The run in {folder} has not finished. `fednas resume` finishes it."
     inside = min(folder.glob(f"*/{stored.RESULTS}"), default=None)
     return f"{folder} holds no model. {wanted}{f', such as {inside.parent}' if inside else ''}."

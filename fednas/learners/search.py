@@ -118,10 +118,10 @@ class SearchLearner(Learner):
         A penalty that never let go would end at the cheapest network, far below the budget.
         """
         limits, architecture = self.rules.limits, self.network.architecture
-        budget, candidates = limits.budget, architecture.candidates
-        if budget and not budget.allows(limits.capped(self._strengths(), candidates)):
-            expected = budget.cost.expected(architecture.alpha, candidates)
-            self._add_alpha_gradient(self.rules.cost_weight * expected / budget.most)
+        prices, candidates = limits.prices, architecture.candidates
+        if prices and not limits.affords(limits.capped(self._strengths(), candidates)):
+            expected = prices.expected(architecture.alpha, candidates)
+            self._add_alpha_gradient(self.rules.cost_weight * expected / limits.most)
 
     def _add_alpha_gradient(self, loss: Tensor) -> None:
         self.backpropagate(loss, self.architecture_parameters)
@@ -134,7 +134,7 @@ class SearchLearner(Learner):
         """The genotype of the loaded α."""
         return self.rules.limits.derive(self._strengths(), self.network.architecture.candidates)
 
-    def global_genotype(self, shared: Tensors) -> Genotype | None:
+    def global_genotype(self, shared: Tensors) -> Genotype:
         self.load(shared)
         return self.genotype()
 

@@ -14,7 +14,7 @@ from fednas.errors import FedNASError
 from fednas.models.architecture import is_architecture
 from fednas.models.heads import head_of
 from fednas.options import locate
-from fednas.tensors import Tensors
+from fednas.tensors import Tensors, leading
 
 KEPT = "kept:"  # marks these among a client's personal tensors
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -29,7 +29,7 @@ def norms(network: nn.Module) -> list[str]:
 
 def head(network: nn.Module) -> list[str]:
     """FedPer (Arivazhagan et al., 2019)."""
-    return _tensors_of(network, [head_of(network)])
+    return _tensors_of(network, list(head_of(network).values()))
 
 
 def alpha(network: nn.Module) -> list[str]:
@@ -56,30 +56,33 @@ def matched(network: nn.Module, entry: str) -> list[str]:
     return list(rule(network))
 
 
-def _tensors_of(network: nn.Module, modules: Sequence[nn.Module | None]) -> list[str]:
+def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
     chosen = set(modules)
     places = ((name, each) for name, each in network.named_modules() if each in chosen)
     return [f"{name}.{own}" for name, each in places for own in each.state_dict()]
 
 
 class Sharing:
-    def __init__(self, initial: Tensors, local: Iterable[str]) -> None:
+    """Local tensors stay with their client. Frozen ones never change, so each side has its own."""
+
+    def __init__(self, initial: Tensors, local: Iterable[str], frozen: Iterable[str] = ()) -> None:
         self.initial, self.local = initial, frozenset(local) & set(initial)
-        self.travelling = initial.layout.part(set(initial) - self.local)
+        self.frozen = frozenset(frozen) & set(initial) - self.local
+        self.travelling = initial.layout.part(set(initial) - self.local - self.frozen)
 
     def joined(self, shared: Tensors, personal: Tensors | None) -> tuple[Tensors, Tensors | None]:
         """The whole model, and the learner's own personal tensors. A new client has the start's."""
         kept, own = {}, {}
         for name, tensor in (personal or {}).items():
-            if name.startswith(KEPT):
-                kept[name.removeprefix(KEPT)] = tensor
-            else:
+            if not name.startswith(KEPT):
                 own[name] = tensor
+            elif (name := name.removeprefix(KEPT)) in self.local:
+                # A client may have kept it from a wider or a narrower network.
+                kept[name] = leading(tensor, self.initial[name].shape)
         whole = self.initial.updated(shared).updated(Tensors.of(kept))
         return whole, Tensors.of(own) if own else None
 
-    def split(self, whole: Tensors, own: Tensors | None) -> tuple[Tensors, Tensors]:
+    def split(self, whole: Tensors, own: Tensors | None) -> tuple[Tensors, Tensors | None]:
         """What is sent, and what the client keeps."""
-        kept = {KEPT + name: whole[name] for name in self.local if name in whole.layout.order}
-        sent = whole.select(whole.layout.part(set(whole) - self.local))
-        return sent, Tensors.of({**(own or {}), **kept})
+        kept = {**(own or {}), **{KEPT + name: whole[name] for name in self.local if name in whole}}
+        return whole.only(set(whole) - self.local - self.frozen), Tensors.of(kept) if kept else None

@@ -1,6 +1,6 @@
 """FedAvg's client, on which every other method builds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,7 +22,7 @@ from fednas.learners.training import Training
 from fednas.models.heads import freeze_backbone
 from fednas.on_device import sent, without_tf32
 from fednas.seeding import seeded_torch
-from fednas.tensors import Port, Tensors
+from fednas.tensors import Layout, Port, Tensors
 
 AUXILIARY_WEIGHT = 0.4
 ADAMW_BETA2 = 0.999
@@ -115,6 +115,14 @@ class Learner(ClassifierModule):
         with self.precision():
             return self.loss(self.training_network(batch.images), batch.labels)
 
+    def compress(self, sent: Tensors, received: Tensors) -> Mapping[str, Tensor]:
+        """The form in which a client's tensors travel. Traffic counts this form."""
+        return sent
+
+    def decompress(self, form: Mapping[str, Tensor], received: Tensors) -> Mapping[str, Tensor]:
+        """On the server: the client's tensors, from that form and from what the client was sent."""
+        return form
+
     def server_step(self, previous: Tensors, average: Tensors) -> Tensors:
         """The next global tensors, given the average of the clients'."""
         return average
@@ -148,15 +156,23 @@ class Learner(ClassifierModule):
 
     def settle_sharing(self) -> None:
         """Called on a new learner, whose tensors are still the initial ones."""
-        if entries := (*self.settings.keep_local, *self.always_local):
-            local = (name for entry in entries for name in matched(self.network, entry))
-            self.sharing = Sharing(self.initial_shared(), local)
+        network, entries = self.network, (*self.settings.keep_local, *self.always_local)
+        local = [name for entry in entries for name in matched(network, entry)]
+        frozen = [name for name, each in network.named_parameters() if not each.requires_grad]
+        frozen += [name for name, _ in network.named_buffers() if self.settings.freeze_backbone]
+        if local or frozen:
+            self.sharing = Sharing(self.initial_shared(), local, frozen)
 
-    def first_message(self) -> Tensors:
-        """The part of `initial_shared` that travels."""
+    def first_global(self) -> Tensors:
+        """The part of `initial_shared` that the server holds."""
         if self.sharing is None:
             return self.initial_shared()
-        return self.sharing.initial.select(self.sharing.travelling)
+        return self.sharing.initial.only(set(self.sharing.initial) - self.sharing.local)
+
+    @cached_property
+    def travelling(self) -> Layout:
+        """What a client is sent in a round."""
+        return self.sharing.travelling if self.sharing else self.initial_shared().layout
 
     def first_personal(self) -> Tensors | None:
         """`initial_personal`, with the part of `initial_shared` that stays."""

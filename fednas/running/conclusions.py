@@ -1,152 +1,149 @@
-"""What a run found, written once its last stage has ended."""
+"""What a run found: the content of results.json, and times.csv."""
 
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import platform
+from collections.abc import Sequence
+from importlib.metadata import version
 from statistics import fmean
 from typing import Any
 
-from fednas.console import IN_SUMMARY
-from fednas.federation.evolution import Evolution
-from fednas.federation.state import CANDIDATES, State
-from fednas.inference.card import Card
-from fednas.models.size import count_macs, count_parameters
-from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
-from fednas.planning.plan import Plan, Stage, searched_genotype
-from fednas.running import ledger, soundness
-from fednas.spaces import genotype_text
-from fednas.store import doubts, stored
-from fednas.store.files import write_json
-from fednas.store.folder import RunFolder
-from fednas.store.results import summarize, write_times
+import torch
 
-COLLAPSED_IDENTITIES = 5  # of a normal cell's 8 edges
-STILL_ALPHA = 0.01  # ten times the deviation of α's random start
+import fednas
+from fednas.console import IN_SUMMARY
+from fednas.federation.federated import Federated
+from fednas.federation.stage import FAILURES, Stage
+from fednas.federation.state import SCORING_TRAFFIC, State
+from fednas.inference.card import card_of
+from fednas.planning.plan import Plan
+from fednas.running import privacy
+from fednas.site.origin import Origin
+from fednas.store import doubts, migrate
+from fednas.store.folder import RunFolder
+from fednas.store.tables import write_times
+
+TRAFFIC = ("bytes_up", "bytes_down", *SCORING_TRAFFIC)
+CHANGED_CODE = "Your own code changed during this run, so its earlier rounds ran with other code."
 
 log = logging.getLogger(__name__)
 
 
-def write(
+def results_of(
     plan: Plan,
     ended: Sequence[tuple[Stage, State]],
     folder: RunFolder,
-    prepared: Mapping[str, State],
-) -> None:
-    stage, state = ended[-1]
-    shelf = folder.checkpoints(stage.checkpoint_name)
-    results = summarize([(each.phase, its_state) for each, its_state in ended], shelf, prepared)
-    genotype = _genotype(stage, state)
-    results["image_size"] = list(plan.spec.image_size)
-    _describe_networks(plan, stage, results)
-    if plan.evolves:
-        results["candidates"] = list(_candidates(plan, prepared[Evolution.name]))
-    if plan.pretrained:
-        results["pretrained_sha256"] = plan.pretrained.sha256
-    results |= ledger.spent(plan, folder)
+    own_origins: Sequence[Origin],
+    faults: Sequence[str],
+) -> dict[str, Any]:
+    """Scores and rounds are the last stage's, and costs are totals."""
+    (stage, state), roster, began = ended[-1], plan.roster, folder.identity()
+    assert isinstance(stage, Federated)
+    status = FAILURES.get(str(stage.ended_by(state)), "finished")
+    selected = state.selected if stage.tested and status != "unanswered" else None
+    scores = dict(selected.scores) if selected else {}
+    tests = [row["test_accuracy"] for row in state.history if selected and "test_accuracy" in row]
+    phases = {each.name: _costs(its) | {"ended_by": each.ended_by(its)} for each, its in ended}
+    results: dict[str, Any] = {
+        "format": migrate.FORMAT,
+        "status": status,
+        "rounds": state.round,
+        "selected_round": selected.snapshot.round if selected else None,
+        "selected_by": stage.select,
+        "val_accuracy": None,
+        "test_accuracy": None,
+        **scores,
+        "optimistic_test_accuracy": max(tests, default=None),
+        "classes": list(roster.classes),
+        "image_size": list(roster.image_size),
+        **_clients_and_networks(plan, stage, scores.get("clients")),
+        **{
+            cost: sum(costs[cost] for costs in phases.values())
+            for cost in ("seconds", *TRAFFIC, "updates_left_out")
+        },
+        "phases": phases,
+        "state_sha256": state.latest.sha256(),
+        **roster.facts,
+        **({"pretrained_sha256": stage.given.pretrained.sha256} if stage.given.pretrained else {}),
+        **privacy.spent(plan, folder),
+        "versions": _versions(),
+    }
+    for each, its in ended:
+        results |= each.findings(its)
+
+    own, given = [each.model_dump(mode="json") for each in own_origins], dict(began.origin)
+    results["origin"] = _distinct([*given.get("genotype", ()), *given.get("pretrained", ()), *own])
+    if results["genotype"]:
+        chosen = any(each.chooses for each, _ in ended)
+        met = {"origin": results["origin"] if chosen else given.get("genotype")}
+        met["unsearched_cells"] = results.get("unsearched_cells")
+        results["genotype"] = results["genotype"] | {key: met[key] for key in met if met[key]}
     results["global_model"] = _global_model(plan, stage, state, results)
-    results["genotype"] = genotype and genotype_text.to_json(genotype)
-    has_cells = plan.searches or (plan.evolves and plan.settings.in_darts)
-    if has_cells and plan.settings.model.cells < FEWEST_WITH_NORMAL_CELL:
-        results["unsearched_cells"] = ["normal"]
-    results["warnings"] = _warnings(plan, ended[0][1], results)
-    states = {**prepared, **{each.phase.name: its for each, its in ended}}
-    write_times(folder.path, {name: its.history for name, its in states.items()})
-    if genotype:
-        write_json(folder.path / stored.GENOTYPE, results["genotype"])
-    write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
 
-
-def _warnings(plan: Plan, first: State, results: dict[str, Any]) -> list[str]:
-    of_data, of_scores = plan.federation.images.warnings, list(doubts.of_run(results))
-    of_search = list(_search_warnings(plan, first, results))
-    for warning in (*of_data, *of_scores, *of_search):
+    of_scores = list(doubts.of_run(results))
+    of_stages = [warning for each, its in ended for warning in each.warnings(its)]
+    others = [*roster.warnings, *of_scores, *of_stages, *[CHANGED_CODE] * began.code_changed]
+    for warning in others:
         log.warning("%s", warning, extra={IN_SUMMARY: warning in of_scores})
-    # The run said these as it started.
-    faults = [fault.text for fault in soundness.faults(plan)]
-    return [*of_data, *faults, *of_scores, *of_search]
+    write_times(folder.path, {each.name: its.history for each, its in ended})
+    return results | {"warnings": [*faults, *others]}
 
 
-def _candidates(plan: Plan, searched: State) -> Iterator[dict[str, Any]]:
-    for row in searched.history:
-        for each in row[CANDIDATES]:
-            facts = {name: value for name, value in each.items() if name != "point"}
-            text = str(plan.space.genotype(each["point"]))
-            yield {"generation": row["round"], **facts, "network": text}
-
-
-def _genotype(stage: Stage, state: State) -> Any:
-    if stage.phase.name == "search":
-        return None if state.diverged else searched_genotype(stage.phase, state)
-    return stage.genotypes[0] if len(set(stage.genotypes)) == 1 else None
-
-
-def _describe_networks(plan: Plan, stage: Stage, results: dict[str, Any]) -> None:
-    """The network that was scored. Where clients' networks differ, its sizes are their means."""
-    # A client reports its own cost where that depends on its α.
-    sizes = [
-        size | {"macs": client.get("macs", size["macs"])}
-        for size, client in zip(network_sizes(plan, stage), results["clients"], strict=True)
-    ]
-    results["model"] = "derived" if stage.genotypes else plan.settings.model.name
-    results |= {name: round(fmean(each[name] for each in sizes)) for name in sizes[0]}
-    for client, most in zip(results["clients"], plan.budgets, strict=False):
-        client["budget_macs"] = most
-    if plan.budgets or (plan.settings.mode.name == "transfer" and stage.genotypes):
-        for client, size, genotype in zip(results["clients"], sizes, stage.genotypes, strict=True):
-            client |= size | {"genotype": genotype_text.to_json(genotype)}
-
-
-def network_sizes(plan: Plan, stage: Stage) -> list[dict[str, int]]:
-    """By client."""
-    sizes = {}
-    for key, blueprint in {each.key: each for each in stage.phase.blueprints}.items():
-        network = blueprint.build().network
-        sizes[key] = {
-            "parameters": count_parameters(network),
-            "macs": count_macs(network, plan.spec),
-        }
-    return [sizes[each.key] for each in stage.phase.blueprints]
+def _clients_and_networks(
+    plan: Plan, stage: Federated, own_scores: list[dict[str, Any]] | None
+) -> dict[str, Any]:
+    """Where clients' networks differ, the run's sizes are their means."""
+    clients, costs = [], []
+    one_for_all = plan.settings.mode.name != "transfer"
+    for member, blueprint in zip(plan.roster.clients, stage.blueprints, strict=True):
+        client = {"id": member.id, **dict(zip(("train", "val", "test"), member.sizes, strict=True))}
+        client |= {"unseen": True} if member.index in plan.unseen else {}
+        client |= own_scores[member.index] if own_scores else {}
+        # A client reports its own cost where that depends on its α.
+        costs.append(
+            stage.cost(member.index).known() | {x: client[x] for x in client.keys() & {"macs"}}
+        )
+        if plan.budgets:
+            budget = plan.budgets[member.index]
+            client |= {"budget": budget.known()} | (
+                {"budget_macs": budget.macs} if budget.macs else {}
+            )
+        if blueprint.network.genotype and (plan.budgets or not one_for_all):
+            client |= costs[-1] | {"genotype": blueprint.network.genotype}
+        clients.append(client)
+    model = "derived" if stage.blueprints[0].network.genotype else plan.settings.model.name
+    means = {name: round(fmean(each[name] for each in costs)) for name in ("parameters", "macs")}
+    return {"clients": clients, "model": model, **means}
 
 
 def _global_model(
-    plan: Plan, stage: Stage, state: State, results: dict[str, Any]
+    plan: Plan, stage: Federated, state: State, results: dict[str, Any]
 ) -> dict[str, Any] | None:
     """How to load the server's model without the data, if the server has a whole one."""
-    phase = stage.phase
-    if results["test_accuracy"] is None or len(set(stage.genotypes)) > 1:
+    if results["test_accuracy"] is None or len(stage.parts(plan.roster.clients)) > 1:
         return None
-    if not phase.learner.network.state_dict().keys() <= set(state.latest.shared):
+    if not stage.learner.network.state_dict().keys() <= set(state.latest.shared):
         return None
-    classes = plan.federation.images.classes
-    card = Card.of(
-        phase.blueprints[0].network, classes, plan.dataset, plan.settings.model.model_extra
-    ).decoded_as(plan.federation.images.pixels.decoding)
-    accuracy = results.get("unadapted_test_accuracy" if phase.personalized else "test_accuracy")
+    accuracy = results.get("unadapted_test_accuracy" if stage.personalized else "test_accuracy")
     facts = {"round": results["selected_round"], "test_accuracy": accuracy}
-    return {"checkpoint": stage.checkpoint_name, "card": card.to_json() | facts}
+    card = card_of(stage.blueprints[0], plan.roster, **facts, origin=results["origin"])
+    return {"checkpoint": stage.folder, "card": card.to_json()}
 
 
-def _search_warnings(plan: Plan, search: State, results: dict[str, Any]) -> Iterator[str]:
-    last = search.history[-1]
-    if search.diverged or "identities" not in last:
-        return
-    if last["identities"] >= COLLAPSED_IDENTITIES and "unsearched_cells" not in results:
-        yield (
-            f"The search has collapsed: {last['identities']} of the normal cell's 8 edges are "
-            "identities. Set search.max_identities=2, or search.warmup_rounds."
-        )
-    if plan.settings.alpha_lr == 0:
-        return
-    spread = last["alpha_spread"]
-    # Privacy's noise spreads α too, without any help from the data.
-    noise = plan.noise * plan.settings.privacy.clip / plan.clients_per_round * search.round**0.5
-    if spread < STILL_ALPHA:
-        yield (
-            f"α has hardly moved (its spread is {spread:.4f}, from 0.001), so the genotype is "
-            "mostly noise. Raise alpha_lr or rounds."
-        )
-    elif spread < math.sqrt(2) * noise:
-        yield (
-            f"α's spread is {spread:.4f}, and privacy's noise alone gives about {noise:.4f}, so "
-            "the genotype is mostly noise. Raise alpha_lr, privacy.alpha_share or the clients."
-        )
+def _costs(state: State) -> dict[str, Any]:
+    return {
+        "rounds": state.round,
+        "seconds": state.seconds,
+        **{name: sum(row.get(name, 0) for row in state.history) for name in TRAFFIC},
+        "updates_left_out": sum(len(row["left_out"]) for row in state.history),
+    }
+
+
+def _distinct(origins: list[Any]) -> list[Any]:
+    return [each for at, each in enumerate(origins) if each not in origins[:at]]
+
+
+def _versions() -> dict[str, str]:
+    found = {"fednas": fednas.__version__, "python": platform.python_version()}
+    return (
+        found | {"torch": str(torch.__version__)} | {x: version(x) for x in ("lightning", "numpy")}
+    )

@@ -1,4 +1,4 @@
-"""The least memory that a phase needs, found on the `meta` device, where tensors take none."""
+"""The least memory that a stage needs, found on the `meta` device, where tensors take none."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fednas.console import size
 from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import resources
-from fednas.federation.phase import Phase
+from fednas.federation.federated import Federated
 from fednas.models.skeleton import Cell
 from fednas.models.spec import NetworkSpec
 from fednas.on_device import numbered
@@ -22,18 +22,16 @@ ON_SERVER = 8
 FUSED_SHARE = 0.2  # of level 1's activations: less than level 2 was ever measured to keep
 
 
-def refuse_oversized(phase: Phase, spec: NetworkSpec, device: torch.device) -> None:
+def refuse_oversized(stage: Federated, device: torch.device) -> None:
     """A network that cannot be sized in this way passes. Its first step will tell."""
-    blueprint, parameters, activations = phase.blueprints[0], 0, 0.0
+    blueprint, parameters, activations = stage.blueprints[0], 0, 0.0
     # A search takes its batches from half of a client's images.
-    images = min(
-        blueprint.settings.batch_size, max(len(c.train) for c in phase.federation.clients) // 2
-    )
+    images = min(blueprint.training.batch_size, max(client.train for client in stage.members) // 2)
     with suppress(Exception), seeded_torch(stream(0, "footprint")):
         with torch.device("meta"):
-            network = blueprint.network()
+            network = blueprint.new_network()
         parameters = sum(weight.numel() for weight in network.parameters())
-        activations = _activation_bytes(network, spec, images)
+        activations = _activation_bytes(network, blueprint.spec, images)
         if device.type == "cpu" and any(isinstance(each, Cell) for each in network.modules()):
             activations *= FUSED_SHARE
     weights = FLOAT_BYTES * parameters
@@ -45,7 +43,7 @@ def refuse_oversized(phase: Phase, spec: NetworkSpec, device: torch.device) -> N
     for kind, needed, free in needs:
         if needed > free:
             raise FedNASError(
-                f"This run will not fit. Its {phase.name} phase has {parameters:,} parameters, and "
+                f"This run will not fit. Its {stage.name} phase has {parameters:,} parameters, and "
                 f"needs at least {size(needed)} of {kind}; {size(free)} is free. {OUT_OF_MEMORY}"
             )
 

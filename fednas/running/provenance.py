@@ -1,11 +1,8 @@
 """What a run is made from: its settings, the content of its inputs, and the software."""
 
 import hashlib
-import inspect
 import os
-import sys
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
@@ -13,89 +10,64 @@ from fednas.config.settings import Settings
 from fednas.models.space import is_own
 from fednas.options import locate
 from fednas.planning.plan import Plan
-from fednas.store.identity import Identity, flattened
+from fednas.planning.stored import targets
+from fednas.running.own_code import checksum_of
+from fednas.site.origin import Origin
+from fednas.store import migrate
+from fednas.store.identity import FREE, Identity
 
-# Raise a device's number with every change to what the built-in code computes there, rounding
-# included. A run that began with another number then warns, and gives no head start.
-NUMERICS = {"cpu": 2, "cuda": 2, "mps": 2}
-LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
-
-
-def of_settings(settings: Settings) -> Identity:
-    config = settings.as_config()
-    chosen = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    return Identity(config, defaulted=frozenset(flattened(config).keys() - flattened(chosen)))
+# Raise these with every change to what the built-in code computes, rounding included. A run that
+# began with another number then warns. The second is for runs that solve heads or use keep_better.
+NUMERICS, HEAD_NUMERICS = 2, 3
 
 
-def of_plan(plan: Plan, device: torch.device) -> Identity:
-    settings, decoding = plan.settings, plan.federation.images.pixels.decoding
-    return replace(
-        of_settings(settings),
+def identity_of(plan: Plan, device: torch.device, origins: Mapping[str, list[Origin]]) -> Identity:
+    settings, weights = plan.settings, plan.first_handover.pretrained
+    has_heads = settings.closed_form_head or settings.keep_better or plan.budgets
+    code, aliases = own_code(settings)
+    return Identity(
+        settings.as_config(),
         content={
-            "data": plan.federation.fingerprint(),
-            "genotype": _digest("\n".join(map(str, plan.given))),
-            **({"pretrained weights": plan.pretrained.sha256} if plan.pretrained else {}),
+            "data": plan.roster.facts["splits_sha256"],
+            "genotype": hashlib.sha256("\n".join(map(str, plan.given)).encode()).hexdigest(),
+            **({"pretrained weights": weights.sha256} if weights else {}),
         },
         environment={
             "device": device.type,
             "threads": str(settings.threads),
             "torch": str(torch.__version__),
-            "numerics": str(NUMERICS[device.type]),
-            **_own_code(settings),
-            **({"decoding": str(decoding.version)} if decoding else {}),
+            "numerics": str(HEAD_NUMERICS if has_heads else NUMERICS),
+            "decoding": str(settings.dataset.version),
         },
-        totals=_totals(plan),
+        totals={each.rounds_key: each.stretched for each in plan.stages if each.rounds_key},
+        code=code,
+        aliases=aliases,
         noise_key=plan.noise_key,
+        origin={
+            key: [x.model_dump(mode="json") for x in each] for key, each in origins.items() if each
+        },
         working_folder=os.getcwd() if _has_relative_paths(settings) else None,
     )
 
 
-def _has_relative_paths(settings: Settings) -> bool:
-    paths = settings.dataset.root, settings.pretrained, *getattr(settings.dataset, "images", ())
-    return any(isinstance(p, str) and os.path.exists(p) and not os.path.isabs(p) for p in paths)
+def own_code(settings: Settings) -> tuple[str, tuple[str, ...]]:
+    """A checksum of the user's code, with those that stored runs may have for it.
 
-
-def _totals(plan: Plan) -> dict[str, list[str]]:
-    """Whatever reads `Training.rounds` or `Training.progress` must be listed here."""
-    settings = plan.settings
-    cosine = ["schedule=cosine_rounds"] if settings.schedule == "cosine_rounds" else []
-    totals = {}
-    if plan.searches or not plan.retrains:
-        sampled = settings.search.name == "sampled"
-        totals["rounds"] = cosine + (["search=sampled's temperature"] if sampled else [])
-    if plan.retrains:
-        ramped = settings.retrain.ramp_drop_path and settings.retrain.drop_path > 0
-        totals["retrain.rounds"] = cosine + (["retrain.ramp_drop_path"] if ramped else [])
-    return totals
-
-
-def _own_code(settings: Settings) -> dict[str, str]:
-    """Checksums of the user's code. FedNAS's own counts by `NUMERICS`, so that files may move."""
-    parts: dict[str, list[Any]] = {
+    A reader and a partition count by the data that they give.
+    """
+    config = settings.as_config()
+    computing = {key: config[key] for key in config.keys() - {*FREE, "dataset", "partition"}}
+    space, operations = settings.space.space_class, filter(is_own, settings.search.candidates)
+    parts = {
         "learner code": [settings.baseline.learner_class],
         "server code": [type(settings.server)],
         "network code": [locate(settings.model.target), locate(settings.search.target)],
-        "space code": [
-            settings.space.space_class,
-            settings.space.space_class.network,
-            *map(locate, filter(is_own, settings.search.candidates)),
-        ],
+        "space code": [space, space.network, *map(locate, operations)],
     }
-    sources = {name: "".join(map(_source, code)) for name, code in parts.items()}
-    return {name: _digest(source)[:12] for name, source in sources.items() if source}
+    return checksum_of(map(locate, sorted(targets(computing)))), (migrate.released_code(parts),)
 
 
-def _source(code: Any) -> str:
-    """The text of its module, and for a class of those that it inherits from, libraries apart."""
-    sources = []
-    for each in getattr(code, "__mro__", [code]):
-        if each.__module__.partition(".")[0] not in LIBRARIES:
-            try:
-                sources.append(inspect.getsource(inspect.getmodule(each) or each))
-            except (OSError, TypeError):  # defined in a notebook or at the prompt
-                sources.append(getattr(each, "__qualname__", ""))
-    return "".join(sources)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _has_relative_paths(settings: Settings) -> bool:
+    dataset = settings.dataset
+    paths = dataset.root, settings.pretrained, settings.genotype, *getattr(dataset, "images", ())
+    return any(isinstance(p, str) and os.path.exists(p) and not os.path.isabs(p) for p in paths)

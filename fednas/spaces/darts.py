@@ -9,8 +9,8 @@ from fednas.errors import FedNASError
 from fednas.models.derived import DerivedNetwork
 from fednas.models.space import CELL_KINDS, NODES, ZERO
 from fednas.spaces.choices import Choices
-from fednas.spaces.cost import Cost
 from fednas.spaces.genotype import Edge, Genotype
+from fednas.spaces.prices import Prices
 from fednas.spaces.space import Point, Space
 
 SLOTS = ("first", "second")
@@ -21,8 +21,8 @@ class Darts(Space):
     network = DerivedNetwork
 
     @cached_property
-    def _cost(self) -> Cost:
-        return Cost.of("macs", self.spec, self.channels, self.cells, self.candidates)
+    def _cost(self) -> Prices:
+        return Prices.of("macs", self.spec, self.channels, self.cells, self.candidates)
 
     @cached_property
     def _operations(self) -> list[str]:

@@ -2,48 +2,61 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 
 from fednas.models.space import CELL_KINDS, EDGES, IDENTITY
-from fednas.spaces.cost import Cost
+from fednas.models.spec import NetworkSpec
+from fednas.spaces.budget import Cost
 from fednas.spaces.genotype import Genotype, derive
+from fednas.spaces.prices import Measure, Prices
 
 # Strengths lie between 0 and 1 and costs are whole, so at the highest toll cost alone decides.
 TOLLS = (1e-15, 2.0)
 BISECTIONS = 30
 
 
-class Budget(NamedTuple):
-    cost: Cost
-    most: int
-
-    def allows(self, genotype: Genotype) -> bool:
-        return self.cost(genotype) <= self.most
-
-
 @dataclass(frozen=True)
 class Limits:
-    budget: Budget | None = None
+    prices: Prices | None = None  # in the measure that the budget limits
+    most: int = 0
     identities: int | None = None  # in each cell
+
+    @classmethod
+    def of(
+        cls,
+        budget: Cost,
+        identities: int | None,
+        spec: NetworkSpec,
+        channels: int,
+        cells: int,
+        candidates: Sequence[str],
+    ) -> Self:
+        if not (most := budget.macs or budget.parameters):
+            return cls(identities=identities)
+        measure: Measure = "macs" if budget.macs else "parameters"
+        return cls(Prices.of(measure, spec, channels, cells, candidates), most, identities)
+
+    def affords(self, genotype: Genotype) -> bool:
+        return self.prices is None or self.prices(genotype) <= self.most
 
     def derive(self, strengths: np.ndarray, candidates: Sequence[str]) -> Genotype:
         """The strongest genotype, after the lowest toll on cost that brings it within budget."""
         free = self.capped(strengths, candidates)
-        if self.budget is None or self.budget.allows(free):
+        if self.prices is None or self.affords(free):
             return free
-        prices = self.budget.cost.prices_of(candidates)
+        prices = self.prices.prices_of(candidates)
         too_low, enough = TOLLS
         for _ in range(BISECTIONS):
             toll = (too_low * enough) ** 0.5
-            if self.budget.allows(self.capped(strengths - toll * prices, candidates)):
+            if self.affords(self.capped(strengths - toll * prices, candidates)):
                 enough = toll
             else:
                 too_low = toll
         return self.capped(strengths - enough * prices, candidates)
 
-    def least_cost(self, cost: Cost, candidates: Sequence[str]) -> int:
+    def least_cost(self, cost: Prices, candidates: Sequence[str]) -> int:
         return cost(self.capped(-cost.prices_of(candidates), candidates))
 
     def capped(self, strengths: np.ndarray, candidates: Sequence[str]) -> Genotype:

@@ -1,7 +1,8 @@
-"""A phase's checkpoints: small JSON manifests that name immutable files.
+"""A stage's checkpoints: small JSON manifests that name immutable files.
 
 A manifest is written last, so it never names a file that is not there. Files are named by their
 checksum, so a round writes only the models that changed, and the newest rows of its history.
+Personal tensors stay with their sites, and a manifest has only references to them.
 """
 
 import hashlib
@@ -15,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
-import torch
 
-from fednas.errors import FedNASError
+from fednas.atomic import PARTIAL, write_bytes
+from fednas.errors import Damaged
 from fednas.federation.state import Row, Selection, Snapshot, State
-from fednas.store.files import PARTIAL, require_format, write_bytes
+from fednas.site.storage import simulated_folder
+from fednas.store import migrate
 from fednas.tensors import Tensors
 
-FORMAT = 1
 KEPT_ROUNDS = 2
 ROWS_PER_PAGE = 50
 FINAL = "final.json"
@@ -31,31 +32,13 @@ TENSORS, PAGE = ".safetensors", ".rows"
 log = logging.getLogger(__name__)
 
 
-class Damaged(FedNASError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is missing or damaged. Restore it, or delete the run's results.json and run "
-            "its command again, which trains again what is lost."
-        )
-        self.path = path
-
-
 class Checkpoints:
-    """Also the shelf for personal tensors."""
-
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._networks = ""
         self._shared_files: dict[int, str] = {}  # by round
         self._pages: list[str] = []  # the files that hold the history's older rows
         self._named_by: dict[Path, set[str]] = {}  # the files that each manifest needs
-
-    def put(self, client: int, round: int, tensors: Tensors) -> str:
-        return self._write_tensors(f"client-{client}-round-{round}", tensors)
-
-    def get(self, reference: str) -> Tensors:
-        arrays = safetensors.numpy.load(self._verified(reference))
-        return Tensors.of({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def save(self, state: State) -> None:
         self._write_manifest(self.folder / f"round-{state.round:06d}.json", state)
@@ -68,12 +51,13 @@ class Checkpoints:
         """The concluded state, whose selection may be the last round."""
         self._write_manifest(self.folder / FINAL, state)
 
-    def load(self) -> State | None:
-        """The newest whole checkpoint, or None if training must start over."""
+    def load(self, require: Callable[[State], None] = lambda _: None) -> State | None:
+        """The newest whole checkpoint, or None. `require` may find one `Damaged` too."""
         manifests = self._manifests()
         for path in manifests:
             try:
-                return self._read_state(path)
+                require(state := self._read_state(path))
+                return state
             except Damaged as error:
                 log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
         if manifests:
@@ -85,7 +69,7 @@ class Checkpoints:
     def claim(self, networks: str, doubt_unmarked: bool) -> bool:
         """Mark what is saved with those networks. Gives whether others' rounds were set aside.
 
-        The first release marked nothing, so after a search is redone its rounds may be anyone's.
+        Once a search has been redone, rounds without a mark may be anyone's.
         """
         self._networks, marks = networks, set()
         for path in self._manifests() if networks else ():
@@ -105,12 +89,15 @@ class Checkpoints:
         places = (heap / f"{self.folder.name}-{number}" for number in count(1))
         return self.folder.rename(next(place for place in places if not place.exists()))
 
-    def load_round(self, round: int) -> Snapshot:
-        """That round's models, from any manifest that names them. No other round's are read."""
+    def load_round(self, round: int, site: tuple[int, Path] | None = None) -> Snapshot:
+        """That round's models, from any manifest that names them. No other round's are read.
+
+        A run that still holds that `site`'s personal tensors hands them over, into that folder.
+        """
         damaged = self.folder / FINAL
         for path in (damaged, *self._manifests()):
             try:
-                body = self._read_body(path)
+                body = self._read_body(path, site and site[1], site and site[0])
                 for entry in filter(None, (body["selected"], body["latest"])):
                     if entry["round"] == round:
                         return self._snapshot({k: v for k, v in entry.items() if k != "server"})
@@ -118,10 +105,8 @@ class Checkpoints:
                 damaged = error.path
         raise Damaged(damaged)
 
-    def load_ended(
-        self, rounds: int, ends_early: Callable[[State], object] = lambda _: False
-    ) -> State | None:
-        """The concluded state, if the phase has no more rounds to run and its files are whole."""
+    def load_ended(self, has_ended: Callable[[State], object]) -> State | None:
+        """The concluded state, if the stage has no more rounds to run and its files are whole."""
         if not (self.folder / FINAL).exists():
             return None
         try:
@@ -129,7 +114,14 @@ class Checkpoints:
         except Damaged as error:
             log.warning("Passing over the end of a phase: %s is damaged.", error.path)
             return None
-        return state if state.round == rounds or ends_early(state) else None
+        return state if has_ended(state) else None
+
+    def upgrade(self, run: Path) -> None:
+        """Write the manifests in today's format, with personal tensors in that run's sites."""
+        for path in (*self._manifests(), self.folder / FINAL):
+            with suppress(Damaged):
+                if (content := _manifest(self._read_body(path, run))) != path.read_bytes():
+                    write_bytes(path, content)
 
     def load_final(self) -> State:
         return self._read_state(self.folder / FINAL)
@@ -140,6 +132,9 @@ class Checkpoints:
     def _manifests(self) -> list[Path]:
         """Newest first."""
         return sorted(self.folder.glob("round-" + "[0-9]" * 6 + ".json"), reverse=True)
+
+    def _tensors(self, name: str) -> Tensors:
+        return Tensors.of_arrays(safetensors.numpy.load(self._verified(name)))
 
     def _write_tensors(self, stem: str, tensors: Tensors) -> str:
         return self._write_file(stem, TENSORS, safetensors.numpy.save(tensors.arrays()))
@@ -167,9 +162,7 @@ class Checkpoints:
             "diverged": state.diverged,
             **({"networks": self._networks} if self._networks else {}),
         }
-        text = json.dumps(body)
-        head = f'{{"format": {FORMAT}, "checksum": "{_checksum(text.encode())}", "state": '
-        write_bytes(path, f"{head}{text}}}".encode())
+        write_bytes(path, _manifest(body))
         self._named_by[path] = _files_of(body)
 
     def _snapshot_entry(self, snapshot: Snapshot) -> dict[str, Any]:
@@ -190,15 +183,24 @@ class Checkpoints:
             self._pages.append(self._write_file(f"history-{start + 1}", PAGE, content))
         return {"pages": self._pages[: paged // ROWS_PER_PAGE], "history": history[paged:]}
 
-    def _read_body(self, path: Path) -> dict[str, Any]:
+    def _read_body(self, path: Path, run: Path | None = None, only: int | None = None) -> Any:
         try:
             manifest = json.loads(path.read_bytes())
-            require_format(manifest["format"], FORMAT, path)
+            is_released = migrate.is_released(manifest, path)
             if _checksum(json.dumps(manifest["state"]).encode()) != manifest["checksum"]:
                 raise Damaged(path)
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(path) from error
-        return manifest["state"]
+
+        def hand_over(client: int, round: int, name: str) -> str:
+            with suppress(Damaged):
+                if run and only in (None, client):
+                    tensors = migrate.personal(self._tensors(name))
+                    folder = simulated_folder(run, client)
+                    return folder.put(self.folder.name, round, Tensors.of(tensors))
+            return f"{round}-{0:064}"  # which no site has
+
+        return migrate.manifest(manifest["state"], hand_over) if is_released else manifest["state"]
 
     def _read_state(self, path: Path) -> State:
         body = self._read_body(path)
@@ -214,8 +216,8 @@ class Checkpoints:
     def _snapshot(self, entry: dict[str, Any]) -> Snapshot:
         self._shared_files[entry["round"]] = entry["shared"]
         personal = {int(client): name for client, name in entry["personal"].items()}
-        server = self.get(entry["server"]) if "server" in entry else None
-        return Snapshot(entry["round"], self.get(entry["shared"]), personal, server)
+        server = self._tensors(entry["server"]) if "server" in entry else None
+        return Snapshot(entry["round"], self._tensors(entry["shared"]), personal, server)
 
     def _keep_only(self, manifests: list[Path]) -> None:
         for path in {*self._manifests(), self.folder / FINAL} - set(manifests):
@@ -235,9 +237,15 @@ class Checkpoints:
             return set()
 
 
+def _manifest(body: dict[str, Any]) -> bytes:
+    text = json.dumps(body)
+    head = f'{{"format": {migrate.FORMAT}, "checksum": "{_checksum(text.encode())}", "state": '
+    return f"{head}{text}}}".encode()
+
+
 def _files_of(body: dict[str, Any]) -> set[str]:
     entries = filter(None, (body["latest"], body["selected"]))
-    models = (name for entry in entries for name in (entry["shared"], *entry["personal"].values()))
+    models = (entry["shared"] for entry in entries)
     server = [body["latest"]["server"]] if "server" in body["latest"] else []
     return {*models, *server, *body["pages"]}
 

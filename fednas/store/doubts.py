@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fednas.errors import some_of
+
 Scores = Mapping[str, Any]  # a run's results, or one client's part of them
 
 # Naming one class gives a balanced accuracy of a half at most.
 CLEARLY_BALANCED = 0.6
 MUCH_WORSE, FEWEST_IMAGES_LOST = 0.15, 3
-NAMED = 5
 CHECK = "Check the labels, or try another lr or more rounds."
 
 
@@ -19,11 +20,11 @@ def of_run(results: Scores) -> Iterator[str]:
     if _trivial(results, results):
         yield f"The model {_beside_majority(results)}. {CHECK}"
     elif trivial := [each for each in clients if _trivial(each, results)]:
-        names = _listed([repr(each["id"]) for each in trivial])
+        names = some_of([repr(each["id"]) for each in trivial])
         yield f"These clients do no better than naming their commonest class: {names}."
     if harmed := [f"{each['id']!r} ({_fall(each)})" for each in clients if _harmed(each)]:
         yield (
-            f"Adaptation made these clients much worse: {_listed(harmed)}. keep_better=true lets "
+            f"Adaptation made these clients much worse: {some_of(harmed)}. keep_better=true lets "
             "validation images choose, and a lower lr adapts more gently."
         )
 
@@ -65,7 +66,3 @@ def _beside_majority(scores: Scores) -> str:
 
 def _fall(client: Scores) -> str:
     return f"from {client['unadapted_test_accuracy']:.0%} to {client['test_accuracy']:.0%}"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + f", and {len(names) - NAMED:,} more" * (len(names) > NAMED)

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fednas.atomic import PARTIAL as PARTIAL
 from fednas.atomic import cannot_write, write_bytes
 from fednas.errors import FedNASError
 

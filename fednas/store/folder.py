@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,12 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from fednas.atomic import write_bytes
 from fednas.errors import FedNASError
-from fednas.store import stored
+from fednas.site.storage import SITES
+from fednas.store import migrate, stored
 from fednas.store.checkpoint import Checkpoints
-from fednas.store.files import require_format, write_bytes, write_json, write_text
+from fednas.store.files import write_json, write_text
 from fednas.store.identity import Identity
 from fednas.store.stored import StoredRun
 
@@ -25,11 +29,11 @@ LOCK = ".lock"
 CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
 LEDGER = "private-rounds.json"
-OPTIONAL = ("noise_key", "working_folder")  # in the record
+OPTIONAL = ("code", "code_changed", "noise_key", "origin", "working_folder")  # in the record
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
 OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG, LEDGER)
 RESULT_FOLDERS = ("figures", "tables", "export")
-OUR_FOLDERS = (CHECKPOINTS, EARLIER, *RESULT_FOLDERS)
+OUR_FOLDERS = (CHECKPOINTS, SITES, EARLIER, *RESULT_FOLDERS)
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +94,22 @@ class RunFolder:
                     f"{self.path} is no FedNAS run, and its {taken[0]} would be replaced. "
                     "Choose another out=."
                 )
-        elif not overwrite and (differences := identity.differences_from(self.identity())):
+            return
+        if overwrite:
+            return
+        resume, before = f"fednas resume {shlex.quote(str(self.path))}", self.identity()
+        if differences := identity.differences_from(before):
             raise FedNASError(
                 f"{self.path} holds a different run:\n"
                 + "".join(f"  {difference}\n" for difference in differences)
-                + "Choose another out=, or discard that run with overwrite=true."
+                + f"`{resume}` continues it with the settings and splits that it stored. For a "
+                "new run, choose another out=, or discard that one with overwrite=true."
+            )
+        if not (identity.has_code_of(before) or identity.code_changed):
+            raise FedNASError(
+                f"Your own code has changed since {self.path} began. Choose another out=, or "
+                f"discard that run with overwrite=true. To train its remaining rounds with the new "
+                f"code, which its results then say: {resume} --trust --changed-code"
             )
 
     def claim(self, identity: Identity, overwrite: bool) -> None:
@@ -105,9 +120,7 @@ class RunFolder:
         elif self.has_progress:
             self._continue_as(identity)
             return
-        record: dict[str, Any] = {"content": identity.content, "environment": identity.environment}
-        record |= {name: value for name in OPTIONAL if (value := getattr(identity, name))}
-        write_json(self.path / RECORD, {"format": stored.FORMAT} | record)
+        self._write_record(replace(identity, code_changed=False))
         self._write_config(identity.config)
 
     def reuse(self, identity: Identity) -> bool:
@@ -125,11 +138,11 @@ class RunFolder:
         if not self.has_progress:
             return Identity({})
         try:
-            record = json.loads(path.read_bytes())
-            require_format(record["format"], stored.FORMAT, path)
-            config, optional = StoredRun(self.path).config, {n: record.get(n) for n in OPTIONAL}
-            return Identity(config, record["content"], record["environment"], **optional)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            record = migrate.record(json.loads(path.read_bytes()), path)
+            config, optional = StoredRun(self.path).config, record.keys() & OPTIONAL
+            given = {name: record[name] for name in optional}
+            return Identity(config, record["content"], record["environment"], **given)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise FedNASError(f"{path} is damaged. Restore it, or use overwrite=true.") from error
 
     def _continue_as(self, identity: Identity) -> None:
@@ -137,8 +150,18 @@ class RunFolder:
         self._warn_of_changes(before, identity)
         if set(identity.raised_from(before)) & identity.totals.keys():
             self._set_result_aside()
-        if not self.finished:
-            self._write_config(identity.config)
+        if self.finished:
+            return
+        for stage in (self.path / CHECKPOINTS).glob("*/"):
+            self.checkpoints(stage.name).upgrade(self.path)
+        changed = before.code_changed or not identity.has_code_of(before)
+        self._write_record(replace(before, code=identity.code, code_changed=changed))
+        self._write_config(identity.config)
+
+    def _write_record(self, identity: Identity) -> None:
+        record: dict[str, Any] = {"content": identity.content, "environment": identity.environment}
+        record |= {name: value for name in OPTIONAL if (value := getattr(identity, name))}
+        write_json(self.path / RECORD, {"format": migrate.FORMAT} | record)
 
     def _warn_of_changes(self, before: Identity, identity: Identity) -> None:
         for change in identity.environment_changes_from(before):

@@ -13,15 +13,21 @@ import numpy as np
 import yaml
 
 from fednas.errors import FedNASError
-from fednas.store.files import read_csv, require_format, shallow
+from fednas.store import migrate
+from fednas.store.files import read_csv, shallow
 
-FORMAT = 1
 RESULTS = "results.json"
 METRICS = "metrics.csv"
 TIMES = "times.csv"
 PARTITION = "partition.csv"
 GENOTYPE = "genotype.json"
 CONFIG = "config.yaml"
+# By status: what a run did that has no result.
+FAILED = {
+    "diverged": "diverged, as the clients' updates are not finite. Lower lr.",
+    "unanswered": "ended before any client answered. Raise rounds or clients_per_round, or lower "
+    "client_dropout.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,19 +40,18 @@ class StoredRun:
         if not path.is_file():
             raise FedNASError(f"{self.folder} has no {RESULTS}. Give a finished run's folder.")
         try:
-            results = shallow(json.loads(path.read_text(encoding="utf-8-sig")))
-            require_format(results["format"], FORMAT, path)
+            return migrate.results(shallow(json.loads(path.read_text(encoding="utf-8-sig"))), path)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FedNASError(
                 f"{path} is damaged. Delete it and run the same command, which writes it again."
             ) from error
-        return results
 
     @cached_property
     def config(self) -> dict[str, Any]:
         path = self.folder / CONFIG
         try:
-            return dict(shallow(yaml.safe_load(path.read_text(encoding="utf-8-sig"))))
+            stored = shallow(yaml.safe_load(path.read_text(encoding="utf-8-sig")))
+            return migrate.config(dict(stored))
         except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
             raise FedNASError(
                 f"{path} is missing or damaged. Restore it, or start over with overwrite=true."

@@ -25,6 +25,7 @@ from fednas.console import console, errors
 from fednas.errors import FedNASError
 from fednas.stopping import Stopped
 from fednas.store.files import write_json
+from fednas.store.stored import FAILED
 
 FORMAT = 1
 OUTCOMES = ".jobs"
@@ -100,6 +101,8 @@ class Sweep:
         results = run.results
         if results["status"] == "diverged":
             return "diverged", f"The updates were not finite in round {results['rounds']}."
+        if results["status"] in FAILED:
+            return "failed", f"Training {FAILED[results['status']]}"
         return "finished", (
             f"Validation accuracy {results['val_accuracy']:.2%}, "
             f"test accuracy {results['test_accuracy']:.2%}."

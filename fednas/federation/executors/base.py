@@ -1,46 +1,89 @@
 """What an executor is given, what it must provide, and what all parallel ones share."""
 
+import pickle
+import sys
+import traceback
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Protocol
 
+import cloudpickle
 import torch
 
-from fednas.errors import ClientError
-from fednas.federation.drivers import each_of
+from fednas.errors import ClientError, FedNASError
 from fednas.federation.executors import resources
-from fednas.federation.tasks import Execute, Task
+from fednas.federation.line import Execute, Letter
 from fednas.options import Component, Count
+from fednas.site.drivers import each_of
+from fednas.site.messages import TASKS, Message
+from fednas.site.storage import Holdings
+from fednas.site.worker import Worker
 
 OUTSTANDING_PER_WORKER = 2
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What sets up the sites of a simulation. It reaches a worker once, and no task holds it."""
+
+    holdings: Holdings
     device: torch.device
     threads: int  # for each client
     tasks_per_round: int
+    seconds: float = 0.0  # that one worker would take, where that has been estimated
     kernel_threads: int = 1  # for each client's fused kernels, where `threads` is fewer
+    scripted: dict[str, Any] = field(default_factory=dict)  # code that no worker could import
 
     def devices(self) -> list[torch.device]:
         return each_of(self.device)
 
     def room(self) -> int:
-        """How many workers can be busy at once: one for each core or GPU of this job's share."""
-        if self.device.type == "cpu":
-            places = resources.cores() // self.threads
-        else:
-            places = len(self.devices())
-        return max(1, min(places // resources.parallel_jobs(), self.tasks_per_round))
+        return room(self.device, self.threads, self.tasks_per_round)
 
     def with_spare_cores(self, workers: int) -> "Workload":
         """Only the fused kernels get them: torch's own sums would change with their number."""
         spare = resources.idle_cores() // resources.parallel_jobs() // workers
         return replace(self, kernel_threads=max(1, spare))
+
+    def worker(self) -> Worker:
+        return Worker(self.holdings, self.device, self.kernel_threads)
+
+    def packed(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self)
+        except (pickle.PicklingError, TypeError) as error:
+            raise FedNASError(
+                f"The learner or the model cannot be sent to a worker ({error}). "
+                "Move it into a module of its own, or use executor=inline."
+            ) from error
+
+
+def room(device: torch.device, threads: int, tasks_per_round: int) -> int:
+    """How many workers can be busy at once: one for each core or GPU of this job's share."""
+    places = resources.cores() // threads if device.type == "cpu" else len(each_of(device))
+    return max(1, min(places // resources.parallel_jobs(), tasks_per_round))
+
+
+def worker_from(packed: bytes, device: torch.device) -> Worker:
+    """In another process than the run's."""
+    workload: Workload = pickle.loads(packed)
+    torch.set_num_threads(workload.threads)
+    vars(sys.modules["__main__"]).update(workload.scripted)
+    return replace(workload, device=device).worker()
+
+
+def answer_or_error(worker: Worker, message: Message) -> Message | FedNASError:
+    """Pickling drops an error's traceback and cause, so they go along as a note."""
+    try:
+        return worker.perform(message)
+    except FedNASError as error:
+        copy = (ClientError if isinstance(error, ClientError) else FedNASError)(str(error))
+        copy.add_note("In the worker:\n" + "".join(traceback.format_exception(error)))
+        return copy
 
 
 class Executor(Component):
@@ -60,7 +103,7 @@ class Promise(Protocol):
 
 
 def in_order(
-    submit: Callable[[Task], Promise], tasks: Iterable[Task], workers: int
+    submit: Callable[[Letter], Promise], tasks: Iterable[Letter], workers: int
 ) -> Iterator[Any]:
     """Answers in the tasks' order. Few are asked for ahead, so memory does not grow with them."""
     tasks = iter(tasks)
@@ -84,9 +127,13 @@ def _awaited(promise: Promise) -> Any:
             return promise.result(timeout=1)
 
 
-def workers_died(task: Task) -> ClientError:
+def workers_died(letter: Letter, workload: Workload) -> ClientError:
+    client, task = (
+        workload.holdings.clients[letter.site],
+        TASKS.validate_json(letter.message.header),
+    )
     return ClientError(
-        f"Client {task.client.id!r} failed in round {task.round}: its workers kept dying. "
+        f"Client {client.id!r} failed in round {task.round}: its workers kept dying. "
         "The usual cause is too little memory: lower executor.workers or batch_size. "
         "executor=inline shows any other cause."
     )

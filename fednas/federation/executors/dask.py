@@ -12,21 +12,26 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from itertools import count
 from typing import Any
 
-import torch
 from pydantic import model_validator
 
 from fednas.errors import FedNASError
-from fednas.federation.devices import choose_device
-from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
-from fednas.federation.executors.packing import packed, portable, unpacked
-from fednas.federation.tasks import Execute, Task
-from fednas.federation.worker import Worker
+from fednas.federation.executors.base import (
+    Executor,
+    Workload,
+    answer_or_error,
+    in_order,
+    worker_from,
+    workers_died,
+)
+from fednas.federation.executors.devices import choose_device
+from fednas.federation.line import Execute, Letter
+from fednas.site.messages import Message
+from fednas.site.worker import Worker
 
 CONNECT_SECONDS = 30
 LOCAL_SETTINGS = {
@@ -37,6 +42,7 @@ LOCAL_SETTINGS = {
 
 log = logging.getLogger(__name__)
 _one_at_a_time = threading.Lock()  # tasks seed torch's generator, and a process has only one
+_latest: dict[bytes, Worker] = {}  # on a Dask worker, by the run's packed workload
 
 
 class Dask(Executor):
@@ -65,20 +71,23 @@ class Dask(Executor):
             if len(client.nthreads()) < (wanted := self.workers or 1):
                 log.info("Waiting for %d Dask worker(s) to join %s.", wanted, address)
                 client.wait_for_workers(wanted)
-            yield _Session(client, devices, workload.threads).execute
+            # Each worker fetches a future once. Scattered data would die with its worker.
+            setup = client.submit(bytes, workload.packed(), pure=False)
+            yield _Session(client, devices, workload, setup).execute
 
 
 @dataclass(frozen=True)
 class _Session:
     client: Any
     devices: list[str]
-    threads: int
+    workload: Workload
+    setup: Any
 
-    def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def execute(self, letters: Iterable[Letter]) -> Iterator[Message]:
         from distributed import KilledWorker
 
-        sent: tuple[Any, Any] = None, None  # the latest global tensors, and their future
-        unanswered: list[Task] = []
+        sent: tuple[Any, Any] = None, None  # the latest payload, and its future
+        unanswered: list[Letter] = []
         priorities = count(step=-1)
 
         def perform(*arguments: Any) -> bytes:
@@ -87,24 +96,23 @@ class _Session:
 
             return _perform(*arguments)
 
-        def submit(task: Task) -> Any:
+        def submit(letter: Letter) -> Any:
             nonlocal sent
-            if task.shared is not sent[0]:
-                # Each worker fetches a future once. Scattered data would die with its worker.
-                sent = task.shared, self.client.submit(bytes, packed(task.shared), pure=False)
-            unanswered.append(task)
-            rest = packed((type(task), vars(task) | {"shared": None}))
-            arguments = rest, sent[1], self.devices, self.threads
+            header, payload = letter.message
+            if payload is not sent[0]:
+                sent = payload, self.client.submit(bytes, payload, pure=False)
+            unanswered.append(letter)
+            arguments = header, sent[1], self.setup, self.devices
             return self.client.submit(perform, *arguments, pure=False, priority=next(priorities))
 
         try:
-            for answer in in_order(submit, tasks, max(1, len(self.client.nthreads()))):
+            for answer in in_order(submit, letters, max(1, len(self.client.nthreads()))):
                 if isinstance(answer := pickle.loads(answer), FedNASError):
                     raise answer
                 unanswered.pop(0)
                 yield answer
         except KilledWorker:
-            raise workers_died(unanswered[0]) from None
+            raise workers_died(unanswered[0], self.workload) from None
         except ImportError as error:
             raise FedNASError(
                 f"A Dask worker cannot import what it needs ({error}). Install FedNAS there."
@@ -117,32 +125,31 @@ class _Session:
             ) from error
 
 
-def _perform(rest: bytes, shared: bytes, devices: list[str], threads: int) -> bytes:
+def _perform(header: bytes, payload: bytes, setup: bytes, devices: list[str]) -> bytes:
     """Runs on a Dask worker. Those of a local cluster are named by numbers."""
     from distributed import get_worker
 
     name = get_worker().name
     with _one_at_a_time:
-        torch.set_num_threads(threads)
-        answer: Any
         try:
-            kind, fields = unpacked(rest)
-            task = kind(**fields | {"shared": unpacked(shared)})
-            if not task.pixels.path.is_file():
-                raise FedNASError(
-                    f"A Dask worker cannot see {task.pixels.path}. "
-                    "Set FEDNAS_CACHE to a folder that all machines share."
-                )
-            device = devices[name % len(devices) if isinstance(name, int) else 0]
-            answer = _worker_on(device).perform(task)
+            if setup not in _latest:
+                _latest.clear()
+                device = choose_device(devices[name % len(devices) if isinstance(name, int) else 0])
+                _latest[setup] = _seeing_its_files(worker_from(setup, device))
         except FedNASError as error:
-            answer = portable(error)
-    return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+            return pickle.dumps(error)
+        return pickle.dumps(answer_or_error(_latest[setup], Message(header, payload)))
 
 
-@cache
-def _worker_on(device: str) -> Worker:
-    return Worker(choose_device(device))
+def _seeing_its_files(worker: Worker) -> Worker:
+    holdings = worker.holdings
+    for path in filter(None, (holdings.pixels.path, holdings.run, holdings.weights)):
+        if not path.exists():
+            raise FedNASError(
+                f"A Dask worker cannot see {path}. Put FEDNAS_CACHE, out and any pretrained "
+                "weights in folders that all machines share."
+            )
+    return worker
 
 
 def _connected(address: str) -> Any:

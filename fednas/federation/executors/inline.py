@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fednas.federation.executors.base import Executor, Workload
-from fednas.federation.tasks import Execute
-from fednas.federation.worker import Worker
+from fednas.federation.line import Execute
 
 
 class Inline(Executor):
     @contextmanager
     def start(self, workload: Workload) -> Iterator[Execute]:
         # The run has already set this process's thread count.
-        worker = Worker(workload.device, workload.kernel_threads)
-        yield lambda tasks: map(worker.perform, tasks)
+        worker = workload.worker()
+        yield lambda letters: (worker.perform(each.message) for each in letters)

@@ -1,7 +1,8 @@
 """Clients side by side, in processes that live for the whole run.
 
 A worker is a newly spawned interpreter at the end of two pipes. `multiprocessing` would run the
-user's script again in each one, and its pools break as a whole when one worker is killed.
+user's script again in each one, and its pools break as a whole when one worker is killed. Loky
+restarts a worker whose memory grows, as ours does when a larger network begins.
 """
 
 import logging
@@ -22,14 +23,11 @@ import torch
 from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
-from fednas.federation.executors.packing import packed
-from fednas.federation.tasks import Execute, Task
+from fednas.federation.line import Execute, Letter
+from fednas.site.messages import Message
 
 ATTEMPTS = 3  # at a task whose worker dies
-PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    f"from {child.__name__} import serve; serve(sys.argv[1], *map(int, sys.argv[2:4]))"
-)
+PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {child.__name__} import serve; serve()"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 log = logging.getLogger(__name__)
@@ -47,7 +45,8 @@ class Pool:
 
     def __init__(self, workload: Workload, size: int) -> None:
         devices = islice(cycle(workload.devices()), size)
-        self._workers = [_Process(device, workload) for device in devices]
+        self._workload, packed = workload, workload.packed()
+        self._workers = [_Process(device, workload.threads, packed) for device in devices]
         self._idle: SimpleQueue[_Process] = SimpleQueue()
         self._threads = ThreadPoolExecutor(size)
         self._closed, self._restarting = False, threading.Lock()
@@ -57,7 +56,7 @@ class Pool:
     def ready(self) -> bool:
         return all(start.done() for start in self._starts)
 
-    def execute(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def execute(self, tasks: Iterable[Letter]) -> Iterator[Message]:
         size = len(self._workers)
         return in_order(lambda task: self._threads.submit(self._perform, task), tasks, size)
 
@@ -74,7 +73,7 @@ class Pool:
         worker.await_start()
         self._idle.put(worker)
 
-    def _perform(self, task: Task) -> Any:
+    def _perform(self, task: Letter) -> Any:
         while True:
             worker = self._idle.get()
             try:
@@ -93,37 +92,36 @@ class Pool:
             if self._closed or len(peers) == 1:
                 return False
             worker.retired = True
-            worker.kill()
             worker.release()
         log.warning("Memory ran out on %s, which goes on with one worker fewer.", worker.device)
         return True
 
-    def _perform_on(self, worker: "_Process", task: Task) -> Any:
+    def _perform_on(self, worker: "_Process", task: Letter) -> Any:
         for attempt in range(1, ATTEMPTS + 1):
-            with suppress(EOFError, OSError):
-                return worker.perform(task)
+            with suppress(EOFError, OSError, pickle.UnpicklingError):
+                return worker.perform(task.message)
             with self._restarting:
                 if self._closed:
                     return None
-                worker.restart()
+                worker.release()
+                worker.spawn()
             if attempt < ATTEMPTS:
-                log.warning("A worker died. Client %r starts again.", task.client.id)
+                client = self._workload.holdings.clients[task.site]
+                log.warning("A worker died. Client %r starts again.", client.id)
             worker.await_start()
-        raise workers_died(task)
+        raise workers_died(task, self._workload)
 
 
 class _Process:
-    def __init__(self, device: torch.device, workload: Workload) -> None:
-        self.device, self.retired = device, False
-        arguments = map(str, (device, workload.threads, workload.kernel_threads))
-        self._command = [sys.executable, "-c", PROGRAM, *arguments, *sys.path]
-        self._environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(workload.threads))
-        self._spawn()
+    def __init__(self, device: torch.device, threads: int, workload: bytes) -> None:
+        self.device, self.retired, self._workload = device, False, workload
+        self._environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
+        self.spawn()
 
-    def _spawn(self) -> None:
-        self._last: Task | None = None
-        self._process = subprocess.Popen(
-            self._command,
+    def spawn(self) -> None:
+        self._payload: bytes | None = None
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-c", PROGRAM, str(self.device), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
@@ -131,39 +129,25 @@ class _Process:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        self._tasks, self._answers = self._process.stdin, self._process.stdout
 
     def await_start(self) -> None:
         """Also returns if the worker has died, which its first task then finds out."""
-        any(line.endswith(child.READY) for line in self._answers)
+        with suppress(OSError, ValueError):
+            child.send(self._process.stdin, self._workload)
+            any(line.endswith(child.READY) for line in self._process.stdout)
 
-    def perform(self, task: Task) -> Any:
-        child.send(self._tasks, self._message(task))
-        answer = pickle.loads(child.receive(self._answers))
-        if isinstance(answer, FedNASError):
+    def perform(self, message: Message) -> Message:
+        """A round's tasks share their payload, which a worker then gets only once."""
+        is_new, self._payload = message.payload is not self._payload, message.payload
+        child.send(self._process.stdin, (message.header, message.payload if is_new else None))
+        if isinstance(answer := pickle.load(self._process.stdout), FedNASError):
             raise answer
-        self._last = task
         return answer
-
-    def _message(self, task: Task) -> bytes:
-        """Only what differs from the last task, so the global tensors go once a round."""
-        last, self._last = self._last, None
-        held = vars(last) if type(last) is type(task) else {}
-        changes = {k: v for k, v in vars(task).items() if k not in held or held[k] is not v}
-        return packed((type(task), changes))
-
-    def restart(self) -> None:
-        self.kill()
-        self.release()
-        self._spawn()
 
     def kill(self) -> None:
         self._process.kill()
 
     def release(self) -> None:
-        for pipe in (self._tasks, self._answers):
-            with suppress(OSError):
-                pipe.close()
-        self._process.wait()
+        self.kill()
+        with suppress(OSError), self._process:  # closes its pipes, and waits for it
+            pass

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import joblib
 import psutil
 
 PARALLEL_JOBS = "FEDNAS_PARALLEL_JOBS"
@@ -20,14 +21,8 @@ def parallel_jobs() -> int:
 
 def cores() -> int:
     """The least of what the affinity mask, the control groups and SLURM allow."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    limits = [len(os.sched_getaffinity(0)) if has_mask else os.cpu_count()]
-    limits.append(_variable("SLURM_CPUS_PER_TASK") or _variable("SLURM_CPUS_ON_NODE"))
-    for group in _control_groups("cpu"):
-        quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        if len(quota) == 2:
-            limits.append(max(1, round(quota[0] / quota[1])))
-    return min((limit for limit in limits if limit), default=1)
+    granted = _variable("SLURM_CPUS_PER_TASK") or _variable("SLURM_CPUS_ON_NODE")
+    return min(joblib.cpu_count(), granted or sys.maxsize)
 
 
 def idle_cores() -> int:
@@ -42,11 +37,12 @@ def free_memory() -> int:
     per_core = _variable("SLURM_MEM_PER_CPU")
     if granted := _variable("SLURM_MEM_PER_NODE") or per_core * cores():
         limits.append(granted * MEGABYTE - psutil.Process().memory_info().rss)
-    for group in _control_groups("memory"):
-        if limit := _numbers(group / "memory.max", group / "memory.limit_in_bytes"):
+    for group in _memory_groups():
+        limit = (_text(group / "memory.max") or _text(group / "memory.limit_in_bytes")).strip()
+        if limit.isdecimal():  # and not `max`
             # Cached files count as used, but the kernel gives them up.
             usage = dict(line.split() for line in _text(group / "memory.stat").splitlines())
-            limits.append(limit[0] - int(usage.get("anon") or usage.get("total_rss") or 0))
+            limits.append(int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return max(0, min(limits))
 
 
@@ -63,18 +59,13 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _control_groups(controller: str) -> Iterator[Path]:
+def _memory_groups() -> Iterator[Path]:
     """This process's groups and their ancestors, in version 1 or 2: a limit on any one binds."""
     for line in _text(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        if not controllers or "memory" in controllers.split(","):
             group = Path(path.lstrip("/"))
             yield from (CGROUPS / controllers / each for each in (group, *group.parents))
-
-
-def _numbers(*files: Path) -> list[int]:
-    """No limit is written as `max` or -1, and so is left out."""
-    return [int(word) for file in files for word in _text(file).split() if word.isdecimal()]
 
 
 def _text(file: Path) -> str:

@@ -1,0 +1,43 @@
+"""All that the coordinator knows of the sites: their ids, class counts and checksums."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fednas.data.files.scale import Decoding
+
+
+@dataclass(frozen=True)
+class Member:
+    index: int
+    id: str
+    counts: np.ndarray  # images by split (training, validation, test) and class
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.counts.sum(1).tolist()
+
+    @property
+    def train(self) -> int:
+        return int(self.counts[0].sum())
+
+
+@dataclass(frozen=True)
+class Roster:
+    classes: tuple[str, ...]
+    channels: int
+    image_size: tuple[int, int]
+    clients: tuple[Member, ...]
+    # The dataset's own test set, in pieces that workers can share. They are numbered after clients.
+    testers: tuple[Member, ...] = ()
+    decoding: Decoding | None = None
+    facts: dict[str, Any] = field(default_factory=dict)  # for results.json, such as checksums
+    warnings: tuple[str, ...] = ()
+    simulated: bool = True
+
+
+def largest_first(clients: Iterable[Member]) -> list[Member]:
+    """The one order in which clients start and are summed, on every executor."""
+    return sorted(clients, key=lambda client: (-client.train, client.index))

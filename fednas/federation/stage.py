@@ -1,0 +1,171 @@
+"""A run is a list of stages, and a stage is a fold over rounds. Nothing here knows the method."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fednas.federation.line import Line, Question
+from fednas.federation.roster import Member
+from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
+from fednas.site.blueprint import Weights
+from fednas.site.messages import Criterion
+from fednas.tensors import Tensors
+
+HEADLINE_SCORES = (
+    "val_accuracy",
+    "val_balanced_accuracy",
+    "test_accuracy",
+    "test_balanced_accuracy",
+    "unseen_test_accuracy",
+)
+FAILURES = {"divergence": "diverged", "unanswered": "unanswered"}  # an end, and the run's status
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What the stages so far have decided. Before a search, random genotypes stand in."""
+
+    genotypes: Sequence[Any]  # by client; None for a network that has none
+    pretrained: Weights | None = None
+    own_file: Path | None = None  # of pretrained weights
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # that every network inherits
+    heads: Mapping[Any, Mapping[str, Tensor]] = field(default_factory=dict)  # by genotype
+    searched_rounds: int = 0
+
+    def start_of(self, genotype: Any) -> dict[str, Tensor]:
+        return {**self.weights, **self.heads.get(genotype, {})}
+
+
+class Load(NamedTuple):
+    """Work that a stage will ask for, by which its time is estimated."""
+
+    question: Question
+    sites: Sequence[Member]
+    times: float  # that each of them is asked
+
+
+@dataclass(kw_only=True)
+class Stage(ABC):
+    """A round depends on the state alone, so every stage resumes exactly."""
+
+    name: str
+    rounds: int
+    given: Handover
+    tasks_per_round: int
+    summary: str = ""  # what it works on, in a few words
+    chooses: bool = False  # whether the images decide the genotypes in it
+    folder: str = ""  # of its checkpoints; by default its name
+    networks: str = ""  # a checksum, so that no other networks continue from those checkpoints
+    rounds_key: str | None = None  # the setting by which a stored run gets more of its rounds
+    stretched: Sequence[str] = ()  # the schedules that then change
+    eval_every: int = 0  # never
+    select: Criterion = "last"
+    patience: int | None = None  # scores without a gain in `watched`
+    watched: str = "val_accuracy"
+    max_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self.folder = self.folder or self.name
+
+    @abstractmethod
+    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]: ...
+
+    @abstractmethod
+    def hand_over(self, state: State) -> Handover:
+        """What the next stage starts from."""
+
+    @abstractmethod
+    def loads(self) -> Iterator[Load]: ...
+
+    def initial_state(self) -> State:
+        return State(Snapshot(0, Tensors.of({})))
+
+    def scores(self, state: State, line: Line) -> dict[str, Any] | None:
+        return None
+
+    def is_stuck(self, history: Sequence[Row]) -> bool:
+        return False
+
+    def findings(self, state: State) -> dict[str, Any]:
+        """Its fields of results.json."""
+        return {}
+
+    def warnings(self, state: State) -> Iterator[str]:
+        return iter(())
+
+    def ended_by(self, state: State) -> str | None:
+        """Why no round follows this state, if none does."""
+        if state.diverged:
+            return "divergence"
+        if state.round >= self.rounds:
+            return "rounds"
+        if self.patience:
+            # Without a last round's extra score, which a longer run would not have taken.
+            rows = state.history[self.eval_every - 1 :: self.eval_every]
+            scores = [row[self.watched] for row in rows if self.watched in row]
+            if scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
+                return "patience"
+        seconds = sum(row.get(SECONDS, 0) for row in state.history) if self.max_seconds else 0
+        return "max_seconds" if self.max_seconds and seconds >= self.max_seconds else None
+
+    def owes_scores(self, state: State) -> bool:
+        due = self.eval_every and state.round and state.round % self.eval_every == 0
+        return bool(due) and not (state.diverged or _is_scored(state))
+
+
+def fold(stage: Stage, state: State, connect: Callable[[], Line]) -> Iterator[State]:
+    """Yield the state after each round, and again after its scoring.
+
+    So a round is stored before any site sees its result, and a kill never draws its noise twice.
+    """
+    while (owes := stage.owes_scores(state)) or not stage.ended_by(state):
+        started = time.perf_counter()
+        state = (_scored if owes else _advanced)(stage, state, connect())
+        seconds = time.perf_counter() - started
+        state = _noted(state, {SECONDS: state.history[-1].get(SECONDS, 0) + seconds})
+        yield (state := replace(state, seconds=state.seconds + seconds))
+
+
+def conclude(stage: Stage, state: State, line: Line) -> State:
+    """Score the last round too. Kept out of the fold, so a run that is extended forgets it."""
+    if not stage.eval_every or stage.ended_by(state) in FAILURES or _is_scored(state):
+        return state
+    started = time.perf_counter()
+    untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0, MACS: 0}
+    state = _scored(stage, replace(state, history=state.history or (untrained,)), line)
+    return replace(state, seconds=state.seconds + time.perf_counter() - started)
+
+
+def _advanced(stage: Stage, state: State, line: Line) -> State:
+    latest, own = stage.round(state, line)
+    row = {"round": latest.round, "clients": own["clients"], "left_out": line.left_out} | own
+    row |= {"bytes_up": line.up, "bytes_down": line.down, MACS: line.macs}
+    history = (*state.history, row | ({"absent": line.absent} if line.absent else {}))
+    return replace(state, latest=latest, history=history, diverged=stage.is_stuck(history))
+
+
+def _scored(stage: Stage, state: State, line: Line) -> State:
+    scores, row = stage.scores(state, line) or {}, state.history[-1]
+    columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
+    columns |= dict(zip(SCORING_TRAFFIC, (line.up, line.down), strict=True))
+    if MACS in row:
+        columns[MACS] = row[MACS] + line.macs
+    if unscored := line.absent + line.left_out:
+        columns["unscored"] = unscored
+    best, by = state.selected, f"val_{stage.select}"
+    if scores and (best is None or stage.select == "last" or scores[by] > best.scores[by]):
+        best = Selection(state.latest, scores)
+    return replace(_noted(state, columns), selected=best)
+
+
+def _is_scored(state: State) -> bool:
+    return any("val_accuracy" in row or "unscored" in row for row in state.history[-1:])
+
+
+def _noted(state: State, columns: Row) -> State:
+    return replace(state, history=(*state.history[:-1], state.history[-1] | columns))

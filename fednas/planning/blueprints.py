@@ -1,0 +1,180 @@
+"""From settings to blueprints: which network a stage builds, and which learner trains it."""
+
+import logging
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fednas.config.settings import Settings
+from fednas.data.augment import Augmentation
+from fednas.data.batches import Feed
+from fednas.data.images import Shard
+from fednas.federation.roster import Roster
+from fednas.federation.stage import Handover
+from fednas.learners.ditto import Local
+from fednas.learners.search import SearchLearner, SearchRules
+from fednas.learners.supervised import Learner, Visit
+from fednas.learners.trainer import ClientTrainer
+from fednas.learners.training import Training
+from fednas.models import pretrained
+from fednas.models.spec import NetworkSpec
+from fednas.planning.simulation import own_weights
+from fednas.seeding import CPU
+from fednas.site.blueprint import SEARCH_HOOKS, Blueprint, Method, Searching, Weights, file_sha256
+from fednas.spaces import genotype_text
+from fednas.spaces.budget import Cost
+from fednas.spaces.network import CODE, RELAXATIONS, Network, name_of
+from fednas.spaces.space import Space
+
+FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}
+
+log = logging.getLogger(__name__)
+
+
+def pretrained_weights(settings: Settings) -> tuple[Weights | None, Path | None]:
+    """With the user's own file of them. Others are fetched, once."""
+    if not settings.pretrained:
+        return None, None
+    if own := own_weights(settings):
+        return Weights(sha256=file_sha256(own)), own
+    name = settings.timm_architecture or pretrained.RESNET18
+    path = pretrained.fetched(pretrained.repository_of(name))
+    return Weights(sha256=file_sha256(path), architecture=name), None
+
+
+@dataclass
+class Blueprints:
+    settings: Settings
+    roster: Roster
+
+    @cached_property
+    def spec(self) -> NetworkSpec:
+        settings, roster = self.settings, self.roster
+        # BN's running statistics are an average of clients' images, which privacy must not send.
+        no_bn = settings.privacy.private and not (settings.pretrained or settings.freeze_backbone)
+        imagenet = bool(settings.pretrained) and settings.has_known_weights
+        shape = roster.channels, roster.image_size, len(roster.classes)
+        return NetworkSpec(*shape, "group" if no_bn else "batch", imagenet)
+
+    @cached_property
+    def augment(self) -> Augmentation:
+        """The dataset's, with the mean and deviation that any pretrained weights expect."""
+        augment, channels = self.settings.dataset.augment, self.spec.in_channels
+        if self.spec.pretrained:
+            name = self.settings.timm_architecture or pretrained.RESNET18
+            augment = augment.model_copy(update=pretrained.normalisation(name, channels))
+        augment.require_channels(channels)
+        return augment
+
+    @cached_property
+    def space(self) -> Space:
+        """At the size of the network that is trained."""
+        settings, choice = self.settings, self.settings.space
+        as_model = settings.picks_networks or settings.mode.name == "personalized"
+        size, candidates = (
+            settings.model if as_model else settings.retrain,
+            settings.search.candidates,
+        )
+        return choice.space_class(choice.name, self.spec, size.channels, size.cells, candidates)
+
+    @cached_property
+    def searching(self) -> Searching:
+        settings, search = self.settings, self.settings.search
+        as_model = settings.mode.name == "personalized" and settings.model.name == "derived"
+        size = settings.model if as_model else settings.retrain
+        rules = search.model_dump(include={each.name for each in fields(SearchRules)})
+        return Searching(
+            rules=rules | {"alpha_lr": settings.alpha_lr},
+            budget=Cost(macs=search.max_macs, parameters=search.max_parameters),
+            identities=search.max_identities,
+            size=(size.channels, size.cells),
+            candidates=search.candidates,
+        )
+
+    def supernet(self, training: Training) -> Blueprint:
+        model, search = self.settings.model, self.settings.search
+        shape = {"channels": model.channels, "cells": model.cells, "candidates": search.candidates}
+        network = self._model(**shape, relaxation=name_of(search.target, RELAXATIONS))
+        if self.settings.privacy.local_alpha:
+            training = training.model_copy(update={"keep_local": (*training.keep_local, "alpha")})
+        return self._blueprint(network, training, self._baseline(search=self.searching))
+
+    def plain(self, genotype: Any, training: Training, given: Handover) -> Blueprint:
+        """Under FedAvg's learner, whatever the baseline."""
+        return self._blueprint(
+            self._network(genotype), training, Method(), weights=given.pretrained
+        )
+
+    def final(
+        self, genotype: Any, training: Training, given: Handover, retraining: bool
+    ) -> Blueprint:
+        """Under the baseline's learner, less any search."""
+        options = self.settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
+        options = options if retraining and self.settings.in_darts else {}
+        plain = self.plain(genotype, training, given).model_copy(update={"for_training": options})
+        if "_method" not in vars(self):
+            self._method = self._without_search(plain.model_copy(update={"weights": None}))
+        return plain.model_copy(update={"method": self._method})
+
+    def _network(self, genotype: Any) -> Network:
+        settings, space = self.settings, self.space
+        if genotype is None:
+            return self._model()
+        builder = space.builder(genotype)
+        shape = builder.keywords | {"genotype": genotype_text.to_json(genotype)}
+        if settings.in_darts and settings.model.name == "derived":  # which may be the user's own
+            return self._model(**shape)
+        names = (name for name, code in CODE.items() if code is builder.func)
+        return self._described(next(names, f"{settings.space.target}.network"), **shape)
+
+    def _model(self, **shape: Any) -> Network:
+        model = self.settings.model
+        return self._described(name_of(model.target), arguments=model.model_extra or None, **shape)
+
+    def _described(self, name: str, **shape: Any) -> Network:
+        return Network(
+            name=name, norm=self.spec.norm, pretrained=self.spec.pretrained or None, **shape
+        )
+
+    def _blueprint(
+        self, network: Network, training: Training, method: Method, **more: Any
+    ) -> Blueprint:
+        common = {"spec": self.spec, "augment": self.augment, "seed": self.settings.seed}
+        return Blueprint(network=network, training=training, method=method, **common | more)
+
+    def _baseline(self, **more: Any) -> Method:
+        baseline = self.settings.baseline
+        return Method(target=baseline.target, arguments=baseline.model_extra or {}, **more)
+
+    def _without_search(self, blueprint: Blueprint) -> Method:
+        """A subclass of SearchLearner goes on if it changes more than the search, as the loss."""
+        kind, together = self.settings.baseline.learner_class, self.settings.retrain.share_weights
+        if not issubclass(kind, SearchLearner):
+            return self._baseline()
+        own = (each for each in kind.__mro__ if each not in SearchLearner.__mro__)
+        hooks = {name for each in own for name in vars(each) if name[0] != "_"} & set(dir(Learner))
+        if hooks - SEARCH_HOOKS:
+            how = "together" if together else "alone"
+            method = self._baseline(search=self.searching, unsearching=how)
+            if not (fault := _first_step_fault(blueprint.model_copy(update={"method": method}))):
+                return method
+            log.warning(
+                "%s cannot train a derived network (%s), so retraining goes without its changes.",
+                *(method.target, fault),
+            )
+        return Method() if together else Method(target=f"{Local.__module__}.Local")
+
+
+def _first_step_fault(blueprint: Blueprint) -> str | None:
+    """Why it cannot train on two blank images. A search's own hooks may well ask for its α."""
+    blank = np.zeros((2, blueprint.spec.in_channels, *blueprint.spec.image_size), np.uint8)
+    feed = Feed(blank, Shard(np.arange(2), np.arange(2)), blueprint.augment, 2, CPU, 0, 0)
+    try:
+        learner = blueprint.build()
+        learner.train_round(Visit(1, learner.initial_shared(), None, feed, ClientTrainer(CPU)))
+    except Exception as error:  # of the user's own hooks
+        return str(error)
+    return None

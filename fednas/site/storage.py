@@ -1,0 +1,116 @@
+"""What a site has: its images, and a folder with its personal tensors and its scored models.
+
+Files go by stage and round, and no task changes an earlier round's, so a task may come twice.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from fednas.atomic import publish, write_bytes
+from fednas.data.images import Pixels
+from fednas.data.splits import Client
+from fednas.errors import Damaged
+from fednas.tensors import Tensors
+
+SITES = "sites"
+CARD, WEIGHTS = "model.json", "model.safetensors"  # as in an export
+EARLIER_KEPT = 2  # versions of the personal tensors, since a resumed run may go back a round
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    path: Path
+
+    def put(self, stage: str, round: int, tensors: Tensors) -> str:
+        """Keep personal tensors. Gives the reference by which a later task names them."""
+        reference = f"{round}-{tensors.sha256()}"
+        write_bytes(self._file(stage, "personal", reference), _saved(tensors))
+        return reference
+
+    def get(self, stage: str, reference: str) -> Tensors:
+        path = self._file(stage, "personal", reference)
+        with suppress(OSError, safetensors.SafetensorError):
+            tensors = Tensors.of_arrays(safetensors.numpy.load(path.read_bytes()))
+            if reference.endswith(f"-{tensors.sha256()}"):
+                return tensors
+        raise Damaged(path)
+
+    def has(self, stage: str, reference: str) -> bool:
+        with suppress(Damaged):
+            return self.get(stage, reference) is not None
+        return False
+
+    def drop_personal(self, stage: str, before: int, needed: set[str | None]) -> None:
+        files = self._files(stage, "personal")
+        earlier = sorted((each for each in files if _round(each) < before), key=_round)
+        for reference in set(earlier[:-EARLIER_KEPT]) - needed:
+            files[reference].unlink(missing_ok=True)
+
+    def put_scored(self, stage: str, round: int, model: Tensors, selected: int | None) -> None:
+        self._drop_scored(stage, selected)
+        content = _saved(model)
+        name = f"{round}-{hashlib.sha256(content).hexdigest()}"
+        # One that a power cut damages is scored again, so it need not wait for the disk.
+        write_bytes(self._file(stage, "scored", name), content, durable=False)
+
+    def adopt(self, stage: str, round: int, card: Mapping[str, Any], spare: int | None) -> bool:
+        """Make that round's model the site's own. False if it is not here."""
+        scored = {"stage": stage, "round": round}
+        files = self._files(stage, "scored")
+        found = [(files[name], name.partition("-")[2]) for name in files if _round(name) == round]
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (before := json.loads((self.path / CARD).read_bytes()))["scored"] == scored:
+                found.append((self.path / WEIGHTS, before["sha256"][WEIGHTS]))
+        for path, sha256 in found:
+            if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
+                fields = {**card, "scored": scored, "sha256": {WEIGHTS: sha256}}
+                write_bytes(self.path / CARD, json.dumps(fields, indent=1).encode())
+                publish(path, self.path / WEIGHTS)
+                self._drop_scored(stage, spare)
+                return True
+        return False
+
+    def _drop_scored(self, stage: str, but: int | None) -> None:
+        for name, path in self._files(stage, "scored").items():
+            if _round(name) != but:
+                path.unlink(missing_ok=True)
+
+    def _file(self, stage: str, kind: str, name: str) -> Path:
+        return self.path / stage / f"{kind}-{name}.safetensors"
+
+    def _files(self, stage: str, kind: str) -> dict[str, Path]:
+        paths = (self.path / stage).glob(f"{kind}-*.safetensors")
+        return {path.stem.partition("-")[2]: path for path in paths}
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What the sites that one worker serves have. The coordinator's code never looks inside."""
+
+    pixels: Pixels
+    clients: dict[int, Client]
+    run: Path  # the run's folder, or a real site's own
+    weights: Path | None = None  # the user's own file of pretrained weights
+    simulated: bool = True
+
+    def folder(self, site: int) -> SiteFolder:
+        return simulated_folder(self.run, site) if self.simulated else SiteFolder(self.run)
+
+
+def simulated_folder(run: Path, index: int) -> SiteFolder:
+    return SiteFolder(run / SITES / str(index))
+
+
+def _saved(tensors: Tensors) -> bytes:
+    return safetensors.numpy.save(tensors.arrays())
+
+
+def _round(name: str) -> int:
+    return int(name.partition("-")[0])

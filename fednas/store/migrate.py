@@ -1,0 +1,152 @@
+"""What the earlier releases stored, brought to today's format. No other module knows of theirs.
+
+Both wrote `"format": 1`. Their files are converted in memory as they are opened, and on the disk
+only when a run goes on. Their ways of reading images stay in `data/`, chosen by `dataset.decoding`.
+"""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from fednas.errors import FedNASError
+from fednas.store import doubts
+
+FORMAT, RELEASED = 3, 1
+# Keys that the first release lacked, each with the value at which it changes nothing.
+NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(f"dataset.{key}" for key in ("decoding", "window", "layout", "sheet", "url")),
+    "dataset.ignore": [],
+    "dataset.images": [],
+    "server.name": "fedavg",
+    "server._target_": "fednas.federation.server_rules.ServerRule",
+    "space.name": "darts",
+    "space._target_": "fednas.spaces.darts.Darts",
+    "search.simultaneous": False,
+    "search.budgets": None,
+    "search.pick": "best",
+    "pretrained": False,
+    "freeze_backbone": False,
+    "closed_form_head": False,
+    "keep_better": False,
+    "val_share": 0.1,
+    "test_share": 0.2,
+    "official_test": False,
+    "adapt_lr": None,
+    "client_dropout": 0,
+    "unseen_clients": 0,
+    "patience": None,
+    "max_seconds": None,
+    "optimizer": "sgd",
+    "proximal": 0,
+    "keep_local": [],
+    "callbacks": None,
+    "privacy.repeatable": False,
+}
+MOVED = {
+    "fednas.data.tensors.OwnTensors": "fednas.data.own_tensors.OwnTensors",
+    "fednas.outputs.logger.Logger": "fednas.tracking.logger.Logger",
+    "fednas.outputs.wandb_logger.WandbLogger": "fednas.tracking.wandb_logger.WandbLogger",
+}
+FIRST_NAMES = {now: first for first, now in MOVED.items()}  # which default folders' names hold
+CODE_KINDS = ("learner code", "server code", "network code", "space code")
+LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
+
+
+def is_released(content: Mapping[str, Any], path: Path) -> bool:
+    """Refuses a format that this version does not know."""
+    if (found := content["format"]) not in (RELEASED, FORMAT):
+        raise FedNASError(
+            f"{path} has format {found!r:.20}, and this FedNAS reads formats up to {FORMAT}. "
+            "Upgrade FedNAS."
+        )
+    return found == RELEASED
+
+
+def config(stored: dict[str, Any]) -> dict[str, Any]:
+    """With the settings that today make it compute what it computed."""
+    privacy = stored.get("privacy")
+    if not isinstance(privacy, dict) or "repeatable" in privacy:
+        return stored
+    new = {"refresh_norms": False} | deepcopy(stored)
+    for group in (each for each in new.values() if isinstance(each, dict) and "_target_" in each):
+        group["_target_"] = MOVED.get(group["_target_"], group["_target_"])
+    new["privacy"]["repeatable"] = privacy.get("name") == "dp"  # its noise came from the seed
+    search = new["search"] = {"halves": True} | new.get("search", {})
+    if search.get("pick", "best") != "best" and search.get("shared_rounds") != 0:
+        # Controls had no shared phase.
+        keeps_null = search.get("shared_rounds") is None and new.get("pretrained")
+        search["shared_rounds"] = None if keeps_null else 0
+    return new
+
+
+def results(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    if not is_released(stored, path):
+        return stored
+    nominal = {"nominal_epsilon": stored["epsilon"]} if "epsilon" in stored else {}
+    # The first release did not store what its scores say against it.
+    warnings = stored.get("warnings", [])
+    doubted = [] if "image_size" in stored else list(doubts.of_run(stored))
+    return stored | nominal | {"warnings": list(dict.fromkeys([*warnings, *doubted]))}
+
+
+def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Of run.json."""
+    if not is_released(stored, path):
+        return stored
+    environment = {"decoding": "2" if "numerics" in stored["environment"] else "1", "numerics": "1"}
+    environment |= stored["environment"]
+    environment.pop("learner source", None)
+    code = {kind: environment.pop(kind) for kind in CODE_KINDS if kind in environment}
+    return stored | {"environment": environment, "code": _joined(code)}
+
+
+def released_code(parts: Mapping[str, list[Any]]) -> str:
+    """The checksum of the user's code as the second release took it: of whole modules' text."""
+
+    def text(each: Any) -> str:
+        try:
+            return inspect.getsource(inspect.getmodule(each) or each)
+        except (OSError, TypeError):
+            return getattr(each, "__qualname__", "")
+
+    texts = {}
+    for kind in CODE_KINDS:
+        bases = (each for code in parts[kind] for each in getattr(code, "__mro__", [code]))
+        texts[kind] = "".join(text(x) for x in bases if x.__module__.split(".")[0] not in LIBRARIES)
+    digests = {kind: hashlib.sha256(x.encode()).hexdigest()[:12] for kind, x in texts.items() if x}
+    return _joined(digests)
+
+
+def _joined(checksums: Mapping[str, str]) -> str:
+    return ", ".join(f"{kind} {checksums[kind]}" for kind in sorted(checksums))
+
+
+def personal(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`privacy.local_alpha` kept α under its plain name, where `keep_local` marks it."""
+    own = [name for name in tensors if not name.startswith("kept:")]
+    alpha = own if all(name.startswith("architecture.") for name in own) else ()
+    return {f"kept:{name}" if name in alpha else name: tensors[name] for name in tensors}
+
+
+def manifest(body: dict[str, Any], hand_over: Callable[[int, int, str], str]) -> dict[str, Any]:
+    """Personal tensors lay beside the global ones. `hand_over` gives a file to its site."""
+    for entry in filter(None, (body["latest"], body["selected"])):
+        entry["personal"] = {
+            client: hand_over(int(client), int(name.split("-")[3]), name)
+            for client, name in entry["personal"].items()
+        }
+    return body
+
+
+def private_rounds(earlier_results: list[dict[str, Any]]) -> dict[str, int]:
+    """The retrainings that a longer search replaced. The first release kept no count of them."""
+    rounds: dict[str, int] = {}
+    for phases in (each["phases"] for each in earlier_results):
+        if {"search", "retrain"} <= phases.keys():
+            name = f"retrain-after-{phases['search']['rounds']}"
+            rounds[name] = max(rounds.get(name, 0), phases["retrain"]["rounds"])
+    return rounds
