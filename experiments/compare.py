@@ -61,7 +61,7 @@ def _near(point: Point, other: Point) -> bool:
 
 
 def validation(trial: Trial) -> float:
-    return -math.inf if trial.diverged else trial.results[trial.criterion]
+    return -math.inf if trial.failed else trial.results[f"val_{trial.measure}"]
 
 
 def compare(out: Path, settings: Sequence[str], without: Sequence[str], tries: int = TRIES) -> None:

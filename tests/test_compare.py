@@ -1,13 +1,14 @@
 """The script behind the recorded comparisons gives every method the same effort."""
 
 import math
+from pathlib import Path
 
 import pytest
 
 from experiments import compare as script
 from fednas.report.comparison import compare
 from fednas.report.discovery import find_runs
-from tests import support
+from tests.report.made_up import make_run
 
 
 def climbed(start, peak, tries):
@@ -34,10 +35,21 @@ def test_every_method_tries_as_many_different_settings(start, away):
     assert len({str(point) for point in seen}) == len(seen) == script.TRIES
 
 
-def test_the_seeds_repeat_the_setting_that_the_report_chooses(tmp_path):
-    settings = support.tiny("mode=personalized", "rounds=1", "dataset.limit=60")
+def test_the_seeds_repeat_the_setting_that_is_best_by_the_measure_that_selects(
+    tmp_path, monkeypatch
+):
+    def run(*settings, out, report):
+        """A higher rate gains plain accuracy and test score, and loses balanced validation."""
+        given = {"baseline": "fednas"} | dict(each.split("=") for each in settings)
+        lr, seed = float(given["lr"]), int(given["seed"])
+        same = {"lr": lr, "adapt_lr": float(given["adapt_lr"]), "select": given["select"]}
+        return make_run(
+            Path(out), given["baseline"], seed=seed, val=lr, balanced=(1 - lr, lr), **same
+        )
+
+    monkeypatch.setattr("fednas.run", run)
     without = {*script.METHODS, *script.VARIANTS} - {"fednas", "fedavg"}
-    script.compare(tmp_path, settings, without, tries=2)
+    script.compare(tmp_path, ["select=balanced_accuracy"], without, tries=3)
     (comparison,) = compare(find_runs([tmp_path]).runs)
-    equal_steps = [row for row in comparison.methods if row.first.rounds == (1,)]
-    assert [(len(row.grid), len(row.scored)) for row in equal_steps] == [(2, 3), (2, 3)]
+    rows = [(len(row.grid), row.chosen, len(row.scored)) for row in comparison.methods]
+    assert rows == [(3, (0.05,), 3)] * 2

@@ -13,14 +13,13 @@ from fednas.report import PAGE, write_report
 from fednas.report.cautions import cautions
 from fednas.report.comparison import Comparison, compare
 from fednas.report.discovery import Found, find_runs
-from fednas.report.options import DEFAULTS, ReportOptions
-from fednas.report.table_formats import one_line
-from fednas.report.tables import leading_tables
+from fednas.report.table_formats import Table, one_line
+from fednas.report.tables import summary, tables_of
 from fednas.tracking import wandb_client, wandb_report
 from fednas.tracking.wandb_tracker import only_a_warning
 
 DEFAULT_OUT = Path("report")  # for several folders
-WIDTH_IN_A_FILE = 1000
+WIDTH_IN_A_FILE, MOST_ROWS = 1000, 40
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +51,8 @@ def main(arguments: Sequence[str]) -> int:
             "Give the out= folder of a run or a sweep."
         )
     out = given.out or (given.folders[0] if len(given.folders) == 1 else DEFAULT_OUT)
-    options = ReportOptions(given.against, tuple(given.tune), tuple(given.apart))
-    comparisons = _report(found, out, options)
+    comparisons = compare(found.runs, given.against, given.tune, given.apart)
+    _report(comparisons, found, out)
     if given.wandb:
         _publish(comparisons, found)
     return 0
@@ -65,7 +64,8 @@ def after_sweep(folder: Path, publish: bool) -> None:
     if not found.runs:
         log.warning("No run has ended in %s, so there is no report.", folder)
         return
-    comparisons = _report(found, folder)
+    comparisons = compare(found.runs)
+    _report(comparisons, found, folder)
     if publish and all(wandb_client.may_upload(run.config) for run in found.runs):
         with only_a_warning("The W&B Report is not published"):
             if wandb_client.logged_in():
@@ -83,25 +83,25 @@ def _found(folders: Sequence[Path]) -> Found:
     return found
 
 
-def _report(found: Found, out: Path, options: ReportOptions = DEFAULTS) -> list[Comparison]:
-    comparisons = compare(found.runs, options)
+def _report(comparisons: Sequence[Comparison], found: Found, out: Path) -> None:
     for comparison in comparisons:
-        _print(comparison)
-    write_report(found.runs, out, found.left_out, options)
+        console.print(Text(f"\n{one_line(comparison.title)}", "bold"))
+        for table in tables_of(comparison)[0]:
+            _print(table.at_most(MOST_ROWS))
+        for caution in cautions(comparison):
+            console.print(Text.assemble(("Warning: ", "yellow"), one_line(caution)))
+    if len(comparisons) > 1:
+        _print(summary(comparisons))
+    write_report(comparisons, out, found.left_out)
     console.print(f"\nReport: {out / PAGE}")
-    return comparisons
 
 
 def _publish(comparisons: Sequence[Comparison], found: Found) -> None:
     console.print(f"W&B Report: {wandb_report.publish(comparisons, found.left_out)}")
 
 
-def _print(comparison: Comparison) -> None:
-    width = console.width if console.is_terminal else WIDTH_IN_A_FILE
-    for table in leading_tables(comparison):
-        console.print(Text(f"\n{one_line(table.title)}", "bold"))
-        for header, *rows in table.blocks(width):
-            console.print(Text(header, "underline"), *rows, "", sep="\n")
-        console.print(Text(table.legend, "dim"), soft_wrap=False)
-    for caution in cautions(comparison):
-        console.print(Text.assemble(("Warning: ", "yellow"), one_line(caution)))
+def _print(table: Table) -> None:
+    console.print(Text(f"\n{one_line(table.title)}", "bold"))
+    for header, *rows in table.blocks(console.width if console.is_terminal else WIDTH_IN_A_FILE):
+        console.print(Text(header, "underline"), *rows, "", sep="\n")
+    console.print(Text(one_line(table.legend), "dim"), soft_wrap=False)

@@ -1,108 +1,56 @@
-"""What a reader should know before quoting a comparison."""
+"""What the runs warned of, what a comparison left out, and which runs are still to do."""
 
 from collections.abc import Iterator
 
 from fednas.report.comparison import Comparison
-from fednas.report.method import Method, Rates, point_of
-from fednas.report.trial import Trial
-from fednas.store import doubts, stored
-
-MUCH_LONGER = 3
+from fednas.report.method import Method
 
 
 def cautions(comparison: Comparison) -> list[str]:
-    found = list(_of_fairness(comparison))
-    found += [
+    found = [
         f"{method.label}: {caution}"
         for method in comparison.methods
         for caution in (*_of_tuning(method), *_of_runs(method))
     ]
-    seeds = {trial.seed for method in comparison.scored for trial in method.scored}
+    seeds = {seed for method in comparison.scored for seed in method.by_seed}
     for method in comparison.scored:
-        if lacking := sorted(seeds - {trial.seed for trial in method.scored}):
-            found.append(
-                f"{method.label}: its mean lacks seed {', '.join(map(str, lacking))}, which other "
-                "rows have. Each seed has its own splits."
-            )
-    if (example := comparison.example).partition is None:
-        found.append(_lost(example, stored.PARTITION))
-    return found
-
-
-def _of_fairness(comparison: Comparison) -> Iterator[str]:
-    scored, reference = comparison.scored, comparison.reference
-    if reference is None or len(scored) < 2:
-        return
-    if less_tuned := [each for each in scored if len(each.contenders) < len(reference.contenders)]:
-        names = "; ".join(f"{each.label} ({len(each.contenders)})" for each in less_tuned)
-        yield (
-            f"{reference.label} chose among {len(reference.contenders)} settings, and these among "
-            f"fewer: {names}. Tune them as much."
-        )
-    seconds = reference.mean("seconds") or 0
-    if quick := [each for each in scored if MUCH_LONGER * (each.mean("seconds") or 0) < seconds]:
-        yield (
-            f"{reference.label} had over {MUCH_LONGER} times as long as these, which might do "
-            f"better with more rounds: {'; '.join(each.label for each in quick)}."
-        )
+        if lacking := ", ".join(map(str, sorted(seeds - method.by_seed.keys()))):
+            found.append(f"{method.label} lacks seed {lacking}, so no row's mean counts that.")
+    shown = [(trial, "metrics") for method in comparison.scored for trial in method.scored]
+    return found + [
+        f"{trial.run.folder / part}.csv is missing or damaged, so the figures do without it."
+        for trial, part in (*shown, (comparison.example, "partition"))
+        if trial.optional(part) is None
+    ]
 
 
 def _of_tuning(method: Method) -> Iterator[str]:
-    if not method.scored:
-        return
-    for key, best, line in method.sweeps():
-        if any(isinstance(value, str) for value in line) or not best:
-            continue
-        if best in (min(line), max(line)):
-            further = "smaller" if best == min(line) else "larger"
+    for at, (key, best) in enumerate(zip(method.keys, method.chosen, strict=True)):
+        tried = {point[at] for point in method.contenders}
+        is_grid = len(tried) > 1 and not any(isinstance(value, str) for value in tried)
+        if method.scored and is_grid and best and best in (min(tried), max(tried)):
+            further = "smaller" if best == min(tried) else "larger"
             yield f"the best {key}, {best:g}, is at the edge of the grid. Try a {further} one."
-    for rates in (each for each in method.tried if each not in method.contenders):
-        yield (
-            f"{_rates(method, rates)} took no part in the choice, as it was not run on "
-            f"seed {method.tuning_seeds[0]} like the others."
-        )
-    if len(method.contenders) > 1 and method.mean("epsilon") is not None:
-        yield "ε is that of one run. It does not cover choosing its settings on clients' scores."
+    for point, by_seed in method.grid.items():
+        if point not in method.contenders:
+            yield (
+                f"{method.assignments(by_seed[min(by_seed)])} took no part in the choice, as it "
+                f"was not run on seed {min(method.tuning_seeds)} like the others."
+            )
 
 
 def _of_runs(method: Method) -> Iterator[str]:
-    for rates in method.tried:
-        if diverged := [trial for _, trial in sorted(method.grid[rates].items()) if trial.diverged]:
-            where = ", ".join(f"seed {t.seed} ({t.run.folder.name})" for t in diverged)
-            flatters = rates == method.chosen and method.scored
-            effect = " The row leaves that out, which flatters it." if flatters else ""
-            yield f"{_rates(method, rates)} diverged on {where}.{effect}"
     for repeat, counted in method.repeats:
-        yield (
-            f"{repeat.run.folder} repeats {counted.run.folder} "
-            f"({_rates(method, point_of(repeat, method.varied))}, seed {repeat.seed}), "
-            "and is not counted."
-        )
-    yield from _warnings(method)
-    for trial in method.scored:
-        if not trial.metrics:
-            yield _lost(trial, stored.METRICS)
-
-
-def _warnings(method: Method) -> Iterator[str]:
-    """Of every run, since a setting that lost may have lost to a fault."""
+        yield f"{repeat.run.folder} repeats {counted.run.folder}, and is not counted."
     places: dict[str, list[str]] = {}
-    for trial in (*method.scored, *(each for each in method.trials if each not in method.scored)):
-        place = f"seed {trial.seed}"
-        if trial not in method.scored:
-            place += f" at {_rates(method, point_of(trial, method.varied))}"
-        # A run of the first release did not store its doubts.
-        warnings = [*trial.results.get("warnings", ()), *doubts.of_run(trial.results)]
-        if (count := trial.results.get("updates_left_out")) and not trial.diverged:
+    for trial in method.trials:  # a setting that lost may have lost to a fault
+        warnings = list(trial.results.get("warnings", ()))
+        if trial.failed:
+            effect = " The row therefore has no score." * (trial in method.failures)
+            warnings.append(f"The run's status is {trial.results['status']}.{effect}")
+        elif count := trial.results.get("updates_left_out"):
             warnings.append(f"Non-finite updates were left out: {count}.")
+        at = f" at {method.assignments(trial)}" * (len(method.grid) > 1)
         for warning in dict.fromkeys(warnings):
-            places.setdefault(warning, []).append(place)
-    return (f"on {', '.join(where)}: {warning}" for warning, where in places.items())
-
-
-def _rates(method: Method, rates: Rates) -> str:
-    return " with ".join(method.assignments(rates))
-
-
-def _lost(trial: Trial, name: str) -> str:
-    return f"{trial.run.folder / name} is missing or damaged, so the figures do without it."
+            places.setdefault(warning, []).append(f"seed {trial.seed}{at}")
+    yield from (f"on {'; '.join(where)}: {warning}" for warning, where in places.items())

@@ -1,16 +1,18 @@
 """Numbers as a table shows them."""
 
-NOTHING = "–"
+from collections.abc import Mapping
 
 
-def percent(mean: float | None, deviation: float | None = None) -> str:
-    if mean is None:
-        return NOTHING
-    return f"{100 * mean:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
+def percent(share: float) -> str:
+    return f"{100 * share:.2f}"
 
 
 def points(difference: float) -> str:
     return f"{100 * difference:+.2f}".replace("-", "−")
+
+
+def whole(number: int) -> str:
+    return f"{number:,}"
 
 
 def count(number: float) -> str:
@@ -19,3 +21,11 @@ def count(number: float) -> str:
         if number >= scale:
             return f"{number / scale:g} {unit}"
     return f"{number:g}"
+
+
+# What a network costs, by its name in results.json.
+UNITS = {"macs": "MACs", "parameters": "parameters", "megabytes": "MB", "latency_ms": "ms"}
+
+
+def limits(budget: Mapping[str, float]) -> str:
+    return ", ".join(f"{count(budget[cost])} {UNITS[cost]}" for cost in UNITS if cost in budget)

@@ -2,129 +2,81 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from fednas.report.trial import Trial
+from fednas.report.trial import RATES, Trial
 from fednas.store.identity import NEUTRAL
 
-Rates = tuple[Any, ...]  # a learning rate for each phase, then a value for each of `Method.varied`
+Point = tuple[Any, ...]  # a value for each of a method's `keys`
 
 
-def point_of(trial: Trial, varied: Sequence[str]) -> Rates:
-    """Whatever is no number becomes its text."""
-    values = (trial.constants.get(key, NEUTRAL.get(key)) for key in varied)
-    return *trial.rates, *(v if type(v) in (int, float, str) else json.dumps(v) for v in values)
+def over_seeds(name: str, values: Iterable[float | None]) -> dict[str, float | None]:
+    """The mean, and the sample standard deviation."""
+    known = [value for value in values if value is not None]
+    deviation = stdev(known) if len(known) > 1 else None
+    return {name: fmean(known) if known else None, f"{name}_deviation": deviation}
 
 
-def value_shown(value: float | str) -> str:
-    return value if isinstance(value, str) else f"{value:g}"
-
-
-def _rising(rates: Rates) -> list[tuple[bool, Any]]:
-    return [(isinstance(value, str), value) for value in rates]
-
-
-@dataclass(eq=False)
 class Method:
-    grid: dict[Rates, dict[int, Trial]] = field(default_factory=dict)  # then by seed
-    repeats: list[tuple[Trial, Trial]] = field(default_factory=list)  # and the one that counts
-    label: str = ""
-    varied: tuple[str, ...] = ()  # the tuned keys that differ between its runs, beside the rates
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.label, self.first = "", trials[0]
+        idle = (*RATES, *(() if self.first.searches else ("alpha_lr",)))
+        keys = sorted({key for trial in trials for key in trial.tuned if "_target_" not in key})
+        self.varied = [k for k in keys if k not in idle and len({_value(t, k) for t in trials}) > 1]
+        self.keys = [*self.first.used("lr"), *self.varied]
+        self.grid: dict[Point, dict[int, Trial]] = {}  # then by seed
+        self.repeats: list[tuple[Trial, Trial]] = []  # with the one that counts
+        for trial in sorted(trials, key=self._rising):
+            by_seed = self.grid.setdefault(tuple(_value(trial, key) for key in self.keys), {})
+            if (counted := by_seed.setdefault(trial.seed, trial)) is not trial:
+                self.repeats.append((trial, counted))
+        self.trials = [trial for by_seed in self.grid.values() for trial in by_seed.values()]
 
-    def add(self, trial: Trial) -> None:
-        counted = self.grid.setdefault(point_of(trial, self.varied), {}).setdefault(
-            trial.seed, trial
-        )
-        if counted is not trial:
-            self.repeats.append((trial, counted))
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return *self.first.rate_keys, *self.varied
-
-    @property
-    def tried(self) -> list[Rates]:
-        return sorted(self.grid, key=_rising)
-
-    def assignments(self, rates: Rates) -> list[str]:
-        return [f"{key}={value_shown(value)}" for key, value in zip(self.keys, rates, strict=True)]
-
-    @property
-    def typical(self) -> Trial:
-        """A run at the chosen settings."""
-        return next(iter(self.grid[self.chosen].values()))
-
-    @property
-    def trials(self) -> list[Trial]:
-        by_rate = (self.grid[rates] for rates in self.tried)
-        return [by_seed[seed] for by_seed in by_rate for seed in sorted(by_seed)]
-
-    @property
-    def first(self) -> Trial:
-        """Stands for what all the runs share."""
-        return next(iter(next(iter(self.grid.values())).values()))
-
-    @property
-    def splits(self) -> dict[int, str]:
-        return {trial.seed: trial.results["splits_sha256"] for trial in self.trials}
-
-    @cached_property
-    def contenders(self) -> list[Rates]:
-        """The settings that can be compared: those run on the commonest seed, usually all."""
+        # A seed that only some settings have would favour or burden them.
         counts = Counter(trial.seed for trial in self.trials)
-        seed = max(sorted(counts), key=counts.__getitem__)
-        return [rates for rates in self.tried if seed in self.grid[rates]]
+        commonest = max(sorted(counts), key=counts.__getitem__)
+        self.contenders = [point for point, by_seed in self.grid.items() if commonest in by_seed]
+        self.tuning_seeds = set.intersection(*(set(self.grid[each]) for each in self.contenders))
+        self.chosen = max(self.contenders, key=self._merit)  # of equals, the smallest
 
-    @cached_property
-    def tuning_seeds(self) -> list[int]:
-        """A seed that only some settings have would favour or burden them."""
-        return sorted(set.intersection(*(set(self.grid[rates]) for rates in self.contenders)))
+        self.by_seed = self.grid[self.chosen]
+        self.typical = next(iter(self.by_seed.values()))
+        self.failures = [trial for trial in self.by_seed.values() if trial.failed]
+        # The runs behind its means. A mean of the seeds that survived would flatter the row.
+        self.scored = [] if self.failures else list(self.by_seed.values())
 
-    def tuning_scores(self, rates: Rates) -> list[float]:
-        """Validation scores on the tuning seeds. A run that diverged has none."""
-        trials = (self.grid[rates][seed] for seed in self.tuning_seeds)
-        return [trial.results[trial.criterion] for trial in trials if not trial.diverged]
+    def _rising(self, trial: Trial) -> tuple[Any, ...]:
+        values = (_value(trial, key) for key in self.keys)
+        return [(isinstance(value, str), value) for value in values], trial.seed
 
-    @cached_property
-    def chosen(self) -> Rates:
-        """The settings that diverged least, then scored best on validation, then are smallest."""
+    def _merit(self, point: Point) -> tuple[int, float]:
+        """On how many tuning seeds it finished, and its mean validation score there."""
+        trials = (self.grid[point][seed] for seed in sorted(self.tuning_seeds))
+        scores = [trial.results[f"val_{trial.measure}"] for trial in trials if not trial.failed]
+        return len(scores), fmean(scores or [0])
 
-        def merit(rates: Rates) -> tuple[int, float]:
-            scores = self.tuning_scores(rates)
-            return len(scores), fmean(scores or [0])
+    def assignments(self, trial: Trial, keys: Sequence[str] | None = None) -> str:
+        pairs = ((key, _value(trial, key)) for key in (self.keys if keys is None else keys))
+        return ", ".join(f"{key}={v if isinstance(v, str) else f'{v:g}'}" for key, v in pairs)
 
-        return max(self.contenders, key=merit)
+    def summary(self, result: str) -> dict[str, Any]:
+        return over_seeds(result, (trial.results.get(result) for trial in self.scored))
 
-    @cached_property
-    def scored(self) -> list[Trial]:
-        """The runs behind the row, by seed."""
-        by_seed = self.grid[self.chosen]
-        return [by_seed[seed] for seed in sorted(by_seed) if not by_seed[seed].diverged]
+    def mean(self, result: str) -> Any:
+        return self.summary(result)[result]
 
-    def sweeps(self) -> Iterator[tuple[str, Any, dict[Any, Rates]]]:
-        """Each key that was varied, its choice, and its grid with the others as chosen."""
-        for at, key in enumerate(self.keys):
-            line = {
-                rates[at]: rates
-                for rates in self.contenders
-                if (*rates[:at], self.chosen[at], *rates[at + 1 :]) == self.chosen
-            }
-            if len(line) > 1:
-                yield key, self.chosen[at], line
+    @property
+    def privacy(self) -> dict[str, float]:
+        """No ε covers a choice among settings, since validation scores have no noise."""
+        results = self.typical.results
+        holds = results.get("epsilon") and len(self.contenders) == 1
+        value = results.get("epsilon") or results.get("nominal_epsilon")
+        return {"epsilon" if holds else "nominal_epsilon": value} if value else {}
 
-    def mean(self, result: str) -> float | None:
-        values = self._values(result)
-        return fmean(values) if values else None
 
-    def deviation(self, result: str) -> float | None:
-        """The sample standard deviation over seeds."""
-        values = self._values(result)
-        return stdev(values) if len(values) > 1 else None
-
-    def _values(self, result: str) -> list[float]:
-        values = (trial.results.get(result) for trial in self.scored)
-        return [value for value in values if value is not None]
+def _value(trial: Trial, key: str) -> Any:
+    """Whatever is no number becomes its text."""
+    value = trial.settings.get(key, NEUTRAL.get(key))
+    return value if type(value) in (int, float, str) else json.dumps(value)

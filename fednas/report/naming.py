@@ -1,14 +1,14 @@
 """Labels that tell rows and tables apart, and no more than that takes."""
 
-import hashlib
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import PureWindowsPath
 from typing import Any
 
 from fednas.report.method import Method
-from fednas.report.trial import CONTENT, Trial
-from fednas.store.identity import NEUTRAL
+from fednas.report.trial import BALANCED, CONTENT, Trial
+from fednas.store.identity import NEUTRAL, checksum
 
 BASELINES = {  # in the order of their rows
     "fednas": "FedNAS",
@@ -24,11 +24,11 @@ BASELINES = {  # in the order of their rows
 DATASETS = {"cifar10": "CIFAR-10", "digits": "Digits"} | dict.fromkeys(
     ("folder", "table", "npz"), "Own data"
 )
-PARTITIONS = {"lda": "LDA", "iid": "IID", "label_skew": "label skew", "paper": "the paper's"}
-UNSET = "unset"
+PARTITIONS = {"lda": "LDA", "auto": "LDA", "iid": "IID", "label_skew": "label skew"}
+PARTITIONS["paper"] = "the paper's partition"
 
 
-def name(trial: Trial, omitted: Container[str] = ()) -> str:
+def name(trial: Trial) -> str:
     """What the method is, whichever others stand beside it. Privacy is not part of it."""
     settings = trial.settings
     baseline = settings["baseline.name"]
@@ -44,16 +44,12 @@ def name(trial: Trial, omitted: Container[str] = ()) -> str:
         base = f"{genotype} retrained" if searcher else f"{base} on {genotype}"
     elif baseline == "fedavg" and trial.personalized and settings.get("adapt_epochs"):
         base += " + adaptation"
-    details = ", ".join(detail for detail in _details(trial) if detail not in omitted)
+    details = ", ".join(_details(trial))
     return f"{base} ({details})" if details else base
 
 
 def _details(trial: Trial) -> Iterator[str]:
     settings = trial.settings
-    if trial.picks_networks and "search.pick" not in settings:
-        yield "evolution"
-    if "space.name" in settings and trial.results["model"] == "derived":
-        yield _assignment("space.name", settings)
     if "pretrained" in settings:
         yield "pretrained" + ", frozen" * ("freeze_backbone" in settings)
     if trial.searches and not trial.retrains:
@@ -66,9 +62,11 @@ def _details(trial: Trial) -> Iterator[str]:
         yield "α kept on clients"
     if settings["genotype"] and settings["mode.name"] == "transfer":
         yield f"from {_genotype_name(trial)}"
-    for key in ("server.name", "keep_local", "proximal", "optimizer"):
-        if key in settings:  # which holds no key at its neutral value
+    for key in ("space.name", "server.name", "keep_local"):
+        if key in settings and (key != "space.name" or trial.results["model"] == "derived"):
             yield _assignment(key, settings)
+    if settings.get("proximal"):
+        yield "proximal"
     if settings.get("baseline.hessian_free"):
         yield "Hessian-free"
 
@@ -81,71 +79,110 @@ def _genotype_name(trial: Trial) -> str:
     return (path.parent.name if path.stem in ("genotype", "results") else "") or path.name or given
 
 
-def label_and_sort(methods: list[Method]) -> None:
-    methods.sort(key=_place)
-    shared = set.intersection(*(set(_details(each.typical)) for each in methods))
-    omitted = {detail for detail in shared if "=" in detail and len(methods) > 1}
-    names = [
-        name(each.typical, omitted)
-        + ("" if (e := each.mean("epsilon")) is None else f", ε = {e:.3g}")
-        for each in methods
+def label_and_sort(tables: Sequence[list[Method]]) -> None:
+    """A method has one label in all tables, so that the summary can give it one row."""
+    for table in tables:
+        table.sort(key=place)
+    homes, methods = zip(*((n, m) for n, table in enumerate(tables) for m in table), strict=True)
+    names = [name(each.typical) + _epsilon(each) for each in methods]
+    facts = [
+        m.first.method_settings | {"data": m.first.results["data_sha256"][:8]} for m in methods
     ]
-    labels = told_apart(names, [method.first.method_settings for method in methods])
-    for method, label in zip(methods, labels, strict=True):
+    for method, label in zip(methods, told_apart(names, facts, homes), strict=True):
         method.label = label
 
 
-def _place(method: Method) -> tuple[Any, ...]:
+def _epsilon(method: Method) -> str:
+    words = {"epsilon": "ε", "nominal_epsilon": "nominal ε"}
+    return "".join(f", {words[kind]} = {value:.3g}" for kind, value in method.privacy.items())
+
+
+def place(method: Method) -> tuple[Any, ...]:
     trial, order = method.first, list(BASELINES)
     baseline = trial.settings["baseline.name"]
     rank = order.index(baseline) if baseline in order else len(order)
     numbers = [value for value in trial.method_settings.values() if isinstance(value, int | float)]
     kind = rank, trial.settings["mode.name"], bool(trial.settings["genotype"])
-    is_control = "search.pick" in trial.settings
-    plainness = is_control, len(list(_details(trial)))
-    return *kind, *plainness, name(trial), -(method.mean("epsilon") or 1e9), numbers
+    plainness = "search.pick" in trial.settings, len(list(_details(trial)))
+    return *kind, *plainness, name(trial), -max(method.privacy.values(), default=1e9), numbers
 
 
-def setting(trial: Trial) -> str:
-    dataset, partition = trial.settings["dataset.name"], trial.settings["partition.name"]
+def clients(trial: Trial) -> tuple[str, str]:
+    """How many there are, and where they come from."""
+    count, partition = len(trial.clients), trial.settings["partition.name"]
+    if trial.natural:
+        sites = len(set(map(trial.site_of, trial.clients)))
+        return f"{sites:,} site{'s' * (sites > 1)}", f"split into {count:,} clients" * (
+            count > sites
+        )
     detail = trial.settings.get("partition.alpha", trial.settings.get("partition.classes"))
-    return (
-        f"{DATASETS.get(dataset, dataset)} ({_images(trial)}), "
-        f"{'personalized' if trial.personalized else 'global'}: "
-        f"{len(trial.results['clients']):,} clients, {PARTITIONS.get(partition, partition)} "
-        f"partition{'' if detail is None else f' ({detail})'}"
+    return f"{count:,} clients", f"{PARTITIONS.get(partition, partition)} {detail or ''}".strip()
+
+
+def setting(trials: Sequence[Trial]) -> tuple[str, ...]:
+    first = trials[0]
+    dataset = DATASETS.get(first.settings["dataset.name"], first.settings["dataset.name"])
+    if dataset == "Own data" and (root := first.settings.get("dataset.root")):
+        dataset = PureWindowsPath(str(root)).name or dataset
+    return dataset, "personalized" if first.personalized else "global", *clients(first)
+
+
+def image_size(trial: Trial) -> str | None:
+    size = trial.results.get("image_size") or trial.settings.get("dataset.image_size")
+    return size and "×".join(map(str, dict.fromkeys(size if isinstance(size, list) else [size])))
+
+
+def _title(trials: Sequence[Trial]) -> str:
+    dataset, mode, *who = setting(trials)
+    first = [trial for trial in trials if trial.seed == trials[0].seed]
+    counts = sorted({sum(client["train"] for client in t.clients.values()) for t in first})
+    images = " or ".join(f"{count:,}" for count in counts) + " training images"
+    sizes = " or ".join(dict.fromkeys(filter(None, map(image_size, trials))))
+    images += f" of {sizes} px" * bool(sizes)
+    return f"{dataset} ({images}), {mode}: {', '.join(filter(None, who))}"
+
+
+def titles(tables: Sequence[Sequence[Trial]]) -> Iterator[tuple[str, str]]:
+    """Each table's title, and a short heading that has only what the tables differ in."""
+    facts = [
+        {
+            k: v
+            for k, v in each[0].method_settings.items()
+            if k.startswith(("dataset.", "partition."))
+        }
+        | {"data": each[0].results["data_sha256"][:8], "seeds": sorted({t.seed for t in each})}
+        | {"splits": checksum(str(sorted({trial.results["splits_sha256"] for trial in each})))}
+        for each in tables
+    ]
+    parts = [
+        (*setting(each), "balanced" * any(trial.measure == BALANCED for trial in each))
+        for each in tables
+    ]
+    varied = [at for at, values in enumerate(zip(*parts, strict=True)) if len(set(values)) > 1]
+    headings = [", ".join(each[at] for at in varied if each[at]) or each[0] for each in parts]
+    return zip(
+        told_apart(list(map(_title, tables)), facts), told_apart(headings, facts), strict=True
     )
 
 
-def _images(trial: Trial) -> str:
-    count = sum(client["train"] for client in trial.results["clients"])
-    size = trial.results.get("image_size") or trial.settings.get("dataset.image_size")
-    sides = dict.fromkeys(size if isinstance(size, list) else [size])
-    return f"{count:,} training images" + f" of {'×'.join(map(str, sides))} px" * bool(size)
+def told_apart(
+    names: Sequence[str], facts: Sequence[Mapping[str, Any]], homes: Sequence[int] = ()
+) -> list[str]:
+    """Add `key=value` to equal names, for each key that separates some that share a home."""
 
+    def distinct(labels: Sequence[str]) -> int:
+        return len(set(zip_longest(labels, homes)))
 
-def titles(tables: Sequence[Sequence[Trial]]) -> list[str]:
-    def facts(trials: Sequence[Trial]) -> dict[str, Any]:
-        settings, groups = trials[0].method_settings, ("dataset.", "partition.")
-        splits = sorted({trial.results["splits_sha256"] for trial in trials})
-        return {key: value for key, value in settings.items() if key.startswith(groups)} | {
-            "data": trials[0].results["data_sha256"][:8],
-            "seeds": sorted({trial.seed for trial in trials}),
-            "splits": hashlib.sha256("".join(splits).encode()).hexdigest()[:8],
-        }
-
-    return told_apart([setting(each[0]) for each in tables], [facts(each) for each in tables])
-
-
-def told_apart(names: Sequence[str], facts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Add `key=value` to equal names, for each key that separates some that were still equal."""
     labels = list(names)
-    for shared in set(names):
-        alike = [at for at, each in enumerate(names) if each == shared]
-        for key in differing([facts[at] for at in alike]):
-            longer = {at: f"{labels[at]}, {_assignment(key, facts[at])}" for at in alike}
-            if len(set(longer.values())) > len({labels[at] for at in alike}):
-                labels = [longer.get(at, label) for at, label in enumerate(labels)]
+    for shared in dict.fromkeys(names):
+        for key in differing(
+            [its for each, its in zip(names, facts, strict=True) if each == shared]
+        ):
+            longer = [
+                f"{label}, {_assignment(key, its)}" if each == shared else label
+                for each, its, label in zip(names, facts, labels, strict=True)
+            ]
+            labels = max(labels, longer, key=distinct)
     return labels
 
 
@@ -157,7 +194,7 @@ def differing(facts: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def value_text(facts: Mapping[str, Any], key: str) -> str:
-    value = facts.get(key, NEUTRAL.get(key, UNSET))
+    value = facts.get(key, NEUTRAL.get(key, "unset"))
     if isinstance(value, list):
         return f"[{','.join(map(str, value))}]"
     return value if isinstance(value, str) else json.dumps(value)

@@ -1,17 +1,22 @@
-"""How each row's models do at each site: scores, recall by class, confusions and calibration."""
+"""How each row's models do at each site: networks, scores, recall by class and confusions."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fednas.report.cell_text import NOTHING, percent
+from fednas.report.budgets import COST_COLUMNS, COSTS
+from fednas.report.cell_text import limits, percent, points, whole
 from fednas.report.comparison import Comparison
-from fednas.report.table_formats import Table
+from fednas.report.table_formats import Column, Table
 from fednas.report.trial import Trial
+from fednas.spaces import genotype_text
+from fednas.store.identity import checksum
 
-Site = Mapping[str, Any]  # an entry of `sites` in results.json
-Entry = tuple[str, Trial, Site]  # with its row's label
+Entry = tuple[str, Trial, dict[str, Any]]  # a row's label, its run, and one of its clients
 NO_CLASS = "(not a number)"
+NAMES = Column("method", "Method"), Column("site", "Site")
+IMAGES = Column("test_images", "Test images", whole)
 
 
 def calibration_error(bins: Sequence[Sequence[float]]) -> float:
@@ -20,68 +25,125 @@ def calibration_error(bins: Sequence[Sequence[float]]) -> float:
     return gaps / sum(images for images, _, _ in bins)
 
 
-def tables(comparison: Comparison) -> Iterator[Table]:
-    seed = comparison.example.seed
-    entries = [
-        (method.label, trial, site)
-        for method in comparison.scored
-        for trial in method.scored
-        if trial.seed == seed
-        for site in trial.results.get("sites", ())
+def _error_by_chance(bins: Sequence[Sequence[float]]) -> float:
+    """About what a perfectly calibrated model would show on so few images."""
+    gaps = sum(math.sqrt(2 / math.pi * images * abs(p * (1 - p))) for images, p, _ in bins)
+    return gaps / sum(images for images, _, _ in bins)
+
+
+def network_text(genotype: dict[str, Any]) -> str:
+    return genotype.get("text") or str(genotype_text.from_json(genotype))
+
+
+def _entries(comparison: Comparison) -> Iterator[Entry]:
+    for method in comparison.scored:
+        yield from ((method.label, method.scored[0], c) for c in method.scored[0].clients.values())
+
+
+def networks(comparison: Comparison) -> Table:
+    score, records = comparison.score, []
+    for label, trial, client in _entries(comparison):
+        # With budgets, clients' networks differ, and the run's costs are only their means.
+        facts = client if trial.budgets else {key: trial.results.get(key) for key in COSTS} | client
+        network = _network(trial, client.get("genotype") or trial.results["genotype"])
+        budget = trial.budgets.get(client["id"], {})
+        own, alone = client.get(score), client.get(f"alone_{score}")
+        record = {"method": label, "client": client["id"], "network": network}
+        record |= {"budget_macs": budget.get("macs")} | {key: facts.get(key) for key in COSTS}
+        record |= {"budget": limits(budget) or None, "test_images": client["test"] or None}
+        record |= {score: own, f"alone_{score}": alone, "note": _note(client, own)}
+        record["gain"] = None if own is None or alone is None else own - alone
+        record["name"] = f"cells {checksum(network)}" if "Genotype(" in network else network
+        records.append(record)
+    who = "site" if comparison.example.natural else "client"
+    columns = [
+        *NAMES[: len(comparison.methods) > 1],
+        Column("client", who.capitalize()),
+        Column("name", "Network"),
+        Column(score, comparison.score_name, percent),
+        Column(f"alone_{score}", "Alone", percent),
+        Column("gain", "Gain", points),
+        IMAGES,
+        *COST_COLUMNS,
+        Column("budget", "Budget"),
+        Column("note", "Note"),
     ]
+    legend = "Scores are in percent. MACs are multiply-accumulates for one image."
+    if any(each["gain"] is not None for each in records):
+        legend += f" Alone is the same recipe with only that {who}'s images."
+    title = f"Each {who}'s network and score, on seed {comparison.example.seed}"
+    return Table("networks", title, records, columns, legend)
+
+
+def _network(trial: Trial, genotype: dict[str, Any] | None) -> str:
+    """Personalized FedNAS has genotypes, but it is the supernet that was scored."""
+    is_supernet = trial.searches and not trial.retrains
+    return network_text(genotype) if genotype and not is_supernet else trial.results["model"]
+
+
+def _note(client: dict[str, Any], score: float | None) -> str | None:
+    if client.get("unseen"):
+        return "never trained"
+    return "no score" if score is None and client["test"] else None
+
+
+def tables(comparison: Comparison) -> Iterator[Table]:
+    tested = [entry for entry in _entries(comparison) if entry[2].get("confusion")]
     for unseen, prefix, whose in ((False, "site", "site's"), (True, "unseen", "unseen client's")):
-        if own := [entry for entry in entries if entry[2]["unseen"] == unseen]:
-            yield _scores(f"{prefix}-scores", f"Each {whose} scores, on seed {seed}", own)
-            yield _recalls(f"{prefix}-recall", f"Each {whose} recall by class, on seed {seed}", own)
-            yield _confusions(
-                f"{prefix}-confusion", f"Each {whose} confusions, on seed {seed}", own
-            )
+        own = [entry for entry in tested if entry[2].get("unseen", False) == unseen]
+        title = f"Each {whose} {{}}, on seed {comparison.example.seed}".format
+        yield _scores(f"{prefix}-scores", title("scores"), own)
+        yield _recalls(f"{prefix}-recall", title("recall by class"), own)
+        yield _confusions(f"{prefix}-confusion", title("confusions"), own)
 
 
 def _scores(name: str, title: str, entries: Sequence[Entry]) -> Table:
-    rows, records = [], []
-    for label, trial, site in entries:
-        scores = {
-            "selection_score": site.get(trial.criterion),
-            **{key: site[key] for key in ("test_accuracy", "test_balanced_accuracy", "auroc")},
-            "calibration_error": calibration_error(site["calibration"]),
-        }
-        images = sum(count for _, _, count in site["confusion"])
-        rows.append([label, site["id"], f"{images:,}", *map(percent, scores.values())])
-        records.append({"method": label, "site": site["id"], "test_images": images} | scores)
-    header = ["Method", "Site", "Test images", "Validation", "Test", "Balanced", "AUROC", "ECE"]
+    records = [
+        {"method": label, "site": site["id"], "test_images": sum(c[2] for c in site["confusion"])}
+        | {"selection_score": site.get(f"val_{trial.measure}")}
+        | {key: site.get(key) for key in ("test_accuracy", "test_balanced_accuracy", "auroc")}
+        | {"calibration_error": calibration_error(site["calibration"])}
+        | {"calibration_error_by_chance": _error_by_chance(site["calibration"])}
+        for label, trial, site in entries
+    ]
+    headings = {"selection_score": "Validation", "test_accuracy": "Test"}
+    headings |= {"test_balanced_accuracy": "Balanced", "auroc": "AUROC"}
+    headings |= {"calibration_error": "ECE", "calibration_error_by_chance": "ECE by chance"}
+    columns = [*NAMES, IMAGES, *(Column(*each, percent) for each in headings.items())]
     legend = (
-        "In percent. Validation is the score that selection goes by: balanced accuracy under "
-        "select=balanced_accuracy, and else accuracy. ECE is the expected calibration error, the "
-        "mean gap between confidence and accuracy. With few images it is too high."
+        "In percent. Validation is the score that selects. ECE is the mean gap between confidence "
+        "and accuracy. A perfectly calibrated model would show about the ECE by chance."
     )
-    return Table(name, title, header, rows, records, 2, legend)
+    return Table(name, title, records, columns, legend)
 
 
 def _recalls(name: str, title: str, entries: Sequence[Entry]) -> Table:
-    rows, records = [], []
+    records = []
     for label, trial, site in entries:
         classes = [*trial.results["classes"], NO_CLASS]
         by_class: dict[int, Counter[int]] = {}
         for true, named, images in site["confusion"]:
             by_class.setdefault(true, Counter())[named] = images
         for true, named in by_class.items():
-            images = named.total()
-            recall = named.pop(true, 0) / images
-            mistake = classes[named.most_common(1)[0][0]] if named else NOTHING
-            rows.append([label, site["id"], classes[true], mistake, f"{images:,}", percent(recall)])
+            images, hits = named.total(), named.pop(true, 0)
             records.append(
                 {"method": label, "site": site["id"], "class": classes[true]}
-                | {"test_images": images, "recall": recall}
+                | {"test_images": images, "recall": hits / images}
+                | {"taken_for": classes[named.most_common(1)[0][0]] if named else None}
             )
-    header = ["Method", "Site", "Class", "Most often taken for", "Test images", "Recall"]
-    return Table(name, title, header, rows, records, 4)
+    words = Column("class", "Class"), Column("taken_for", "Most often taken for")
+    return Table(
+        name, title, records, [*NAMES, *words, IMAGES, Column("recall", "Recall", percent)]
+    )
 
 
 def _confusions(name: str, title: str, entries: Sequence[Entry]) -> Table:
-    rows = []
+    words, records = ("Method", "Site", "Class", "Taken for"), []
     for label, trial, site in entries:
         classes = [*trial.results["classes"], NO_CLASS]
         for true, named, images in site["confusion"]:
-            rows.append([label, site["id"], classes[true], classes[named], str(images)])
-    return Table(name, title, ["Method", "Site", "Class", "Taken for", "Images"], rows, words=4)
+            cells = label, site["id"], classes[true], classes[named]
+            records.append(dict(zip(words, cells, strict=True)) | {"Images": images})
+    return Table(
+        name, title, records, [*map(Column, words, words), Column("Images", "Images", whole)]
+    )

@@ -1,20 +1,25 @@
-"""One stored run, as a comparison sees it: a method, with its constants, on a seed."""
+"""One stored run, as a comparison sees it: a method, with its tuned settings, on a seed."""
 
-import hashlib
 import json
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any, Self
 
-import numpy as np
-
 from fednas.errors import FedNASError
-from fednas.report.options import DEFAULTS, SWITCHES, ReportOptions
 from fednas.store import stored
-from fednas.store.identity import BY_CONTENT, computed_settings
+from fednas.store.identity import BY_CONTENT, checksum, computed_settings
 from fednas.store.stored import StoredRun
 
+PLAIN, BALANCED = "accuracy", "balanced_accuracy"  # the measures; scores are named after them
 RATES = ("lr", "retrain.lr")
+# A method's constants, which change neither what it is nor what it costs.
+CONSTANTS = (
+    *("adapt_lr", "alpha_lr", "min_lr", "momentum", "weight_decay", "clip", "proximal"),
+    *("search.alpha_weight_decay", "search.cost_weight", "retrain.drop_path", *RATES),
+)
 CONTENT = "genotype_sha256"
 NEEDED_SETTINGS = (
     *(f"{group}.name" for group in ("dataset", "partition", "mode", "baseline", "model", "search")),
@@ -27,14 +32,20 @@ NEEDED_RESULTS = (
 )
 
 
+def is_among(key: str, names: Iterable[str]) -> bool:
+    """A group's name stands for all its keys."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
     run: StoredRun
     settings: dict[str, Any]  # by dotted key
-    options: ReportOptions = DEFAULTS
+    tuned: dict[str, Any]  # those that validation may choose
+    tune: Sequence[str] = ()  # the keys that the reader added to those
 
     @classmethod
-    def of(cls, run: StoredRun, options: ReportOptions = DEFAULTS) -> Self:
+    def of(cls, run: StoredRun, tune: Sequence[str] = (), apart: Sequence[str] = ()) -> Self:
         settings = computed_settings(run.config)
         for name, content, needed in (
             (stored.RESULTS, run.results, NEEDED_RESULTS),
@@ -42,33 +53,81 @@ class Trial:
         ):
             if missing := [key for key in needed if key not in content]:
                 raise FedNASError(f"{run.folder / name} has no {missing[0]}. Restore the file.")
-        return cls(run, settings, options)
+        tuned = {
+            key: value
+            for key, value in settings.items()
+            if is_among(key, tune) or (_is_constant(key, value) and not is_among(key, apart))
+        }
+        return cls(run, settings, tuned, tune)
 
-    @property
+    @cached_property
     def results(self) -> dict[str, Any]:
-        return self.run.results
+        """With the balanced forms of two scores that a run stores only for plain accuracy."""
+        key = f"test_{BALANCED}"
+        clients = sorted(each[key] for each in self.scores(BALANCED).values() if self.personalized)
+        worst = clients[: math.ceil(len(clients) / 10)]
+        return self.run.results | {
+            "test_balanced_worst_tenth": fmean(worst) if worst else None,
+            f"optimistic_{key}": max((row[key] for row in self.tested if key in row), default=None),
+        }
+
+    @cached_property
+    def clients(self) -> dict[str, dict[str, Any]]:
+        """All that is known of each, by id."""
+        sites = {site["id"]: site for site in self.run.results.get("sites") or ()}
+        return {c["id"]: sites.get(c["id"], {}) | c for c in self.run.results["clients"]}
+
+    def scores(self, measure: str) -> dict[str, dict[str, Any]]:
+        """The clients that trained and were tested."""
+        return {
+            name: client
+            for name, client in self.clients.items()
+            if client.get(f"test_{measure}") is not None and not client.get("unseen")
+        }
+
+    @cached_property
+    def budgets(self) -> dict[str, dict[str, float]]:
+        """Each client's limits, by the name of the cost."""
+        return {
+            name: client.get("budget") or {"macs": client["budget_macs"]}
+            for name, client in self.clients.items()
+            if client.get("budget") or client.get("budget_macs")
+        }
 
     @property
     def seed(self) -> int:
         return self.settings["seed"]
 
     @property
-    def diverged(self) -> bool:
-        return self.results["status"] == "diverged"
+    def failed(self) -> bool:
+        return self.results["status"] != "finished" or self.results["test_accuracy"] is None
+
+    @property
+    def measure(self) -> str:
+        named = self.results["selected_by"], self.settings.get("select")
+        return BALANCED if BALANCED in named else PLAIN
 
     @property
     def personalized(self) -> bool:
         return self.settings["mode.name"] in ("personalized", "transfer")
 
-    @property
-    def picks_networks(self) -> bool:
-        return any("budget_macs" in client for client in self.results["clients"])
+    @cached_property
+    def natural(self) -> bool:
+        """Whether the clients are the data's own sites, or parts of them."""
+        partition = self.settings["partition.name"]
+        numbered = list(self.clients) == list(map(str, range(len(self.clients))))
+        stated = self.results.get("natural_clients", partition == "auto" and not numbered)
+        return stated or partition in ("natural", "split")
 
-    # These two follow `Plan`. The results cannot say: a search that diverges has no retraining.
+    def site_of(self, client: str) -> str:
+        return client.rpartition("-")[0] if self.settings["partition.name"] == "split" else client
+
+    # The results cannot say this: a search that diverges has no retraining.
     @property
     def searches(self) -> bool:
-        has_alpha = self.settings["model.name"] == "supernet" and not self.picks_networks
-        return has_alpha and not self._has_genotype
+        """Whether it trains an α."""
+        picks = self.budgets or self.results.get("candidates") or "space.name" in self.settings
+        return self.settings["model.name"] == "supernet" and not (picks or self._has_genotype)
 
     @property
     def retrains(self) -> bool:
@@ -79,87 +138,44 @@ class Trial:
     def _has_genotype(self) -> bool:
         return bool(self.settings["genotype"]) or self.settings["baseline.name"] == "random"
 
-    @property
-    def rounds(self) -> tuple[int, ...]:
-        return self._by_phase("rounds", "retrain.rounds")
-
-    @property
-    def rate_keys(self) -> tuple[str, ...]:
-        """The learning rates that had an effect."""
-        return self._used(*RATES)
-
-    @property
-    def rates(self) -> tuple[float, ...]:
-        return self._by_phase(*RATES)
-
-    def _by_phase(self, first: str, retraining: str) -> tuple[Any, ...]:
-        return tuple(self.settings[key] for key in self._used(first, retraining))
-
-    def _used(self, first: str, retraining: str) -> tuple[str, ...]:
-        if not self.retrains:
-            return (first,)
-        return (first, retraining) if self.searches else (retraining,)
-
-    @property
-    def criterion(self) -> str:
-        balanced = self.settings.get("select") == "balanced_accuracy"
-        return "val_balanced_accuracy" if balanced else "val_accuracy"
-
-    @cached_property
-    def constants(self) -> dict[str, Any]:
-        """The settings beside the learning rates that validation may choose."""
-        tuned = self.options.tuned(self.settings)
-        idle = (*RATES, *(() if self.searches else ("alpha_lr",)))
-        return {key: value for key, value in tuned.items() if key not in idle}
+    def used(self, key: str) -> list[str]:
+        """Of a key and its twin under `retrain`, those that had an effect."""
+        return [key] * (self.searches or not self.retrains) + [f"retrain.{key}"] * self.retrains
 
     @cached_property
     def method_settings(self) -> dict[str, Any]:
         """What the runs of one method share. Files count by their content, wherever they lie."""
-        rates = (key for key in RATES if key not in self.options.apart)
-        apart = {"seed", *rates, *BY_CONTENT, *self.options.tuned(self.settings)}
+        apart = {"seed", *BY_CONTENT, *self.tuned}
         settings = {key: value for key, value in self.settings.items() if key not in apart}
-        switches = (self.constants.keys() & SWITCHES) - set(self.options.tune)
-        settings |= {key: bool(self.constants[key]) for key in sorted(switches)}
+        for key in ("alpha_lr", "proximal") if self.searches else ("proximal",):
+            if key in self.tuned and key not in self.tune:  # at 0, each makes another method
+                settings[key] = bool(self.tuned[key])
         if weights := self.results.get("pretrained_sha256"):
             settings["pretrained"] = weights[:8]
         if self.settings["genotype"]:
-            given = self.results["genotype"] or self.client_genotypes
-            settings[CONTENT] = hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]
+            own = [client.get("genotype") for client in self.clients.values()]
+            settings[CONTENT] = checksum(json.dumps(self.results["genotype"] or own))
         return settings
 
-    @property
-    def client_genotypes(self) -> dict[str, Any]:
-        clients = self.results["clients"]
-        return {each["id"]: each["genotype"] for each in clients if each.get("genotype")}
+    @cached_property
+    def tested(self) -> list[dict[str, Any]]:
+        """The scored rounds of the phase that made the model."""
+        rows = self.metrics
+        return [row for row in rows if row["phase"] == rows[-1]["phase"] and "test_accuracy" in row]
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        """Empty if the file is lost: the tables can do without it."""
+        return [row for row in self.optional("metrics") or () if {"phase", "round"} <= row.keys()]
+
+    def optional(self, part: str) -> Any:
+        """None if that file is lost: the tables can do without it."""
         try:
-            return [row for row in self.run.metrics if {"phase", "round"} <= row.keys()]
-        except FedNASError:
-            return []
-
-    def rows(self, final: bool) -> list[dict[str, Any]]:
-        """Those of the phase that made the scored model, or those of what came before it."""
-        return [row for row in self.metrics if (row["phase"] == self.last_phase) == final]
-
-    @property
-    def last_phase(self) -> str:
-        return "retrain" if self.retrains else "search" if self.searches else "train"
-
-    @cached_property
-    def times(self) -> dict[tuple[str, int], dict[str, float]]:
-        """Empty for a run of the first release, which kept none."""
-        try:
-            return self.run.times
-        except FedNASError:
-            return {}
-
-    @cached_property
-    def partition(self) -> tuple[list[str], list[str], np.ndarray] | None:
-        try:
-            clients, classes, counts = self.run.partition
+            return getattr(self.run, part)
         except FedNASError:
             return None
-        return self.run.partition if counts.shape == (len(clients), len(classes)) else None
+
+
+def _is_constant(key: str, value: Any) -> bool:
+    if key.startswith(("baseline.", "server.")):
+        return type(value) in (int, float) and not key.endswith(("_steps", "_epochs"))
+    return key in CONSTANTS

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from fednas.store.stored import StoredRun
-from fednas.tracking.logger import Logger, Tracker
+from fednas.tracking.logger import Logger, Replaying, Tracker
 
 FOLDER, SUFFIX = "tensorboard", ".fednas"
 
@@ -35,25 +34,11 @@ class TensorBoard(Logger):
             writer.finalize("success")
 
 
-class _Tracker(Tracker):
+class _Tracker(Replaying):
     def __init__(self, writer: Any, folder: Path) -> None:
-        self.writer, self.folder, self.started = writer, folder, False
+        super().__init__(folder)
+        self.writer = writer
 
-    def log_round(self, phase: str, row: Mapping[str, Any]) -> None:
-        if self.started:
-            self._write(phase, row)
-        else:
-            self._catch_up()
-
-    def log_result(self, run: StoredRun) -> None:
-        if not self.started:
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        self.started = True
-        for row in StoredRun(self.folder).metrics:
-            self._write(row["phase"], row)
-
-    def _write(self, phase: str, row: Mapping[str, Any]) -> None:
-        numbers = {k: v for k, v in row.items() if k != "round" and isinstance(v, int | float)}
-        self.writer.log_metrics({f"{phase}/{k}": v for k, v in numbers.items()}, row["round"])
+    def send(self, phase: str, numbers: dict[str, Any]) -> None:
+        step = numbers.pop("round")
+        self.writer.log_metrics({f"{phase}/{name}": x for name, x in numbers.items()}, step)

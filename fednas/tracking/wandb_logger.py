@@ -53,7 +53,7 @@ class WandbLogger(Logger):
         try:
             tracker = WandbTracker(run, folder, config["mode"]["name"])
             yield tracker
-            exit_code = int(tracker.diverged)
+            exit_code = int(tracker.unfinished)
         finally:
             with only_a_warning("W&B did not finish its run"):
                 address = _how_to_sync(run) if run.offline else run.url

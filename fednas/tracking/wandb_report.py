@@ -1,18 +1,18 @@
 """The comparison as a W&B Report: our tables as text, and live panels of the runs behind them."""
 
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from fednas.errors import FedNASError
-from fednas.report import costs, sites
 from fednas.report.cautions import cautions
 from fednas.report.comparison import Comparison
 from fednas.report.table_formats import markdown_text, one_line
-from fednas.report.tables import leading_tables
+from fednas.report.tables import summary, tables_of
 from fednas.report.trial import Trial
 from fednas.tracking import wandb_client
 from fednas.tracking.wandb_link import Link
-from fednas.tracking.wandb_tracker import PICTURES, SPENT, TESTED
+from fednas.tracking.wandb_tracker import TESTED
 
 TITLE_LENGTH = 128  # W&B's limit
 MOST_ROWS = 200
@@ -20,6 +20,8 @@ MOST_ROWS = 200
 
 def publish(comparisons: Sequence[Comparison], left_out: Sequence[str] = ()) -> str:
     """Save a new report, and give its address."""
+    if find_spec("wandb_workspaces") is None:
+        raise FedNASError("A W&B Report is an optional install. Run: pip install wandb-workspaces")
     try:
         if wandb_client.logged_in():
             return _save(comparisons, left_out)
@@ -40,55 +42,48 @@ def _save(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
     project = home.project if home else wandb_client.chosen_project(logger)
     api = wandb_client.client().Api()
     entity = (home.entity if home else logger.get("entity")) or api.settings["entity"]
-    blocks = [block for each in comparisons for block in _blocks(wr, each, project)]
+    # The title becomes part of the address unescaped, so it holds only words.
+    datasets = " and ".join(dict.fromkeys(trial.settings["dataset.name"] for trial in trials))
+    title = "".join(c if c.isalnum() else " " for c in f"FedNAS comparison on {datasets}")
+    blocks = [wr.MarkdownBlock(summary(comparisons).markdown())] if len(comparisons) > 1 else []
+    blocks += _notes(wr, left_out)
     report = wr.Report(
         project=project,
         entity=entity or api.default_entity,
-        title=_title(comparisons),
-        description=f"{len(trials)} runs, compared by FedNAS.",
+        title=title[:TITLE_LENGTH],
         width="fluid",
-        blocks=[*_notes(wr, left_out), *blocks],
+        blocks=blocks + [block for each in comparisons for block in _blocks(wr, each, project)],
     )
     return report.save().url
 
 
-def _title(comparisons: Sequence[Comparison]) -> str:
-    """It becomes part of the address unescaped, so it holds only words."""
-    datasets = dict.fromkeys(each.first.settings["dataset.name"] for each in comparisons)
-    title = f"FedNAS comparison on {' and '.join(datasets)}"
-    return "".join(each if each.isalnum() else " " for each in title)[:TITLE_LENGTH]
-
-
 def _blocks(wr: Any, comparison: Comparison, project: str) -> Iterator[Any]:
-    for at, table in enumerate(leading_tables(comparison)):
-        yield (wr.H2 if at else wr.H1)(one_line(table.title))
-        yield wr.MarkdownBlock(table.markdown())
+    leading, further = tables_of(comparison)
+    yield wr.H1(one_line(comparison.title))
+    for table in leading:
+        yield wr.H2(one_line(table.title))
+        yield wr.MarkdownBlock(table.at_most(MOST_ROWS).markdown())
     yield from _notes(wr, cautions(comparison))
-    methods = comparison.methods
-    if chosen := _run_sets(wr, {each.label: each.scored for each in methods}, project):
-        yield wr.H2("At the chosen settings")
-        over_seeds = {"aggregate": True, "groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
-        curves = [
-            wr.LinePlot(title=title, x=f"{TESTED}/round", y=[f"{TESTED}/{score}"], **over_seeds)
-            for title, score in (("Validation", "val_accuracy"), ("Test", "test_accuracy"))
-        ]
-        curves += [
-            wr.LinePlot(
-                title=f"Test, by {cost.name}", x=f"{SPENT}/{cost.key}", y=[f"{SPENT}/test_accuracy"]
-            )
-            for cost in costs.COSTS
-        ]
-        pictures = [wr.MediaBrowser(media_keys=[key]) for key in PICTURES]
-        yield wr.PanelGrid(runsets=chosen, panels=_two_a_row(wr, [*curves, *pictures]))
-    swept = dict.fromkeys(key for method in methods for key, *_ in method.sweeps())
-    if swept and (every := _run_sets(wr, {each.label: each.trials for each in methods}, project)):
-        yield wr.H2("By tuned setting")
-        score = wr.SummaryMetric(comparison.first.criterion)
-        plots = [wr.ScatterPlot(x=wr.Config(key), y=score, log_x=True) for key in swept]
-        yield wr.PanelGrid(runsets=every, panels=_two_a_row(wr, plots))
-    for table in sites.tables(comparison):
+    run_sets = list(_run_sets(wr, comparison, project))
+    if run_sets and (panels := list(_panels(wr, comparison))):
+        for at, panel in enumerate(panels):
+            panel.layout = wr.Layout(x=12 * (at % 2), y=9 * (at // 2), w=12, h=9)
+        yield wr.PanelGrid(runsets=run_sets, panels=panels)
+    for table in further:
         block = wr.MarkdownBlock(table.at_most(MOST_ROWS).markdown())
         yield wr.H2(one_line(table.title), collapsed_blocks=[block])
+
+
+def _panels(wr: Any, comparison: Comparison) -> Iterator[Any]:
+    """Only those that the runs have something for."""
+    from fednas.report.figures import pictures_of  # slow to import
+
+    over_seeds = {"aggregate": True, "groupby_aggfunc": "mean", "groupby_rangefunc": "stddev"}
+    for split in ("val", "test") if comparison.has_curves else ():
+        score = f"{split}_{comparison.measure}"
+        yield wr.LinePlot(title=score, x=f"{TESTED}/round", y=[f"{TESTED}/{score}"], **over_seeds)
+    for name in dict.fromkeys(c.name.partition("-row-")[0] for _, c in pictures_of(comparison)):
+        yield wr.MediaBrowser(media_keys=[name])
 
 
 def _notes(wr: Any, lines: Sequence[str]) -> Iterator[Any]:
@@ -96,24 +91,16 @@ def _notes(wr: Any, lines: Sequence[str]) -> Iterator[Any]:
         yield wr.MarkdownBlock("".join(f"- {markdown_text(line)}\n" for line in lines))
 
 
-def _run_sets(wr: Any, trials: dict[str, list[Trial]], project: str) -> list[Any]:
+def _run_sets(wr: Any, comparison: Comparison, project: str) -> Iterator[Any]:
     """One for each method that has W&B runs, picked by their ids."""
-    run_sets = []
-    for label, its in trials.items():
-        if links := _links(its):
+    for method in comparison.scored:
+        if links := _links(method.scored):
             elsewhere = links[0].project != project and links[0].entity
             place = {"entity": links[0].entity, "project": links[0].project} if elsewhere else {}
             ids = f"Metric('ID') in {[link.id for link in links]}"
-            run_sets.append(wr.Runset(name=label, filters=ids, **place))
-    return run_sets
+            yield wr.Runset(name=method.label, filters=ids, **place)
 
 
 def _links(trials: Sequence[Trial]) -> list[Link]:
     logged = (trial.run for trial in trials if trial.run.config["logger"]["name"] == "wandb")
     return [link for run in logged if (link := Link.read(run.folder))]
-
-
-def _two_a_row(wr: Any, panels: list[Any]) -> list[Any]:
-    for at, panel in enumerate(panels):
-        panel.layout = wr.Layout(x=12 * (at % 2), y=9 * (at // 2), w=12, h=9)
-    return panels

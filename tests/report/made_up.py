@@ -9,6 +9,7 @@ import yaml
 
 from fednas.config import composed
 from fednas.models.space import CELL_KINDS, EDGES, OPERATIONS
+from fednas.report.comparison import compare
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from fednas.store.files import write_csv, write_json, write_text
@@ -43,13 +44,17 @@ def make_run(
     *,
     val=0.5,
     test=0.5,
+    balanced=None,
     clients=("a", "b", "c"),
     classes=("cat", "dog"),
     results=None,
     config=None,
     **changes,
 ):
-    """`changes` are settings, with __ for a dot. `val=None` makes a run that diverged."""
+    """`changes` are settings, with __ for a dot. `val=None` makes a run that diverged.
+
+    `balanced` is a pair of validation and test scores. Each client has the run's own scores.
+    """
     model = {"fednas": "supernet", "random": "derived"}.get(baseline, "cnn")
     changes = {key.replace("__", "."): value for key, value in changes.items()}
     config = config or config_with({"baseline.name": baseline, "model.name": model} | changes)
@@ -57,15 +62,17 @@ def make_run(
     personalized = mode in ("personalized", "transfer")
     searched = config["model"]["name"] == "supernet" and not config["genotype"]
     random = np.random.default_rng([seed, round(1000 * test)])
-    scores = (test + 0.08 * random.standard_normal(len(clients))).clip(0, 1)
+    val_balanced, test_balanced = balanced or (val, test)
+    scores = {"val_accuracy": val, "val_balanced_accuracy": val_balanced}
+    scores |= {"test_accuracy": test, "test_balanced_accuracy": test_balanced}
     own = [
-        {"id": name, "train": 70, "val": 10, "test": 20}
-        | ({"test_accuracy": scores[at]} if personalized else {})
+        {"id": name, "train": 700, "val": 100, "test": 2000}
+        | (scores if personalized else {})
         | ({"genotype": genotype(seed, 0.1, at)} if personalized and searched else {})
         for at, name in enumerate(clients)
     ]
     sent = {"local": 0, "fednas": 10**6}.get(baseline, 5 * 10**6)
-    rows = list(_metrics(config, searched, val or 0, test, sent, random))
+    rows = list(_metrics(config, searched, scores, sent, random))
     ended = val is not None
     content = {
         "format": 1,
@@ -73,8 +80,7 @@ def make_run(
         "rounds": config["rounds"],
         "selected_round": config["rounds"] if ended else None,
         "selected_by": config["select"],
-        "val_accuracy": val,
-        "test_accuracy": test if ended else None,
+        **(scores if ended else dict.fromkeys(scores)),
         "optimistic_test_accuracy": test + 0.01,
         "classes": list(classes),
         "class_recall": [test] * len(classes),
@@ -102,7 +108,91 @@ def make_run(
     return StoredRun(folder)
 
 
-def _metrics(config, searched, val, test, sent, random):
+def comparison_of(folder, *runs, **options):
+    """Each run is given by `make_run`'s keywords."""
+    stored = [make_run(folder / str(at), **run) for at, run in enumerate(runs)]
+    (comparison,) = compare(stored, **options)
+    return comparison
+
+
+def shown(table):
+    header, *rows = table.rows()
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def client(name, *recalls, images=(900, 100), **facts):
+    """A client of results.json, from its recall of each class."""
+    hits = [round(recall * count) for recall, count in zip(recalls, images, strict=True)]
+    confusion = [[at, at, each] for at, each in enumerate(hits)]
+    confusion += [[at, int(not at), images[at] - each] for at, each in enumerate(hits)]
+    return {
+        "id": name,
+        "train": 700,
+        "val": 100,
+        "test": sum(images),
+        "test_accuracy": sum(hits) / sum(images),
+        "test_balanced_accuracy": float(np.mean(np.divide(hits, images))),
+        "confusion": [cell for cell in confusion if cell[2]],
+        "calibration": [[sum(images), 0.9, sum(hits) / sum(images)]],
+    } | facts
+
+
+def scoring(*clients, **results):
+    """The results of a personalized run with these clients."""
+    scored = [each for each in clients if "test_accuracy" in each and not each.get("unseen")]
+    keys = [key for key in scored[0] if key.endswith("accuracy")]
+    means = {key: float(np.mean([each[key] for each in scored])) for key in keys}
+    return {"clients": list(clients)} | means | results
+
+
+def backbone(text):
+    return {"format": 2, "space": "backbones", "choices": {"architecture": text}, "text": text}
+
+
+def make_sites_run(folder, gain=0.0, results=None, **changes):
+    """A search among backbones for three real sites, whose head needed no round of training."""
+    small, large = "mobilenetv3_small_100.lamb_in1k at 160 px", "efficientnet_b0.ra_in1k at 128 px"
+    costs = {
+        small: {"macs": 29e6, "parameters": 1.5e6, "megabytes": 6.1, "latency_ms": 3.2},
+        large: {"macs": 126e6, "parameters": 4e6, "megabytes": 16.2, "latency_ms": 11.0},
+    }
+    phone, clinic = {"latency_ms": 5, "megabytes": 8}, {"macs": 150e6}
+    clients = [
+        client(name, recall + gain, 0.7 + gain, genotype=backbone(text), **costs[text], **budget)
+        | {"alone_test_accuracy": recall - 0.1, "alone_test_balanced_accuracy": 0.65}
+        for name, recall, text, budget in (
+            ("phone", 0.9, small, {"budget": phone}),
+            ("clinic", 0.8, large, {"budget": clinic, "budget_macs": 150e6}),
+        )
+    ]
+    clients.append({"id": "silent", "train": 50, "val": 5, "test": 10})
+    random = np.random.default_rng(0)
+    candidates = [
+        {"generation": 1, "network": f"network {at}", "images": 64, "error": 0.5}
+        | {name: cost * size * random.uniform(0.7, 1.3) for name, cost in costs[large].items()}
+        | {"val_accuracy": 0.7 + 0.05 * math.log(size) - 0.1 * random.random()}
+        for at, size in enumerate(np.geomspace(0.05, 1, 200))
+    ]
+    candidates += [
+        {"generation": generation, "network": text, "images": images, "error": 0.4}
+        | {"val_accuracy": accuracy, **costs[text]}
+        for text in costs
+        for generation, images, accuracy in ((1, 64, 0.5), (2, 256, 0.8))
+    ]
+    found = scoring(*clients, model="derived", rounds=0, selected_round=0, genotype=None)
+    found |= {"natural_clients": True, "tuning_kept": "head", "candidates": candidates}
+    found |= {"pretrained_sha256": "weights", "image_size": [96, 96]} | (results or {})
+    settings = {"dataset__name": "folder", "dataset__root": "/data/scans", "rounds": 0}
+    settings |= {"partition__name": "auto", "space__name": "backbones"}
+    run = make_run(
+        folder, "fednas", results=found, select="balanced_accuracy", **settings | changes
+    )
+    header = ["phase", "round", "bytes_up", "bytes_down"]
+    write_csv(folder / "metrics.csv", [header, ["backbones", 1, 10**6, 0], ["head", 1, 10**5, 0]])
+    return run
+
+
+def _metrics(config, searched, scores, sent, random):
     phases = {"search" if searched else "train": config["rounds"]}
     if searched and config["mode"]["name"] != "personalized":
         phases["retrain"] = config["retrain"]["rounds"]
@@ -112,9 +202,8 @@ def _metrics(config, searched, val, test, sent, random):
             row = {"phase": phase, "round": round, "bytes_up": sent, "bytes_down": sent}
             if round % config["eval_every"] == 0:
                 progress = (1 - math.exp(-6 * round / rounds)) / (1 - math.exp(-6))
-                row["val_accuracy"] = val * progress
-                if phase == list(phases)[-1]:
-                    row["test_accuracy"] = test * progress
+                splits = ("val", "test") if phase == list(phases)[-1] else "val"
+                row |= {k: (x or 0) * progress for k, x in scores.items() if k.startswith(splits)}
             if phase == "search":
                 weights = np.exp(0.4 * drift * round / rounds)
                 for kind, its in zip(CELL_KINDS, weights, strict=True):

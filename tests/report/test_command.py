@@ -7,9 +7,9 @@ import pytest
 
 from fednas.cli import main
 from fednas.cli.report import after_sweep
-from fednas.report.trial import Trial
 from fednas.store.files import read_csv
-from tests.report.made_up import make_run
+from fednas.store.stored import StoredRun
+from tests.report.made_up import make_run, make_sites_run
 from tests.support import REPOSITORY
 
 MARKUP = '<script>alert("$x^$")</script> & [b]'
@@ -57,12 +57,13 @@ def test_a_sweep_becomes_one_page_with_its_tables_and_figures_without_torch(tmp_
     assert ended.returncode == 0, ended.stderr
     assert MARKUP.encode() in ended.stdout
 
-    figures = [f"accuracy-by-{what}" for what in ("bytes", "client", "lr", "round", "time")]
-    figures += ["alpha-row-1", "cells-row-1", "differences", "operations-row-1", "partition"]
+    figures = ["accuracy-by-bytes", "accuracy-by-round", "alpha-row-1", "cells-row-1"]
+    figures += ["operations-row-1", "partition"]
     assert names(tmp_path / "figures") == [
         f"{n}.{form}" for n in figures for form in ("pdf", "png")
     ]
-    tables = ["classes", "clients", "comparison", "differences", "equal-cost", "runs", "settings"]
+    tables = ["classes", "clients", "comparison", "differences", "equal-cost", "networks", "runs"]
+    tables += ["settings", "summary"]
     assert names(tmp_path / "tables") == [f"{n}.{f}" for n in tables for f in ("csv", "md", "tex")]
     assert not any(b"/Type3" in path.read_bytes() for path in tmp_path.glob("figures/*.pdf"))
     assert [row[0] for row in read_csv(tmp_path / "tables/clients.csv")[1:]] == [MARKUP, "=A1"]
@@ -131,7 +132,7 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(tmp_path, no_fig
     make_run(tmp_path / "b", mode__name="global")
     after_sweep(tmp_path, publish=False)
     unnumbered = [name for name in names(tmp_path / "tables") if not name[0].isdigit()]
-    assert unnumbered == ["notes.txt", "runs.md"]
+    assert unnumbered == ["notes.txt", "runs.md", "summary.csv", "summary.md", "summary.tex"]
     assert {"1-comparison.csv", "2-comparison.csv"} <= set(names(tmp_path / "tables"))
 
 
@@ -145,7 +146,7 @@ def test_a_report_that_was_cut_short_can_be_written_again(tmp_path, no_figures, 
 
     make_run(tmp_path / "a", test=0.6, classes=("x", "y"), clients=("p", "q"))
     with monkeypatch.context() as patch:
-        patch.setattr("fednas.report.install.write_bytes", one_file_only)
+        patch.setattr("fednas.report.write_bytes", one_file_only)
         assert report(tmp_path) == 1
     make_run(tmp_path / "a", test=0.7)
     assert report(tmp_path) == 0
@@ -159,7 +160,28 @@ def test_several_folders_are_reported_beside_them(tmp_path, no_figures, monkeypa
     assert len(read_csv(tmp_path / "report/tables/comparison.csv")) == 3
 
 
-def test_a_run_outlives_a_failed_report_and_gets_one_when_run_again(run, monkeypatch):
+def test_one_runs_page_opens_with_its_sites_and_shows_no_idle_figure(tmp_path):
+    make_sites_run(tmp_path)
+    assert report(tmp_path) == 0
+    texts = [text for text in Page(tmp_path / "report.html").texts if text.strip()]
+    title = texts.index("scans (1,450 training images of 96 px), personalized: 3 sites")
+    assert texts[title + 1 : title + 4] == [
+        "Each site's network and score, on seed 0",
+        "Site",
+        "Network",
+    ]
+    assert {path.stem for path in tmp_path.glob("figures/*")} == {"candidates", "partition"}
+
+
+@pytest.mark.parametrize("status", ["diverged", "unanswered"])
+def test_a_run_without_scores_has_a_report_that_says_why(tmp_path, status):
+    clients = [{"id": "a", "train": 7, "val": 1, "test": 2}]
+    make_run(tmp_path, val=None, clients="a", results={"status": status, "clients": clients})
+    assert report(tmp_path) == 0
+    assert status in Page(tmp_path / "report.html").texts
+
+
+def test_a_run_outlives_a_failed_report_and_gets_one_when_run_again(run, monkeypatch, no_figures):
     with monkeypatch.context() as patch:
         patch.setattr("fednas.report.page.charts_of", lambda _: 1 / 0)
         ended = run("baseline=fedavg", "report=true")
@@ -167,39 +189,20 @@ def test_a_run_outlives_a_failed_report_and_gets_one_when_run_again(run, monkeyp
     assert not (ended.folder / "report.html").exists()
     run("baseline=fedavg", "report=true")
     assert f"{100 * ended.results['test_accuracy']:.2f}" in Page(ended.folder / "report.html").texts
+    run("baseline=fedavg", "report=true", "rounds=3")
+    assert (
+        dict(zip(*read_csv(ended.folder / "tables/comparison.csv"), strict=True))["rounds"] == "3"
+    )
 
 
-def test_a_run_that_diverged_has_a_report_that_says_so(run):
-    ended = run("baseline=fedavg", "mode=personalized", "lr=1e30", "clip=null", "report=true")
-    assert ended.results["status"] == "diverged"
-    assert "diverged" in Page(ended.folder / "report.html").texts
+STORED = [path.parent for path in sorted(REPOSITORY.glob("tests/fixtures/**/results.json"))]
 
 
-def test_an_extended_run_gets_a_new_report(run, no_figures):
-    run("baseline=fedavg", "report=true")
-    folder = run("baseline=fedavg", "report=true", "rounds=3").folder
-    header, row = read_csv(folder / "tables/comparison.csv")
-    assert row[header.index("rounds")] == "3"
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        "mode=global",
-        "mode=personalized",
-        "mode=retrain genotype=DARTS_V2",
-        "mode=transfer genotype=DARTS_V2",
-        "baseline=random",
-        "baseline=random mode=personalized",
-        "baseline=fedavg privacy=dp privacy.noise=1",
-    ],
-)
-def test_real_runs_are_understood(run, no_figures, overrides):
-    small = "dataset.limit=60", "partition=iid", "rounds=1", "retrain.rounds=2", "model.channels=2"
-    ended = run(*overrides.split(), *small, "report=true")
-    trial, phases = Trial.of(ended), ended.results["phases"]
-    assert trial.rounds == tuple(phase["rounds"] for phase in phases.values())
-    assert {row["phase"] for row in trial.rows(final=True)} == {list(phases)[-1]}
-    record = dict(zip(*read_csv(ended.folder / "tables/comparison.csv"), strict=True))
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
+def test_stored_runs_are_understood(tmp_path, no_figures, folder):
+    assert report(folder, "--out", tmp_path) == 0
+    results = StoredRun(folder).results
+    record = dict(zip(*read_csv(tmp_path / "tables/comparison.csv"), strict=True))
     for name in ("test_accuracy", "parameters", "macs", "bytes_up", "epsilon"):
-        assert json.loads(record[name] or "null") == ended.results.get(name)
+        assert json.loads(record[name] or "null") == results.get(name)
+    assert int(record.get("retrain_rounds", record["rounds"])) == results["rounds"]

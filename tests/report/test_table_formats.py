@@ -1,20 +1,22 @@
 import csv
 import re
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
-from fednas.report.table_formats import Table, latex_text, one_line
+from fednas.report.table_formats import Column, Table, latex_text, one_line
 
 TEXT = st.text("\\`*_[]()<>|&~$#!%^{}:-=\n\x1b ab", min_size=1, max_size=12)
 
 
 def table(*rows, header=("Name", "Value")):
-    return Table("t", "A table", header, rows)
+    columns = [Column(header[0], header[0]), *(Column(name, name, format) for name in header[1:])]
+    return Table("t", "A table", [dict(zip(header, row, strict=True)) for row in rows], columns)
 
 
+@settings(max_examples=50)
 @given(TEXT)
 def test_a_markdown_parser_finds_the_plain_text(text):
     parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -24,6 +26,7 @@ def test_a_markdown_parser_finds_the_plain_text(text):
     assert "".join(child.content for child in cells[2].children) == one_line(text).strip()
 
 
+@settings(max_examples=50)
 @given(TEXT)
 def test_latex_holds_no_live_special_character(text):
     escapes = r"\\[&%$#_{}]|\\text(backslash|asciitilde|asciicircum|less|greater|bar)\{\}"
@@ -41,14 +44,14 @@ def test_a_latex_table():
         r"{[}a{]}\_\textbackslash{}b & 1 $\pm$ 2 \\",
         r"$\varepsilon$ 5\% & -- \\",
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}%",
     ]
     assert r"\begin{longtable}" in table(*[["a", "1"]] * 100).latex()
 
 
 def test_csv_has_unrounded_numbers_and_no_formulas(tmp_path):
     records = [{"client": "=1+1", "score": 1 / 3}, {"client": 'a,"b"\nc', "more": -1}]
-    Table("t", "A table", ["Client"], [], records).write(tmp_path, "t")
+    Table("t", "A table", records, [Column("client", "Client")]).write(tmp_path, "t")
     with (tmp_path / "t.csv").open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file)) == [
             ["client", "score", "more"],

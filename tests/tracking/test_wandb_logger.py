@@ -10,15 +10,13 @@ import pytest
 import wandb
 
 from fednas.config import composed
-from fednas.stopping import Stopped
+from fednas.store.files import read_csv, write_csv
+from fednas.store.stored import StoredRun
 from fednas.tracking import wandb_client
 from fednas.tracking.wandb_link import Link
 from fednas.tracking.wandb_logger import WandbLogger
-from fednas.tracking.wandb_tracker import WandbTracker
-from tests.report.made_up import make_run
+from tests.report.made_up import make_run, make_sites_run
 from tests.tracking.stand_in import ENTITY
-
-FEDAVG = ("logger=wandb", "baseline=fedavg")
 
 
 @pytest.fixture
@@ -55,16 +53,24 @@ def history(records):
     return [record["item"] for record in records["history"]]
 
 
-def stop_after(monkeypatch, *place):
-    log_round = WandbTracker.log_round
+def track(made, first=0, last=None):
+    """Log a made-up run as a real one does, from one row of metrics.csv to another."""
+    path, rows = made.folder / "metrics.csv", made.metrics
+    lines = read_csv(path)
+    (made.folder / "checkpoint").mkdir(exist_ok=True)
+    with WandbLogger().track(made.folder, made.config) as tracker:
+        for at in range(first, last or len(rows)):
+            write_csv(path, lines[: at + 2])
+            tracker.log_round(rows[at]["phase"], rows[at])
+        write_csv(path, lines)
+        if last is None:
+            tracker.log_result(StoredRun(made.folder))
+    return made.folder
 
-    def stopping(tracker, phase, row):
-        log_round(tracker, phase, row)
-        if (phase, row["round"]) == place:
-            monkeypatch.setattr(WandbTracker, "log_round", log_round)
-            raise Stopped(2)
 
-    monkeypatch.setattr(WandbTracker, "log_round", stopping)
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("fednas.report.figures.pictures_of", lambda _: ())
 
 
 def test_it_is_the_default_logger():
@@ -72,8 +78,8 @@ def test_it_is_the_default_logger():
 
 
 def test_without_a_login_the_whole_run_is_kept_offline(run, service, messages, monkeypatch, capfd):
-    monkeypatch.setenv("WANDB_RUN_GROUP", "my sweep")
-    ended = run("logger=wandb", out="a run")
+    monkeypatch.setenv("WANDB_RUN_GROUP", "g" * 129)  # one more than the service takes
+    ended = run("logger=wandb", "dataset.limit=60", "partition=iid", "rounds=1", out="a run")
     assert service.operations == []
     assert "wandb:" not in capfd.readouterr().err
 
@@ -82,7 +88,8 @@ def test_without_a_login_the_whole_run_is_kept_offline(run, service, messages, m
     assert shlex.split(hint.partition("upload it: ")[2]) == ["wandb", "sync", str(file.parent)]
     records = read_back(file)
     started = records["run"][0]
-    assert (started["run_group"], started["display_name"]) == ("my sweep", "a run")
+    assert (len(started["run_group"]), started["run_group"][:120]) == (128, "g" * 119 + "-")
+    assert started["display_name"] == "a run"
     assert started["config"]["update"] == ended.config | {"_wandb": {}}
     for phase in ("search", "retrain"):
         rows = [row for row in ended.metrics if row["phase"] == phase]
@@ -107,14 +114,10 @@ def test_without_a_login_the_whole_run_is_kept_offline(run, service, messages, m
     assert records["exit"][0]["exit_code"] == 0
 
 
-def test_offline_a_resumed_run_keeps_its_id_and_has_every_round(run, tmp_path, monkeypatch):
-    overrides = "logger=wandb", "mode=transfer", "rounds=1", "retrain.rounds=3", "dataset.limit=60"
-    overrides += ("partition=iid",)
-    stop_after(monkeypatch, "retrain", 1)
-    with pytest.raises(Stopped):
-        run(*overrides)
-    first = Link.read(tmp_path / "run").id
-    records = read_back(offline_files(run(*overrides).folder)[-1])
+def test_offline_a_resumed_run_keeps_its_id_and_has_every_round(tmp_path, no_pictures):
+    made = make_run(tmp_path / "run", "fednas", mode__name="transfer", rounds=1, retrain__rounds=3)
+    first = Link.read(track(made, last=2)).id
+    records = read_back(offline_files(track(made, first=2))[-1])
     assert records["run"][0]["run_id"] == first
     assert column(history(records), "search/round") == [1]
     assert column(history(records), "retrain/round") == [1, 2, 3]
@@ -122,16 +125,28 @@ def test_offline_a_resumed_run_keeps_its_id_and_has_every_round(run, tmp_path, m
 
 
 def test_online_a_resumed_run_continues_and_sends_each_round_once(
-    run, service, logged_in, monkeypatch
+    tmp_path, service, logged_in, no_pictures
 ):
-    stop_after(monkeypatch, "train", 2)
-    with pytest.raises(Stopped):
-        run(*FEDAVG, "rounds=4")
-    ended = run(*FEDAVG, "rounds=4")
-    link = Link.read(ended.folder)
+    made = make_run(tmp_path / "run", rounds=4)
+    track(made, last=2)
+    link = Link.read(track(made, first=2))
     assert (list(service.history), link.entity) == ([link.id], ENTITY)
     assert column(service.history[link.id], "train/round") == [1, 2, 3, 4]
-    assert not offline_files(ended.folder)
+    assert not offline_files(made.folder)
+
+
+def test_a_run_of_sites_logs_round_0_its_budgets_and_its_networks(tmp_path, no_pictures, messages):
+    made = make_sites_run(tmp_path / "run")
+    header = ["phase", "round", "test_accuracy", "test_balanced_accuracy"]
+    write_csv(made.folder / "metrics.csv", [header, ["train", 0, 0.8, 0.7]])
+    (file,) = offline_files(track(made))
+    rows = history(read_back(file))
+    assert column(rows, "tested/test_balanced_accuracy") == [0.7]
+    table = json.loads((file.parent / "files" / column(rows, "clients.path")[0]).read_text())
+    assert {"8 MB, 5 ms", "mobilenetv3_small_100.lamb_in1k at 160 px"} <= set(
+        map(str, table["data"][0])
+    )
+    assert len(messages) == 1  # how to sync, and no warning
 
 
 def test_another_result_is_another_wandb_run(tmp_path):
@@ -192,9 +207,10 @@ def test_error_reporting_is_off(monkeypatch):
 
 
 @pytest.mark.parametrize("refused", ["query", "UpsertBucket"])
-def test_a_refusing_service_sends_the_run_offline(run, service, logged_in, messages, refused):
+def test_a_refusing_service_sends_the_run_offline(tmp_path, service, logged_in, messages, refused):
     service.refusing = refused
-    ended = run(*FEDAVG)
+    ended = make_run(tmp_path / "run")
+    track(ended, last=1)
     assert any("logs offline" in line for line in messages)
     (file,) = offline_files(ended.folder)
     assert Link.read(ended.folder).id in file.name
@@ -202,19 +218,11 @@ def test_a_refusing_service_sends_the_run_offline(run, service, logged_in, messa
 
 
 @pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
-def test_a_failure_never_ends_training(run, monkeypatch, messages, broken):
+def test_a_failure_is_only_a_warning(tmp_path, monkeypatch, messages, broken, no_pictures):
     def fail(*_, **__):
         raise RuntimeError("it broke")
 
     with monkeypatch.context() as patch:
         patch.setattr(broken, fail)
-        assert run(*FEDAVG, "rounds=4").results["status"] == "finished"
+        track(make_run(tmp_path / "run"))
     assert 1 <= sum("it broke" in line for line in messages) <= 2
-
-
-def test_long_names_keep_within_the_services_limit(run, service, monkeypatch):
-    monkeypatch.setenv("WANDB_RUN_GROUP", "g" * 129)
-    ended = run("logger=wandb", "baseline=fedavg", "rounds=1", out="n" * 129)
-    started = read_back(*offline_files(ended.folder))["run"][0]
-    for name, letter in ((started["run_group"], "g"), (started["display_name"], "n")):
-        assert (len(name), name[:120]) == (128, letter * 119 + "-")

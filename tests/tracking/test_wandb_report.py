@@ -1,11 +1,12 @@
 import json
+import sys
 
 import pytest
 
 from fednas.cli import main
 from fednas.cli.report import after_sweep
 from fednas.tracking.wandb_link import Link
-from tests.report.made_up import make_run
+from tests.report.made_up import make_run, make_sites_run
 from tests.tracking.stand_in import ENTITY
 
 
@@ -15,7 +16,7 @@ def no_figures(monkeypatch):
 
 
 def make_sweep(folder, **changes):
-    for baseline in ("fednas", "ditto"):
+    for baseline in ("fedavg", "ditto"):
         for lr, val in ((0.01, 0.6), (0.1, 0.8)):
             name = f"{baseline}-{val * 10:.0f}"
             make_run(folder / name, baseline, lr=lr, val=val, test=val - 0.05, **changes)
@@ -24,7 +25,8 @@ def make_sweep(folder, **changes):
 
 
 def test_the_request_holds_the_table_and_the_runs_behind_it(tmp_path, service, logged_in, capsys):
-    assert main(["report", str(make_sweep(tmp_path / "sweep")), "--wandb"]) == 0
+    sweep = make_sweep(tmp_path / "sweep", select="balanced_accuracy")
+    assert main(["report", str(sweep), "--wandb"]) == 0
     (request,) = service.variables_of("upsertView")
     assert (request["entityName"], request["projectName"]) == (ENTITY, "cells")
     blocks = json.loads(request["spec"])["blocks"]
@@ -33,13 +35,32 @@ def test_the_request_holds_the_table_and_the_runs_behind_it(tmp_path, service, l
         assert table == (tmp_path / f"sweep/tables/{name}.md").read_text(encoding="utf-8")
     assert "edge of the grid" in notes
 
-    chosen, every = (each["metadata"] for each in blocks if each["type"] == "panel-grid")
-    assert picked(chosen) == {"FedNAS (adapted supernet)": ["fednas-8"], "Ditto": ["ditto-8"]}
-    assert picked(every)["Ditto"] == ["ditto-6", "ditto-8"]
+    (chosen,) = (each["metadata"] for each in blocks if each["type"] == "panel-grid")
+    assert picked(chosen) == {"FedAvg + adaptation": ["fedavg-8"], "Ditto": ["ditto-8"]}
     curve = chosen["panelBankSectionConfig"]["panels"][1]["config"]
-    assert (curve["xAxis"], curve["metrics"]) == ("tested/round", ["tested/test_accuracy"])
+    assert (curve["xAxis"], curve["metrics"]) == ("tested/round", ["tested/test_balanced_accuracy"])
     address = f"{service.url}/{ENTITY}/cells/reports/FedNAS-comparison-on-digits--Vmlldzox"
     assert address in capsys.readouterr().out
+
+
+def test_one_run_opens_with_its_sites_and_has_no_empty_panel(tmp_path, service, logged_in):
+    Link("sites", "cells", None, [0, 20]).write(make_sites_run(tmp_path / "run").folder)
+    assert main(["report", str(tmp_path / "run"), "--wandb"]) == 0
+    blocks = json.loads(service.variables_of("upsertView")[0]["spec"])["blocks"]
+    first = next(each["content"] for each in blocks if each["type"] == "markdown-block")
+    assert first.startswith("| Site | Network | Balanced accuracy | Alone |")
+    (grid,) = (each["metadata"] for each in blocks if each["type"] == "panel-grid")
+    panels = [each["config"]["mediaKeys"] for each in grid["panelBankSectionConfig"]["panels"]]
+    assert panels == [["candidates"], ["partition"]]
+
+
+def test_without_the_optional_install_its_command_is_named(
+    tmp_path, logged_in, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
+    assert main(["report", str(make_sweep(tmp_path / "sweep")), "--wandb"]) == 1
+    assert "pip install wandb-workspaces" in capsys.readouterr().err
+    assert (tmp_path / "sweep/report.html").exists()
 
 
 def picked(grid):

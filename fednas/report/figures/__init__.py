@@ -1,44 +1,28 @@
-"""The report's figures. Draw and save them inside `style.paper_style()`."""
+"""The report's figures. Draw and save them inside `style.paper_style()`.
+
+A function gives None where its figure would show nothing that a table does not.
+"""
 
 from collections.abc import Iterator
 
 from fednas.report.comparison import Comparison
-from fednas.report.figures import (
-    cells,
-    clients,
-    curves,
-    differences,
-    errors,
-    networks,
-    search,
-    tuning,
-)
+from fednas.report.figures import cells, clients, curves, privacy, search
 from fednas.report.figures.style import Chart
 
 
 def charts_of(comparison: Comparison) -> Iterator[tuple[str, Chart]]:
-    """Each figure that the runs give cause for, under its heading. One is drawn at a time."""
-    for draw in (
-        differences.intervals,
-        networks.by_cost,
-        curves.by_round,
-        curves.by_time,
-        curves.by_compute,
-        curves.by_bytes,
-        tuning.by_rate,
-        tuning.by_epsilon,
-    ):
-        if chart := draw(comparison):
-            yield "Accuracy", chart
-    for chart in (clients.spread(comparison), clients.heat_map(comparison.example)):
-        if chart:
-            yield "Clients", chart
-    for draw in (errors.confusion, errors.calibration):
-        if chart := draw(comparison):
-            yield "Errors", chart
+    """Each figure under its heading."""
+    charts = search.by_budget(comparison), *curves.charts(comparison), privacy.chart(comparison)
+    yield from (("Accuracy", chart) for chart in charts if chart)
+    yield from pictures_of(comparison)
+
+
+def pictures_of(comparison: Comparison) -> Iterator[tuple[str, Chart]]:
+    """Those that show one run."""
     for row, method in enumerate(comparison.methods, 1):
-        for trial in method.scored[:1]:
-            for draw_run in (search.alpha, cells.drawing, networks.drawing, search.choices):
-                if chart := draw_run(trial):
-                    chart.name += f"-row-{row}" if len(comparison.methods) > 1 else ""
-                    yield f"Architecture: {method.label}, seed {trial.seed}", chart
+        for draw in (search.candidates, cells.drawing, cells.alpha, cells.choices):
+            if method.scored and (chart := draw(method.scored[0])):
+                chart.name += f"-row-{row}" if len(comparison.methods) > 1 else ""
+                yield f"Architecture: {method.label}, seed {method.scored[0].seed}", chart
+    charts = clients.confusion(comparison), clients.partition(comparison)
+    yield from (("Classes", chart) for chart in charts if chart)

@@ -1,95 +1,101 @@
-"""Drawings of a genotype's two cells."""
+"""DARTS's cells: a drawing, how α moved, and what each client made of it."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator
+from typing import Any
 
-from matplotlib.axes import Axes
+import numpy as np
 from matplotlib.colors import to_rgb
-from matplotlib.patches import FancyBboxPatch, PathPatch
-from matplotlib.path import Path
 
-from fednas.models.space import CELL_KINDS, INPUTS
+from fednas.models.space import EDGES, INPUTS, NODES, OPERATIONS
 from fednas.report.figures import style
-from fednas.report.figures.cell_layout import Layout, Place, lay_out
-from fednas.report.figures.search import CELL_TITLES
 from fednas.report.figures.style import Chart
 from fednas.report.trial import Trial
-from fednas.spaces import genotype_text
 
-# All in inches.
-ROW, BOX = 0.27, 0.19
-END_WIDTH, OPERATION_WIDTH, NODE_WIDTH = 0.42, 0.8, BOX
-WIDEST_GAP, MARGIN, TITLE = 0.6, 0.05, 0.3
-LINE_COLOUR = "#5b6675"
+TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
+# Pools are warm, separable convolutions blue and dilated ones green. The user's own are black.
+PALETTE = style.GREY, "#d55e00", "#e69f00", "#cc79a7", "#56b4e9", "#0072b2", "#8fd19e", "#00805d"
+COLOURS = dict(zip(OPERATIONS, PALETTE, strict=True))
 
-Edges = Sequence[tuple[str, int, int]]
+
+def _edges(cell: list[Any]) -> Iterator[tuple[str, str, int, int]]:
+    """Each one's name, colour, source and node."""
+    for at, (operation, source) in enumerate(cell):
+        colour = COLOURS.get(operation, style.INK)
+        yield operation.rpartition(":")[2], colour, source, NODES[at // 2]
 
 
 def drawing(trial: Trial) -> Chart | None:
-    if "normal" not in (trial.results["genotype"] or {}):
+    """Nodes in a row, each with one arc above and one below. No two arcs share a summit."""
+    if "normal" not in (genotype := trial.results["genotype"] or {}):
         return None
-    genotype = genotype_text.from_json(trial.results["genotype"])
-    kinds = [kind for kind in CELL_KINDS if kind not in trial.results.get("unsearched_cells", ())]
-    edges = {kind: list(genotype.edges(kind)) for kind in kinds}
-    layouts = {kind: lay_out(edges[kind]) for kind in kinds}
-    figure = style.new_figure(style.PAGE, 1)
-    figure.set_layout_engine(None)
-    axes = figure.add_axes((0, 0, 1, 1))
-    top = right = 0.0
-    for kind, layout in layouts.items():
-        axes.text(MARGIN, top + TITLE / 2, CELL_TITLES[kind], fontsize=9, va="center")
-        end, top = _draw_cell(axes, edges[kind], layout, top + TITLE)
-        right = max(right, end)
-    axes.set(xlim=(0, right + MARGIN), ylim=(top + MARGIN, 0))
-    axes.set_axis_off()
-    figure.set_size_inches(right + MARGIN, top + MARGIN)
+    kinds = [kind for kind in TITLES if kind not in trial.results.get("unsearched_cells", ())]
+    figure, all_axes = style.panels(style.PAGE, 2.8, len(kinds), across=1)
+    turn, text = np.linspace(0, np.pi), {"ha": "center", "va": "center", "size": 7}
+    for axes, kind in zip(all_axes, kinds, strict=True):
+        for at, (name, colour, source, node) in enumerate(_edges(genotype[kind])):
+            middle, span = (source + node) / 2, node - source
+            height = (span + 0.4) * (-1) ** at
+            axes.plot(middle + span / 2 * np.cos(turn), height * np.sin(turn), color=colour)
+            axes.text(
+                middle, height, name, bbox={"boxstyle": "round", "fc": "w", "ec": colour}, **text
+            )
+        for node, name in enumerate(("k−2", "k−1", *map(str, NODES))):
+            fill = style.INK if node >= INPUTS else style.GREY
+            axes.text(
+                node, 0, name, color="w", bbox={"boxstyle": "circle", "fc": fill, "lw": 0}, **text
+            )
+        axes.set(title=TITLES[kind], xlim=(-0.2, NODES[-1] + 0.2), ylim=(-6, 6))
+        axes.set_axis_off()
     whose = "The cells of the global α" if trial.searches and not trial.retrains else "The cells"
     caption = (
-        f"{whose}. Each node sums its two operations, and cell k joins the four nodes' channels. "
-        "Its inputs, nodes 0 and 1, are cells k−2 and k−1."
+        f"{whose}, read from left to right. The inputs are cells k−2 and k−1. Each numbered node "
+        "sums the two operations that end at it, and the cell's output joins those four nodes."
     )
     return Chart("cells", caption, figure)
 
 
-def _draw_cell(axes: Axes, edges: Edges, layout: Layout, top: float) -> tuple[float, float]:
-    """Gives the drawing's right and lower ends."""
-    inner = max(place.column for place in layout.heights) - 1
-    widths = [END_WIDTH, *(OPERATION_WIDTH, NODE_WIDTH) * (inner // 2), END_WIDTH]
-    gap = min(WIDEST_GAP, (style.PAGE - 2 * MARGIN - sum(widths)) / (len(widths) - 1))
-    lefts = list(accumulate((width + gap for width in widths), initial=MARGIN))
-    highest = min(layout.heights.values())
-    y = {place: top + BOX / 2 + ROW * (at - highest) for place, at in layout.heights.items()}
-    for start, end in layout.links:
-        x0, x1 = lefts[start.column] + widths[start.column], lefts[end.column]
-        middle = (x0 + x1) / 2
-        points = [(x0, y[start]), (middle, y[start]), (middle, y[end]), (x1, y[end])]
-        codes = [Path.MOVETO, *[Path.CURVE4] * 3]
-        if end.kind == "line":
-            points.append((x1 + widths[end.column], y[end]))
-            codes.append(Path.LINETO)
-        axes.add_artist(PathPatch(Path(points, codes), fill=False, color=LINE_COLOUR, lw=0.8))
-    boxes = [place for place in layout.heights if place.kind != "line"]
-    tips = [(lefts[place.column] - 0.025, y[place]) for place in boxes if place.column]
-    axes.plot(*zip(*tips, strict=True), ">", color=LINE_COLOUR, markersize=3, markeredgewidth=0)
-    for place in boxes:
-        _draw_box(axes, place, edges, lefts[place.column], y[place], widths[place.column])
-    return lefts[-1] - gap, max(y.values()) + BOX / 2
+def alpha(trial: Trial) -> Chart | None:
+    rows = [row for row in trial.metrics if any(key.startswith("normal/") for key in row)]
+    if len(rows) < 2 or not trial.settings["alpha_lr"]:
+        return None
+    figure, all_axes = style.panels(style.PAGE, 2.2, 2)
+    operations = [key.partition("/")[2] for key in rows[0] if key.startswith("normal/")]
+    rounds, uniform = [row["round"] for row in rows], 1 / len(operations)
+    for axes, (kind, title) in zip(all_axes, TITLES.items(), strict=True):
+        for operation in operations:
+            weights = [row.get(f"{kind}/{operation}", np.nan) for row in rows]
+            axes.plot(rounds, weights, color=COLOURS.get(operation, style.INK), label=operation)
+        axes.axhline(uniform, color=style.INK, linestyle=":", label="uniform")
+        axes.set(title=title, xlabel="Round")
+        axes.locator_params("x", integer=True)
+    # From 0, so that a flat search looks flat.
+    all_axes[0].set(ylabel="Mean of softmax(α)", ylim=(0, max(2 * uniform, *axes.get_ylim())))
+    style.add_legend(figure)
+    return Chart("alpha", "The weight of each operation by round, averaged over edges.", figure)
 
 
-def _draw_box(axes: Axes, place: Place, edges: Edges, left: float, y: float, width: float) -> None:
-    fill: str | tuple[float, float, float]
-    if place.kind == "operation":
-        operation = edges[place.number][0]
-        text, ink, rounding = style.operation_name(operation), style.INK, 0.03
-        outline = style.operation_colour(operation)
-        red, green, blue = (0.75 + 0.25 * part for part in to_rgb(outline))
-        fill = red, green, blue
-    elif place.kind == "node" and place.number >= INPUTS:
-        text, ink, rounding, outline, fill = str(place.number), style.INK, BOX / 2, style.INK, "w"
-    else:
-        text = "cell k" if place.kind == "output" else f"k−{INPUTS - place.number}"
-        ink, rounding, outline, fill = "white", 0.03, style.INK, style.INK
-    shape = f"round,pad=0,rounding_size={rounding}"
-    corner = left, y - BOX / 2
-    axes.add_artist(FancyBboxPatch(corner, width, BOX, shape, fc=fill, ec=outline, lw=0.8))
-    axes.text(left + width / 2, y, text, color=ink, fontsize=7, ha="center", va="center_baseline")
+def choices(trial: Trial) -> Chart | None:
+    own = {
+        n: c["genotype"] for n, c in trial.clients.items() if "normal" in (c.get("genotype") or {})
+    }
+    if (distinct := len(set(map(str, own.values())))) < 2:
+        return None
+    clients = sorted(own, key=lambda name: str(own[name]))  # equal ones lie together
+    figure, all_axes = style.panels(style.PAGE, 1.2 + 0.13 * min(len(clients), style.NAMED), 2)
+    for axes, (kind, title) in zip(all_axes, TITLES.items(), strict=True):
+        picture, used = np.ones((len(clients), len(EDGES), 3)), {}
+        for row, client in enumerate(clients):
+            for name, colour, source, node in _edges(own[client][kind]):
+                picture[row, EDGES.index((source, node))] = used[name] = to_rgb(colour)
+        for name in sorted(used):
+            axes.plot([], [], "s", color=used[name], markersize=6, label=name)
+        axes.imshow(picture, aspect="auto", interpolation="nearest")
+        style.name_ticks(axes.xaxis, [f"{source}→{node}" for source, node in EDGES])
+        style.name_ticks(axes.yaxis, clients)
+        axes.set(title=title, xlabel="Edge (0 and 1 are the inputs)")
+    style.add_legend(figure)
+    caption = (
+        "The operation that each client chose on each edge; white where it dropped the edge. "
+        f"Different genotypes: {distinct:,}."
+    )
+    return Chart("operations", caption, figure)

@@ -1,99 +1,93 @@
-"""How α moved, and what each client made of it."""
+"""Accuracy against what a network costs: a search's candidates, and each method by budget.
 
-import numpy as np
-from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch
+Scores from different clients never share a panel, where harder sites would look like dearer
+networks doing worse.
+"""
 
-from fednas.models.space import CELL_KINDS, EDGES, NODES, OPERATIONS, is_own, rows_into
+from collections.abc import Iterable
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from fednas.report import budgets
+from fednas.report.cell_text import UNITS, count, limits
+from fednas.report.comparison import Comparison
 from fednas.report.figures import style
-from fednas.report.figures.clients import NAMED_CLIENTS
 from fednas.report.figures.style import Chart
 from fednas.report.trial import Trial
-from fednas.spaces import genotype_text
 
-CELL_TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
+MOST_PANELS = 12  # the tables hold the rest
+DROPPED = {"label": "dropped on fewer images", "color": "#c3c9d1"}
+CANDIDATE = {"label": "candidate", "color": style.COLOURS[0]}
+CHOSEN = {"label": "chosen", "s": 70, "facecolors": "none", "edgecolors": style.COLOURS[3]}
 
 
-def alpha(trial: Trial) -> Chart | None:
-    rows = [row for row in trial.metrics if any(key.startswith("normal/") for key in row)]
-    if not rows:
+def candidates(trial: Trial) -> Chart | None:
+    # A network that goes on to more images is scored again, and its last score is the surest.
+    every = trial.results.get("candidates") or ()
+    last = {(each["network"], each.get("budget_macs")): each for each in every}.values()
+    by_accuracy = any(each.get("val_accuracy") is not None for each in last)
+    score, scale = ("val_accuracy", 100) if by_accuracy else ("error", 1)
+    if len(scored := [each for each in last if each.get(score) is not None]) < 2:
         return None
-    figure = style.new_figure(style.PAGE, 2.2)
-    all_axes = figure.subplots(1, 2, sharey=True)
-    rounds, lines = [row["round"] for row in rows], {}
-    uniform = 1 / sum(key.startswith("normal/") for key in rows[0])
-    weights = [row[key] for row in rows for key in row if key.startswith(("normal/", "reduce/"))]
-    for axes, kind in zip(all_axes, CELL_KINDS, strict=True):
-        for at, operation in enumerate(_operations(trial)):
-            if (key := f"{kind}/{operation}") in rows[0]:
-                (lines[style.operation_name(operation)],) = axes.plot(
-                    rounds,
-                    [row.get(key, np.nan) for row in rows],
-                    color=style.operation_colour(operation),
-                    marker=style.MARKERS[at % len(style.MARKERS)],
-                    markevery=1 if len(rows) <= 12 else 0.15,
-                )
-        level = axes.axhline(uniform, color=style.INK, linestyle=":", linewidth=0.9)
-        axes.set(title=CELL_TITLES[kind], xlabel="Round")
-        axes.grid()
-        style.whole_numbers(axes.xaxis)
-    # From 0, so that a flat search looks flat.
-    all_axes[0].set(ylabel="Mean of softmax(α)", ylim=(0, max(2 * uniform, 1.05 * max(weights))))
-    style.add_legend(figure, [*lines.items(), ("uniform", level)])
-    furthest = max(abs(weight / uniform - 1) for weight in weights)
-    caption = (
-        "The weight of each operation by round, averaged over edges. None is ever more than "
-        f"{furthest:.0%} from the uniform weight."
-    )
-    return Chart("alpha", caption, figure)
+    genotypes = trial.results["genotype"], *(c.get("genotype") for c in trial.clients.values())
+    winners = {each.get("text") for each in genotypes if each}
+    views = _views(trial, scored)[:MOST_PANELS]
+    figure, all_axes = style.panels(style.PAGE, 2.5, len(views))
+    for axes, (title, cost, marks, members) in zip(all_axes, views, strict=True):
+        most = max(each.get("images") or 0 for each in members)
+        dropped = [each for each in members if (each.get("images") or 0) < most]
+        kept = [each for each in members if (each.get("images") or 0) == most]
+        chosen = [each for each in members if each["network"] in winners]
+        layers: Any = (DROPPED, dropped), (CANDIDATE, kept), (CHOSEN, chosen)
+        for look, its in layers:
+            if its:
+                axes.scatter([c[cost] for c in its], [scale * c[score] for c in its], **look)
+        _finish(axes, title, cost, marks)
+    all_axes[0].set_ylabel("Validation accuracy (%)" if by_accuracy else "Validation squared error")
+    all_axes[0].yaxis.set_inverted(not by_accuracy)
+    style.add_legend(figure)
+    return Chart("candidates", "The search's candidates. Higher up is better.", figure)
 
 
-def choices(trial: Trial) -> Chart | None:
-    if "normal" not in next(iter(trial.client_genotypes.values()), {}):
+def _views(trial: Trial, scored: list[Any]) -> list[tuple[str, str, Iterable[float], list[Any]]]:
+    """A panel for each budget that had its own candidates, and for each cost of the others."""
+    views: list[Any] = []
+    for most in sorted({each.get("budget_macs") or 0 for each in scored} - {0}):
+        own = [each for each in scored if each.get("budget_macs") == most]
+        views.append((f"Clients within {limits({'macs': most})}", "macs", [most], own))
+    for cost in UNITS:
+        marks = {budget[cost] for budget in trial.budgets.values() if cost in budget}
+        shared = [each for each in scored if each.get(cost) and not each.get("budget_macs")]
+        if shared and (marks or cost == "macs"):
+            views.append(("", cost, marks, shared))
+    return views
+
+
+def by_budget(comparison: Comparison) -> Chart | None:
+    if len(comparison.scored) < 2 or not (records := list(budgets.records(comparison))):
         return None
-    clients, chosen = list(trial.client_genotypes), chosen_operations(trial)
-    distinct = len(np.unique(chosen, axis=0))
-    caption = (
-        "The operation that each client chose on each edge; white where it dropped the edge. "
-        f"Different genotypes: {distinct:,}."
-    )
-    if len(clients) > NAMED_CLIENTS:
-        order = np.lexsort(chosen.reshape(len(clients), -1).T[::-1])
-        clients, chosen = [clients[at] for at in order], chosen[order]
-        caption += " Clients are sorted by genotype."
-    figure = style.new_figure(style.PAGE, 0.9 + 0.14 * min(max(len(clients), 4), NAMED_CLIENTS))
-    all_axes = figure.subplots(1, 2, sharey=True)
-    operations = _operations(trial)
-    colours = ListedColormap(["white", *map(style.operation_colour, operations[1:])])
-    for at, (axes, kind) in enumerate(zip(all_axes, CELL_KINDS, strict=True)):
-        axes.imshow(colours(chosen[:, at]), aspect="auto", interpolation="nearest")
-        axes.set_xticks(range(len(EDGES)), [f"{a}→{b}" for a, b in EDGES], rotation=90)
-        axes.set(title=CELL_TITLES[kind], xlabel="Edge (0 and 1 are the inputs)")
-        axes.spines[:].set(visible=True, color=style.GREY)
-        if len(clients) <= NAMED_CLIENTS:
-            axes.hlines(np.arange(1, len(clients)) - 0.5, -0.5, len(EDGES) - 0.5, "white", lw=0.8)
-        for node in NODES[1:]:
-            axes.axvline(rows_into(node).start - 0.5, color=style.GREY, linewidth=0.6)
-    style.name_ticks(all_axes[0].yaxis, clients, NAMED_CLIENTS)
-    all_axes[0].set_ylabel(f"Client ({len(clients):,})")
-    all_axes[1].tick_params(left=False)
-    used = [operations[number] for number in np.unique(chosen) if number]
-    patches = [(style.operation_name(o), Patch(color=style.operation_colour(o))) for o in used]
-    style.add_legend(figure, patches)
-    return Chart("operations", caption, figure)
+    titles = list(dict.fromkeys(each["budget"] for each in records))[:MOST_PANELS]
+    figure, all_axes = style.panels(style.PAGE, 2.5, len(titles))
+    rows, score = [method.label for method in comparison.scored], comparison.score
+    for axes, title in zip(all_axes, titles, strict=True):
+        own = [each for each in records if each["budget"] == title]
+        limited = (c for c in UNITS if own[0][f"budget_{c}"] and all(each[c] for each in own))
+        cost = next(limited, "macs")
+        for each in own:
+            look = style.look(rows.index(each["method"])) | {"linestyle": "", "markersize": 5}
+            mean, deviation = 100 * each[score], 100 * (each[f"{score}_deviation"] or 0)
+            axes.errorbar(each[cost], mean, deviation, label=each["method"], **look)
+        _finish(axes, f"Clients within {title}", cost, filter(None, [own[0][f"budget_{cost}"]]))
+    all_axes[0].set_ylabel(f"{comparison.score_name} (%)")
+    style.add_legend(figure)
+    caption = "Each method's mean on one budget's clients. Bars are one deviation over seeds."
+    return Chart("accuracy-by-cost", caption, figure)
 
 
-def chosen_operations(trial: Trial) -> np.ndarray:
-    """By client, kind of cell and edge, the operation's number. A dropped edge has zero's."""
-    genotypes = [genotype_text.from_json(each) for each in trial.client_genotypes.values()]
-    operations = _operations(trial)
-    chosen = np.zeros((len(genotypes), len(CELL_KINDS), len(EDGES)), dtype=int)
-    for client, genotype in enumerate(genotypes):
-        for at, kind in enumerate(CELL_KINDS):
-            for operation, source, node in genotype.edges(kind):
-                chosen[client, at, EDGES.index((source, node))] = operations.index(operation)
-    return chosen
-
-
-def _operations(trial: Trial) -> list[str]:
-    return [*OPERATIONS, *filter(is_own, trial.settings.get("search.candidates", ()))]
+def _finish(axes: Axes, title: str, cost: str, marks: Iterable[float]) -> None:
+    for limit in marks:
+        axes.axvline(limit, color=style.INK, linewidth=0.8, linestyle=":", label="budget")
+    style.amounts(axes, budgets.COSTS[cost], count)
+    axes.grid(False, axis="x")
+    axes.set_title(title)

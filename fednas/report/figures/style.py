@@ -3,48 +3,36 @@
 import logging
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib.style
-import numpy as np
-from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, NullFormatter
 
-from fednas.models.space import OPERATIONS
 from fednas.report.table_formats import one_line
 
 COLUMN, PAGE = 3.4, 7.0  # widths in inches
-LINE = 0.15  # the height of a line of text
-CHARACTER = 0.058  # and the usual width of a character
+CHARACTER = 0.058  # the usual width of a character
 DPI = 220
+NAMED = 40  # the most names along an axis
 INK, GREY = "#1c2430", "#8a94a0"
 # Okabe and Ito's palette.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
 MARKERS = "os^Dv"
 DASHES = ("-", "--", "-.", ":")
-# Pools are warm, separable convolutions blue and dilated ones green.
-OPERATION_COLOURS = dict(
-    zip(
-        OPERATIONS,
-        (GREY, "#d55e00", "#e69f00", "#cc79a7", "#56b4e9", "#0072b2", "#8fd19e", "#00805d"),
-        strict=True,
-    )
-)
 # For names in scripts that matplotlib's own font lacks.
 FALLBACK_FONTS = ("Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS", "Droid Sans Fallback")
 RC: dict[str, Any] = {
     "text.parse_math": False,  # a $ in a name is a $
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
-    "figure.constrained_layout.h_pad": 0.06,
-    "figure.constrained_layout.w_pad": 0.06,
     "font.size": 8,
     "axes.titlesize": 8,
     "xtick.labelsize": 7,
@@ -56,8 +44,7 @@ RC: dict[str, Any] = {
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "xtick.major.width": 0.6,
-    "ytick.major.width": 0.6,
+    "axes.grid": True,
     "grid.color": "#e6e9ed",
     "grid.linewidth": 0.6,
     "lines.linewidth": 1.3,
@@ -92,10 +79,15 @@ def paper_style() -> Iterator[None]:
         yield
 
 
-def new_figure(width: float, height: float) -> Figure:
-    figure = Figure((width, height), dpi=DPI, layout="constrained")
+def panels(width: float, height: float, count: int = 1, across: int = 3) -> tuple[Figure, Any]:
+    """They share one scale, so that none magnifies a difference of nothing."""
+    down = -(-count // across)
+    figure = Figure((width, height * down), dpi=DPI, layout="constrained")
     FigureCanvasAgg(figure)
-    return figure
+    grid = list(figure.subplots(down, min(count, across), sharey=True, squeeze=False).flat)
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, grid[:count]
 
 
 def look(row: int) -> dict[str, Any]:
@@ -107,55 +99,37 @@ def look(row: int) -> dict[str, Any]:
     }
 
 
-def add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]]) -> None:
-    """Below the axes, in as many columns as fit. The figure grows by its height."""
-    width = figure.get_figwidth()
-    labels = [wrapped(label, int((width - 0.6) / CHARACTER)) for label, _ in entries]
-    widths = np.array([max(map(len, label.split("\n"))) for label in labels]) * CHARACTER + 0.35
-
-    def fits(columns: int) -> bool:
-        return sum(column.max() for column in np.array_split(widths, columns)) <= width
-
-    rows = -(-len(labels) // max(filter(fits, range(1, len(labels) + 1)), default=1))
-    legend = figure.legend(
-        [handle for _, handle in entries],
-        labels,
-        loc="outside lower center",
-        ncols=-(-len(labels) // rows),
-        columnspacing=1.2,
-    )
+def add_legend(figure: Figure) -> None:
+    """Of all that has a label, in as many columns as fit. The figure grows by its height."""
+    room = int((figure.get_figwidth() - 0.6) / CHARACTER)
+    entries = {
+        textwrap.fill(one_line(label), room, max_lines=4): handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    columns = max(1, room // (max(map(len, entries), default=0) + 8))
+    legend = figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
-def whole_numbers(axis: Axis) -> None:
-    axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+def amounts(axes: Axes, label: str, show: Callable[[float], str]) -> None:
+    """Call it after drawing: the x axis is logarithmic if the amounts span a wide range."""
+    least, most = axes.dataLim.intervalx
+    if 0 < 10 * least < most:
+        axes.set_xscale("log")
+        ticks = LogLocator(subs=(1, 3) if most < 300 * least else (1,), numticks=7)
+        axes.xaxis.set(major_locator=ticks, minor_formatter=NullFormatter())
+    else:
+        axes.locator_params("x", nbins=4, integer=most >= 2)
+    axes.xaxis.set_major_formatter(lambda x, _: show(x) if x > 0 else "0" * int(x == 0))
+    axes.set_xlabel(label)
 
 
-def name_ticks(axis: Axis, names: Sequence[str], most: int, length: int = 22) -> list[str]:
-    """Name every place, or places at even steps where there are more than `most`."""
-    step = -(-len(names) // most)
-    if step > 2:
-        step = -(-step // 5) * 5
-    labels = [shortened(name, length) for name in names[::step]]
-    axis.set_ticks(range(0, len(names), step), labels)
-    return labels
-
-
-def shortened(name: str, length: int) -> str:
-    """The middle goes, since names often differ only at their ends."""
-    name, half = one_line(name), length // 2
-    return name if len(name) <= length else f"{name[:half]}…{name[-(half - 1) :]}"
-
-
-def wrapped(label: str, length: int) -> str:
-    return textwrap.fill(one_line(label), length, max_lines=4, placeholder="…")
-
-
-def operation_colour(operation: str) -> str:
-    """The user's own operations share one."""
-    return OPERATION_COLOURS.get(operation, INK)
-
-
-def operation_name(operation: str) -> str:
-    """As `search.candidates` has it. The user's own goes without its module."""
-    return operation.rpartition(":")[2]
+def name_ticks(axis: Axis, names: Sequence[str]) -> None:
+    """Every name, or names at even steps. A long one loses its middle, as ends differ more."""
+    step = -(-len(names) // NAMED)
+    shown = [one_line(name) for name in names[::step]]
+    labels = [name if len(name) <= 22 else f"{name[:11]}…{name[-10:]}" for name in shown]
+    crowded = axis is axis.axes.xaxis and len(labels) * max(map(len, labels)) > 25
+    axis.set_ticks(range(0, len(names), step), labels, rotation=90 * crowded)
+    axis.grid(False)
