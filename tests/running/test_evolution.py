@@ -207,7 +207,7 @@ def test_the_report_sets_the_search_beside_a_control_and_a_baseline(searched, ru
     networks = (tmp_path / "report/tables/networks.csv").read_text(encoding="utf-8")
     assert weak["genotype"]["text"] in networks
     figures = {path.stem for path in (tmp_path / "report/figures").iterdir()}
-    assert {"accuracy-by-cost", "networks-row-1", "networks-row-3"} <= figures
+    assert {"accuracy-by-cost", "candidates-row-1"} <= figures
 
 
 def test_a_dry_run_tells_every_phase(run, capsys):
