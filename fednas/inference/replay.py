@@ -18,7 +18,7 @@ from fednas.on_device import thread_count
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
 from fednas.planning.stored import choice, stored_settings
-from fednas.site.messages import Scores
+from fednas.site.messages import Scores, Work
 from fednas.site.storage import simulated_folder
 from fednas.site.worker import Worker
 from fednas.spaces import genotype_text
@@ -84,6 +84,7 @@ def client_model(
         )
     origin = results.get("origin") or [sites.origin.model_dump(mode="json")]
     card = client_card(stage.blueprints[index], plan.roster, results | {"origin": origin}, index)
+    assert isinstance(question.task, Work)
     weights = worker.built(question.task).learner.network.state_dict()
     return Classifier(card.model_copy(update={"test_accuracy": accuracy}), weights, trust)
 

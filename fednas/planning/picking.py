@@ -74,7 +74,8 @@ def _shared(plan: "Plan", search: Evolving, allowed: list[int], given: Handover)
             for at, most in enumerate(allowed)
         )
         fields = plan.federated("shared", given, blueprints(points), training, tested=False)
-        return Federated(**fields | {"rule": FEDAVG, "eval_every": 0})
+        fields.update(rule=FEDAVG, eval_every=0)
+        return Federated(**fields)
 
     return SharedTraining(
         name="shared",

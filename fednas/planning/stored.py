@@ -9,6 +9,7 @@ import yaml
 
 from fednas.config import CONF
 from fednas.config.settings import Settings
+from fednas.data.files.scale import NEWEST
 from fednas.errors import FedNASError, Untrusted
 from fednas.learners.sharing import is_code
 from fednas.store import stored
@@ -27,11 +28,19 @@ def stored_settings(
 ) -> Settings:
     """`changes` go by dotted keys. With `data_only`, all else comes from those settings."""
     run, began = StoredRun(folder.path), folder.identity()
-    config = run.config | {"out": str(folder.path), "overwrite": False, "dry_run": False}
+    config: dict[str, Any] = run.config | {
+        "out": str(folder.path),
+        "overwrite": False,
+        "dry_run": False,
+    }
     if data_only:
         kept = config.keys() & {*DEALING, "unseen_clients"}
         config = data_only.as_config() | {"unseen_clients": 0} | {key: config[key] for key in kept}
-    places = [*filter(None, [began.working_folder]), ".", *folder.path.resolve().parents]
+    places: list[Any] = [*filter(None, [began.working_folder]), ".", *folder.path.resolve().parents]
+
+    decoding = int(began.environment.get("decoding", NEWEST))
+    if decoding > NEWEST:
+        raise FedNASError(f"{folder.path} read its images with a newer FedNAS. Upgrade this one.")
 
     def found(path: Any) -> Any:
         if isinstance(path, list):
@@ -42,7 +51,7 @@ def stored_settings(
     config |= {key: found(config[key]) for key in config.keys() & {"pretrained", "genotype"}}
     if isinstance(dataset := config.get("dataset"), dict):
         paths = {key: found(dataset[key]) for key in dataset.keys() & {"root", "images"}}
-        config["dataset"] = dataset | paths | {"decoding": began.environment.get("decoding")}
+        config["dataset"] = dataset | paths | {"decoding": decoding}
         if not trust:  # CIFAR-10 comes from its own host, if need be
             config["dataset"].pop("url", None)
     if config.get("genotype") and folder.finished and not data_only:  # its source may be gone

@@ -95,7 +95,10 @@ def _clients_and_networks(
     clients, costs = [], []
     one_for_all = plan.settings.mode.name != "transfer"
     for member, blueprint in zip(plan.roster.clients, stage.blueprints, strict=True):
-        client = {"id": member.id, **dict(zip(("train", "val", "test"), member.sizes, strict=True))}
+        client: dict[str, Any] = {
+            "id": member.id,
+            **dict(zip(("train", "val", "test"), member.sizes, strict=True)),
+        }
         client |= {"unseen": True} if member.index in plan.unseen else {}
         client |= own_scores[member.index] if own_scores else {}
         # A client reports its own cost where that depends on its α.

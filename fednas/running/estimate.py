@@ -65,7 +65,9 @@ def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
     if isinstance(task, Score):
         sizes *= task.personalize, 1, task.images != "val"
     else:
-        sizes *= (training.local_epochs, 0, 0) if isinstance(task, Train) else (1, task.val, 0)
+        sizes *= (
+            (training.local_epochs, 0, 0) if isinstance(task, Train) else (1, bool(task.sample), 0)
+        )
     message, sent = load.question._replace(task=task).message, []
 
     def work(images: int) -> None:

@@ -15,12 +15,9 @@ INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 def checksum_of(named: Iterable[Any]) -> str:
     """Of that code and all of the user's that it uses. Empty if there is none."""
-    waiting, seen, texts = list(named), set(), []
-    packages = {
-        inspect.getmodule(each).__name__.partition(".")[0]
-        for each in waiting
-        if inspect.getmodule(each)
-    }  # type: ignore[union-attr]
+    waiting, seen = list(named), set()
+    packages = {each.__name__.partition(".")[0] for each in map(inspect.getmodule, waiting) if each}
+    texts: list[str] = []
     while waiting:
         each = inspect.unwrap(waiting.pop())
         module = inspect.getmodule(each)

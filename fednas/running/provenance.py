@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -58,7 +59,7 @@ def own_code(settings: Settings) -> tuple[str, tuple[str, ...]]:
     config = settings.as_config()
     computing = {key: config[key] for key in config.keys() - {*FREE, "dataset", "partition"}}
     space, operations = settings.space.space_class, filter(is_own, settings.search.candidates)
-    parts = {
+    parts: dict[str, list[Any]] = {
         "learner code": [settings.baseline.learner_class],
         "server code": [type(settings.server)],
         "network code": [locate(settings.model.target), locate(settings.search.target)],

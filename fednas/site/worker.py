@@ -198,10 +198,11 @@ class Worker:
         def logits(shard: Shard) -> np.ndarray:
             return learner.logits(replace(visit.feed, shard=shard)).numpy()
 
-        unadapted, facts = None, {}
+        unadapted, on_val = None, np.empty((0, 0))
+        facts: dict[str, Any] = {}
         if learner.has_global_model:
             learner.receive(visit)
-            on_val = logits(val) if task.keep_better or not task.personalize else None
+            on_val = logits(val) if task.keep_better or not task.personalize else on_val
             on_test = logits(test)
         if task.personalize:
             unadapted = Tally.of(on_test, test.labels) if learner.has_global_model else None

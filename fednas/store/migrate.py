@@ -71,7 +71,7 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
     privacy = stored.get("privacy")
     if not isinstance(privacy, dict) or "repeatable" in privacy:
         return stored
-    new = {"refresh_norms": False} | deepcopy(stored)
+    new: dict[str, Any] = {"refresh_norms": False} | deepcopy(stored)
     for group in (each for each in new.values() if isinstance(each, dict) and "_target_" in each):
         group["_target_"] = MOVED.get(group["_target_"], group["_target_"])
     new["privacy"]["repeatable"] = privacy.get("name") == "dp"  # its noise came from the seed
