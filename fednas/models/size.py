@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from fednas.models.architecture import SearchNetwork
@@ -26,14 +27,25 @@ def count_parameters(network: nn.Module) -> int:
 
 
 def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
-    """The multiply-accumulates of the convolutions and matrix products, for one image."""
+    """The multiply-accumulates of convolutions, matrix products and attention, for one image."""
     was_training = network.training
     device = next((weight.device for weight in network.parameters()), None)
-    # The counter cannot see into the fused kernels.
-    with torch.no_grad(), portable(), FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), _unfused(), FlopCounterMode(display=False) as counter:
         network.eval()(torch.zeros(1, spec.in_channels, *spec.image_size, device=device))
     network.train(was_training)
     return counter.get_total_flops() // 2
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """The counter cannot see into fused kernels: ours, or PyTorch's for attention."""
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with portable(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
 
 
 def images_in(inputs: tuple[object, ...]) -> int:
