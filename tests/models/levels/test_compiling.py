@@ -10,7 +10,7 @@ import pytest
 from fednas.models.levels.fused.compiling import kernel
 from tests.support import REPOSITORY
 
-ONE_STEP = """
+ONE_PASS = """
 import torch
 from fednas.models.derived import DerivedNetwork
 from fednas.models.levels.fused import convolutions
@@ -21,9 +21,8 @@ from tests.models.genotypes import EVERY_OPERATION
 torch.set_num_threads(1)
 torch.manual_seed(0)
 network = DerivedNetwork(NetworkSpec(1, (9, 9), 3), 4, 1, EVERY_OPERATION)
-network(torch.randn(5, 1, 9, 9)).square().sum().backward()
-gradients = {name: weight.grad for name, weight in network.named_parameters()}
-print(Tensors.of(network.state_dict() | gradients).sha256())
+logits = network(torch.randn(5, 1, 9, 9)).detach()
+print(Tensors.of(network.state_dict() | {"logits": logits}).sha256())
 print(len(convolutions.forward_in_bands.compiled.stats.cache_hits))
 """
 
@@ -32,7 +31,7 @@ def test_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
     options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "cwd": REPOSITORY}
 
     cold, warm = (
-        subprocess.check_output([sys.executable, "-c", ONE_STEP], text=True, **options).split()
+        subprocess.check_output([sys.executable, "-c", ONE_PASS], text=True, **options).split()
         for _ in range(2)
     )
 

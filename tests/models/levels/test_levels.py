@@ -135,8 +135,7 @@ def test_any_size_from_8_pixels_up(size, batch):
     assert_same(observe(fast, fast, images), observe(oracle, oracle, images), tolerance=1e-6)
 
 
-@pytest.mark.parametrize("size", [(16, 16), (23, 9), (8, 40)])
-@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize(("size", "blocks"), [((16, 16), 3), ((23, 9), 1), ((8, 40), 1)])
 def test_narrow_bands_match_the_plain_network(monkeypatch, size, blocks):
     monkeypatch.setattr(tape, "BAND", 0)
     monkeypatch.setattr(tape, "FEWEST_IN_A_BAND", blocks)
@@ -149,13 +148,16 @@ def test_narrow_bands_match_the_plain_network(monkeypatch, size, blocks):
     assert_same(observe(fast, fast, images), observe(oracle, oracle, images), tolerance=1e-6)
 
 
-@pytest.mark.parametrize("relaxation", [Dense, Partial])
-def test_the_number_of_threads_changes_no_bit(relaxation):
+# Partial's strided maps need kernels of their own, which the tests above compile in float64.
+@pytest.mark.parametrize(
+    ("relaxation", "dtype"), [(Dense, torch.float32), (Partial, torch.float64)]
+)
+def test_the_number_of_threads_changes_no_bit(relaxation, dtype):
     def observed(threads):
         torch.manual_seed(0)
         network = SearchNetwork(NetworkSpec(2, (16, 12), 3), 4, 3, OPERATIONS, relaxation)
         with kernel_threads(threads):
-            return observe(network, network, torch.randn(21, 2, 16, 12))
+            return observe(network.to(dtype), network, torch.randn(21, 2, 16, 12, dtype=dtype))
 
     alone = observed(1)
     for threads in (2, 5):

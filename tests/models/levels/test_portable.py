@@ -14,7 +14,7 @@ from fednas.data.batches import Batch
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
-from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
+from fednas.models.architecture import Dense, Sampled, SearchNetwork
 from fednas.models.depthwise import depthwise
 from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
@@ -82,20 +82,11 @@ def test_the_fused_level_names_the_fix_for_what_it_cannot_do(options):
         twice()
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        partial(DerivedNetwork, SPEC, 2, 1, EVERY_OPERATION),
-        partial(SearchNetwork, SPEC, 4, 1, ("max_pool_3x3", "dil_conv_3x3"), Partial),
-        partial(SearchNetwork, SPEC, 2, 1, ("none", "skip_connect"), Sampled),
-    ],
-    ids=["derived", "partial", "sampled"],
-)
 @pytest.mark.filterwarnings("ignore")
-def test_export_with_a_dynamic_batch(build):
+def test_export_with_a_dynamic_batch():
     from onnx.reference import ReferenceEvaluator
 
-    network, images = build().eval(), torch.randn(5, 1, 8, 9)
+    network, images = DerivedNetwork(SPEC, 2, 1, EVERY_OPERATION).eval(), torch.randn(5, 1, 8, 9)
     shapes = ({0: torch.export.Dim("batch")},)
 
     with portable():

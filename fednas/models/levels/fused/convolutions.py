@@ -8,12 +8,10 @@ input channel, o an output channel, t a tile of images and b a block of pixels. 
 channels from `first` on.
 """
 
-import numpy as np
 from numpy import ndarray
 
 from fednas.models.levels.fused.compiling import inlined, kernel
 from fednas.models.levels.fused.simd import (
-    BLOCK,
     PAIRED,
     PRODUCTS,
     Value,
@@ -230,56 +228,3 @@ def add_lanes(lanes: ndarray, gradient: ndarray) -> None:
             for lane in range(lanes.shape[2]):
                 total += lanes[row, column, lane]
             gradient[row, column] = total
-
-
-# The released forms, with a whole tile for a band. They bring their own working space.
-
-
-def forward(
-    x: ndarray,
-    scale: ndarray,
-    shift: ndarray,
-    stencil: Stencil,
-    depthwise: ndarray,
-    pointwise: ndarray,
-    y: ndarray,
-    z: ndarray,
-    sums: ndarray,
-) -> None:
-    forward_in_bands(
-        x, scale, shift, stencil, depthwise, x.shape[2], _tile(x), z, 0, pointwise, sums
-    )
-
-
-def backward(
-    x: ndarray,
-    scale: ndarray,
-    shift: ndarray,
-    stencil: Stencil,
-    transposed: Stencil,
-    depthwise: ndarray,
-    pointwise_transposed: ndarray,
-    y: ndarray,
-    dy: ndarray,
-    column: ndarray,
-    dz: ndarray,
-    dx: ndarray,
-    accumulate: bool,
-    d_depthwise: ndarray,
-    d_pointwise: ndarray,
-) -> None:
-    outputs, tiles, *_ = dz.shape
-    y, kept = _tile(x), _tile(dz)
-    no_norm = np.ones_like(dz[:, :, 0]), np.zeros((outputs, 2, tiles, BLOCK), dz.dtype)
-    taps = np.zeros((tiles * bool(len(d_depthwise)), *d_depthwise.shape), dz.dtype)
-    products = np.zeros((tiles * bool(len(d_pointwise)), len(kept), len(y), 1), dz.dtype)
-    backward_from_norm(
-        *(x, scale, shift, stencil, depthwise, x.shape[2], y, dz, 0, pointwise_transposed),
-        *(transposed, dz, *no_norm, kept, _tile(x), dx, accumulate, taps, products),
-    )
-    d_depthwise += taps.sum(0)
-    d_pointwise[..., :1] += products.sum(0)[: len(d_pointwise), : d_pointwise.shape[1]]
-
-
-def _tile(maps: ndarray) -> ndarray:
-    return np.zeros((len(maps) + max(PRODUCTS), *maps.shape[2:]), maps.dtype)
