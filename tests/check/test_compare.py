@@ -43,7 +43,7 @@ def test_every_learner_search_and_network_has_a_case():
     offered = {locate(each.get("baseline", each)["_target_"]) for each in written}
     spaces = (yaml.safe_load(path.read_bytes()) for path in CONF.glob("**/space/*"))
     offered |= {locate(each["_target_"]).network for each in spaces}
-    # Evolution has no network of its own, and timm's are an optional install.
+    # Evolution has no network of its own, and timm's are not ours to check.
     offered -= {Evolving, timm_network}
     assert len(offered) > 12
     assert offered <= covered
