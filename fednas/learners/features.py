@@ -44,5 +44,6 @@ def features_while_measuring(network: nn.Module, feed: Feed) -> Features:
 @contextmanager
 def _head_inputs(network: nn.Module) -> Iterator[list[Tensor]]:
     rows: list[Tensor] = []
-    with last_linear(network)[1].register_forward_pre_hook(lambda _, given: rows.append(given[0])):
+    _, layer = last_linear(network)  # a convolution takes maps of one pixel
+    with layer.register_forward_pre_hook(lambda _, given: rows.append(given[0].flatten(1))):
         yield rows

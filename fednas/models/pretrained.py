@@ -1,0 +1,141 @@
+"""Pretrained weights: where they come from, what they expect of images, and whether they fit."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fednas.errors import FedNASError
+from fednas.heartbeat import activity
+from fednas.models import timm_models
+from fednas.models.heads import classifiers, head_of
+from fednas.models.spec import NetworkSpec
+
+RESNET18 = "resnet18.a1_in1k"  # Wightman et al., 2021; Apache 2.0. It serves our own ResNets too
+HUB_FILE = "model.safetensors"
+COUNTER = "num_batches_tracked"  # which many files leave out
+# A file's classifier may have another name than the network's.
+CLASSIFIER = re.compile(r"(fc|head|classifier)\d*\.(\d+\.)?(weight|bias)")
+
+Builder = Callable[[NetworkSpec], nn.Module]
+
+
+class _Misfit(Exception):
+    pass
+
+
+def normalisation(architecture: str, channels: int) -> dict[str, tuple[float, ...]]:
+    """The `mean` and `std` that the weights were trained with."""
+    if channels not in (1, 3):
+        raise FedNASError(
+            f"Pretrained weights take colour or grey images, and these have {channels} "
+            "channels. Use pretrained=false."
+        )
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    if architecture != RESNET18:  # spares the import of timm
+        mean, std = (recipe := timm_models.recipe(architecture)).mean, recipe.std
+    expected = {"mean": tuple(mean), "std": tuple(std)}
+    return expected if channels == 3 else {key: (fmean(each),) for key, each in expected.items()}
+
+
+def repository_of(architecture: str) -> str:
+    if architecture == RESNET18:
+        return f"timm/{RESNET18}"
+    if repository := timm_models.recipe(architecture).hf_hub_id:
+        return repository
+    raise FedNASError(f"timm has no weights for {architecture}. Give pretrained=FILE.safetensors.")
+
+
+def fetched(repository: str) -> Path:
+    """The cache's copy of a repository's weights on the Hugging Face Hub."""
+    import huggingface_hub as hub
+
+    # A copy at hand wins, so that a stored run keeps its weights and needs no network.
+    if isinstance(copy := hub.try_to_load_from_cache(repository, HUB_FILE), str):
+        return Path(copy)
+    try:
+        with activity(lambda: f"Fetching {repository}"):
+            return Path(hub.hf_hub_download(repository, HUB_FILE))
+    except Exception as error:  # each version of the hub's HTTP client has errors of its own
+        raise FedNASError(
+            f"Cannot fetch {repository} ({type(error).__name__}), and there is no copy here. On "
+            f"any computer, save https://huggingface.co/{repository}/resolve/main/{HUB_FILE}, "
+            f"and give it as pretrained=PATH/{HUB_FILE}."
+        ) from error
+
+
+def backbone(
+    path: Path, spec: NetworkSpec, build: Builder | str, *, strict: bool = True
+) -> dict[str, Tensor]:
+    """Every tensor of a network but its classifier's. `build` may be one of timm's names.
+
+    A `strict` reading also refuses a file that holds more than that and a classifier.
+    """
+    try:
+        found = safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise FedNASError(
+            f"{path} is damaged, or no safetensors file ({error}). Fetch it again, or write one "
+            "with safetensors.torch.save_file."
+        ) from None
+    if isinstance(build, str):
+        build = partial(timm_models.timm_network, architecture=build, revision=2)
+    try:
+        with torch.random.fork_rng([]):
+            return _fitted(found, spec, build(spec), strict)
+    except _Misfit as cause:
+        raise FedNASError(
+            f"{path} does not fit this network: {cause}. Give this network's weights alone, "
+            "under the names of its state_dict."
+        ) from None
+
+
+def _fitted(
+    found: dict[str, Tensor], spec: NetworkSpec, network: nn.Module, strict: bool
+) -> dict[str, Tensor]:
+    own = network.state_dict()
+    found = _without_prefix(found, own)
+    head, new = (tuple(f"{name}." for name in each(network)) for each in (head_of, classifiers))
+    if architecture := getattr(network, "timm_name", None):
+        try:
+            found, new = timm_models.adapted(spec, architecture, found), head
+        except Exception as error:  # each family converts files with code of its own
+            raise _Misfit(f"{' '.join(str(error).split()):.300}") from None
+    elif spec.pretrained and spec.in_channels == 1 and "conv1.weight" in found:
+        found["conv1.weight"] = found["conv1.weight"].sum(1, keepdim=True)
+    if not any(name in found for name in own if name.startswith(head) and not name.startswith(new)):
+        new = head  # a head of several layers, on a file that has none of them
+    body = {name: _tensor(found, name, own[name]) for name in own if not name.startswith(new)}
+    for name in found if strict else ():
+        of_classifier = name.startswith(new) or CLASSIFIER.fullmatch(name)
+        if not (name in body or of_classifier or name.endswith(COUNTER)):
+            raise _Misfit(f"the network has no place for its {name}")
+    return body
+
+
+def _without_prefix(found: dict[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:
+    """Wrappers put their names in front, as DataParallel's `module.`."""
+    splits = ((name, dot.end()) for name in found for dot in re.finditer(r"^|\.", name))
+    counts = Counter(name[:at] for name, at in splits if name[at:] in own)
+    prefix = max(sorted(counts), key=counts.__getitem__, default="")
+    if 2 * counts[prefix] < min(len(own), len(found)):  # a chance likeness of a few names
+        return found
+    return {name.removeprefix(prefix): tensor for name, tensor in found.items()}
+
+
+def _tensor(found: dict[str, Tensor], name: str, own: Tensor) -> Tensor:
+    if name not in found:
+        if name.endswith(COUNTER):
+            return own
+        raise _Misfit(f"it has no tensor {name}")
+    if found[name].shape != own.shape:
+        raise _Misfit(f"its {name} is {[*found[name].shape]}, not {[*own.shape]}")
+    if not (tensor := found[name].to(own.dtype)).isfinite().all():
+        raise _Misfit(f"its {name} is not finite")
+    return tensor
