@@ -13,7 +13,7 @@ from fednas.federation.probing import Prober, Question
 from fednas.federation.ridge import solve
 from fednas.federation.state import Row, Shelf, State
 from fednas.federation.tasks import Execute
-from fednas.models.heads import last_linear
+from fednas.models.heads import head_tensors
 from fednas.tensors import Tensors
 
 # Regression aims at outputs of 0 and 1. As logits, they would be far too unsure.
@@ -56,6 +56,6 @@ class ClosedFormHeads(Preparation):
 
 def solved(result: Mapping[str, Tensor], number: int, network: nn.Module) -> dict[str, Tensor]:
     """That network's part of the round's result, by the names of its own tensors."""
-    prefix, (head, _) = f"{number}/", last_linear(network)
+    prefix = f"{number}/"
     own = {name.removeprefix(prefix): result[name] for name in result if name.startswith(prefix)}
-    return {f"{head}.{name}" if name in (WEIGHT, BIAS) else name: own[name] for name in own}
+    return head_tensors(network, own.pop(WEIGHT), own.pop(BIAS)) | own

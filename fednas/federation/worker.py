@@ -148,7 +148,7 @@ class Worker:
     def _probe(self, task: Probe) -> FeatureSums:
         learner, visit, client = self.learner_for(task), self.visit(task), task.client
         learner.receive(visit)
-        network, classes = learner.network, last_linear(learner.network)[1].out_features
+        network, classes = learner.network, len(last_linear(learner.network)[1].weight)
 
         def summed(found: Features) -> Sums:
             counts = np.bincount(found[1], minlength=classes)

@@ -29,7 +29,7 @@ def norms(network: nn.Module) -> list[str]:
 
 def head(network: nn.Module) -> list[str]:
     """FedPer (Arivazhagan et al., 2019)."""
-    return _tensors_of(network, [head_of(network)])
+    return _tensors_of(network, list(head_of(network).values()))
 
 
 def alpha(network: nn.Module) -> list[str]:
@@ -56,7 +56,7 @@ def matched(network: nn.Module, entry: str) -> list[str]:
     return list(rule(network))
 
 
-def _tensors_of(network: nn.Module, modules: Sequence[nn.Module | None]) -> list[str]:
+def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
     chosen = set(modules)
     places = ((name, each) for name, each in network.named_modules() if each in chosen)
     return [f"{name}.{own}" for name, each in places for own in each.state_dict()]

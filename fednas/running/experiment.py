@@ -17,6 +17,7 @@ from fednas.heartbeat import activity
 from fednas.planning.clients import as_begun, load_federation
 from fednas.planning.outset import Outset
 from fednas.planning.plan import Plan, Stage
+from fednas.planning.pretrained import require_fit
 from fednas.report import ensure_report
 from fednas.running import conclusions, ledger, preview, provenance
 from fednas.running.driver import Driver
@@ -87,6 +88,8 @@ def _plan(settings: Settings, folder: RunFolder) -> Plan:
     plan = Plan(settings, load_federation(as_begun(settings, folder) if begun else settings))
     if begun:
         plan.noise_key = folder.identity().noise_key
+    else:
+        require_fit(settings, plan.spec)
     require_sound(plan, begun)
     return plan
 
@@ -100,8 +103,6 @@ def _report(settings: Settings, folder: RunFolder) -> None:
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device) -> None:
     with only_a_sample():
         plan = _plan(settings, folder)
-    if plan.pretrained and isinstance(settings.pretrained, str):  # it downloads none
-        plan.pretrained.weights(plan.spec)
     show_opening(plan, device, folder.path)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.federation)
