@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-PENALTIES = np.logspace(-4, 2, 25)  # for each image, on standardised features
-STILL = 1e-6  # a feature whose deviation is below this share of the largest is constant
+PENALTIES = np.logspace(-4, 2, 25)  # for each image, in units of the features' mean variance
+STILL = 1e-12  # features whose variance is below this share of their square are constant
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ def solve(sums: Sums) -> Head:
     """Generalised cross-validation (Golub et al., 1979) picks the penalty from the sums alone."""
     mean, shares = sums.f / sums.count, sums.y / sums.count
     covariance = sums.ff / sums.count - np.outer(mean, mean)
-    deviation = np.sqrt(covariance.diagonal().clip(0))
-    varies = deviation > STILL * np.sqrt(sums.ff.diagonal().max() / sums.count)
-    scale = np.divide(1, deviation, out=np.zeros_like(deviation), where=varies)
-    spectrum, axes = np.linalg.eigh(covariance * np.outer(scale, scale))
+    # One scale for all. By its own, a nearly dead feature would get a huge weight, and may wake.
+    varies = covariance.trace() > STILL * sums.ff.trace() / sums.count
+    scale = covariance.diagonal().mean() ** -0.5 if varies else 0.0
+    spectrum, axes = np.linalg.eigh(covariance * scale**2)
     spectrum = spectrum.clip(0)
-    targets = axes.T @ (scale[:, None] * (sums.fy / sums.count - np.outer(mean, shares)))
+    targets = axes.T @ (scale * (sums.fy / sums.count - np.outer(mean, shares)))
 
     def expected_error(penalty: float) -> float:
         explained = (spectrum + 2 * penalty) / (spectrum + penalty) ** 2 @ (targets**2).sum(1)
@@ -68,5 +68,5 @@ def solve(sums: Sums) -> Head:
         return (1 - shares @ shares - explained) / spare**2 if spare > 0.1 else np.inf
 
     penalty = min(PENALTIES[::-1], key=expected_error)
-    weight = scale[:, None] * (axes @ (targets / (spectrum + penalty)[:, None]))
+    weight = scale * (axes @ (targets / (spectrum + penalty)[:, None]))
     return Head(weight, shares - mean @ weight, float(penalty))

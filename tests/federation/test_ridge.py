@@ -4,7 +4,6 @@ from operator import add
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import StandardScaler
 
 from fednas.federation.ridge import PENALTIES, Sums, solve
 
@@ -28,16 +27,18 @@ def test_it_is_centralised_ridge_regression_however_the_images_are_divided(seed,
     head = solve(reduce(add, (Sums.of(features[p], labels[p], weights) for p in parts)))
 
     each = weights[labels]
-    standard = StandardScaler().fit(features, sample_weight=each).transform(features)
-    theirs = Ridge(head.penalty * each.sum()).fit(standard, np.eye(CLASSES)[labels], each)
+    variance = np.cov(features.T, aweights=each, ddof=0).diagonal().mean()
+    ridge = Ridge(head.penalty * variance * each.sum())
+    theirs = ridge.fit(features, np.eye(CLASSES)[labels], each)
     np.testing.assert_allclose(
-        features @ head.weight + head.bias, theirs.predict(standard), atol=1e-8
+        features @ head.weight + head.bias, theirs.predict(features), atol=1e-8
     )
 
 
 def test_the_penalty_minimises_generalised_cross_validation():
     features, labels = problem(3)
-    x, y, n = StandardScaler().fit_transform(features), np.eye(CLASSES)[labels], len(labels)
+    x = (features - features.mean(0)) / np.sqrt(features.var(0).mean())
+    y, n = np.eye(CLASSES)[labels], len(labels)
 
     def score(penalty):
         hat = 1 / n + x @ np.linalg.solve(x.T @ x + n * penalty * np.eye(x.shape[1]), x.T)
@@ -45,6 +46,14 @@ def test_the_penalty_minimises_generalised_cross_validation():
 
     chosen = solve(Sums.of(features, labels, np.ones(CLASSES))).penalty
     assert PENALTIES[0] < chosen == min(PENALTIES, key=score) < PENALTIES[-1]
+
+
+def test_a_nearly_dead_feature_that_wakes_changes_no_answer():
+    features, labels = problem(5)
+    features[0, 0] += 1e-3
+    head = solve(Sums.of(features, labels, np.ones(CLASSES)))
+    woken = features + np.eye(features.shape[1])[0]
+    np.testing.assert_allclose(woken @ head.weight, features @ head.weight, atol=1e-3)
 
 
 def test_sums_give_the_error_on_other_images():
@@ -55,7 +64,7 @@ def test_sums_give_the_error_on_other_images():
     assert found == pytest.approx((misses**2).sum(1).mean())
 
 
-@pytest.mark.parametrize("images", [1, 5])
-def test_features_that_never_vary_give_the_classes_shares(images):
-    head = solve(Sums.of(np.zeros((images, 3)), np.ones(images, dtype=int), np.ones(2)))
+@pytest.mark.parametrize(("images", "level"), [(1, 0), (5, 0), (7, 0.7)])
+def test_features_that_never_vary_give_the_classes_shares(images, level):
+    head = solve(Sums.of(np.full((images, 3), level), np.ones(images, dtype=int), np.ones(2)))
     assert (head.weight.any(), head.bias.tolist()) == (False, [0, 1])

@@ -9,7 +9,6 @@ import torch
 import torchvision
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import StandardScaler
 
 import fednas
 from fednas.cli import main
@@ -17,6 +16,7 @@ from fednas.errors import FedNASError
 from fednas.federation.closed_form import LOGIT_SCALE
 from fednas.federation.ridge import PENALTIES
 from fednas.federation.tasks import Train
+from fednas.models import timm_models
 from fednas.models.resnet import resnet8
 from fednas.models.spec import NetworkSpec
 from fednas.planning.clients import load_federation
@@ -129,7 +129,7 @@ def test_the_closed_form_head_is_centralised_ridge_regression(run, small):
     pixels = torch.tensor(plan.federation.images.pixels.open()[train.rows])
     features = network(pixels / 127.5 - 1).detach().double()
     ours = (features @ start["head3.weight"].double().T + start["head3.bias"]) / LOGIT_SCALE
-    x, y = StandardScaler().fit_transform(features), np.eye(10)[train.labels]
+    x, y = features / features.var(0, correction=0).mean().sqrt(), np.eye(10)[train.labels]
     theirs = (Ridge(penalty * len(y)).fit(x, y).predict(x) for penalty in PENALTIES)
     assert min(np.abs(ours.numpy() - each).max() for each in theirs) < 1e-3
     assert stored.results["phases"]["head"]["bytes_up"] == 3 * 8 * (1 + 64 + 64 * 64 + 10 + 640)
@@ -175,6 +175,43 @@ def test_a_transformer_of_timm_trains_and_loads(run, tmp_path):
     start = next(task.shared for task in tasks if isinstance(task, Train))
     assert torch.equal(start["norm.weight"], load_file(weights)["norm.weight"])
     assert fednas.load_model(stored).probabilities(np.zeros((1, 32, 32))).shape == (1, 10)
+
+
+@pytest.mark.parametrize("model", ["resnet18", "timm"])
+def test_weights_under_a_wrappers_names_are_loaded(run, large, tmp_path, model):
+    given = load_file(large)
+    save_file({f"encoder.{name}": each for name, each in given.items()}, path := tmp_path / "w")
+    choice = f"model={model}", f"pretrained={path}", "freeze_backbone=true"
+    stored = run(*SMALL, *choice, "dataset.limit=60")
+    end = fednas.load_model(stored).network.state_dict()
+    given["conv1.weight"] = given["conv1.weight"].sum(1, keepdim=True)
+    assert {name for name in end if not torch.equal(end[name], given[name])} == {
+        "fc.weight",
+        "fc.bias",
+    }
+
+
+@pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "densenet121"])
+def test_a_size_that_does_not_fit_is_refused_with_one_that_does(run, architecture):
+    choice = "model=timm", f"model.architecture={architecture}", "dataset.image_size=28"
+    with pytest.raises(FedNASError, match=r"cannot take 28 × 28 px.*Use dataset.image_size=32\."):
+        run(*SMALL, *choice)
+
+
+def test_a_run_that_began_at_such_a_size_goes_on(run, monkeypatch):
+    choice = *SMALL, "model=timm", "model.architecture=test_convnext", "dataset.image_size=34"
+    with monkeypatch.context() as patch:
+        patch.setattr(timm_models, "require_size", lambda *_: None)
+        run(*choice)
+    stored = run(*choice, "rounds=2")
+    assert fednas.load_model(stored).probabilities(np.zeros((1, 34, 34))).shape == (1, 10)
+
+
+@pytest.mark.parametrize("architecture", ["dla46_c", "deit_tiny_distilled_patch16_224"])
+def test_a_closed_form_head_fills_any_kind_of_classifier(run, architecture):
+    choice = "model=timm", f"model.architecture={architecture}", "dataset.image_size=32"
+    frozen = "freeze_backbone=true", "closed_form_head=true", "lr=1e-9", "dataset.limit=200"
+    assert run(*SMALL, *choice, *frozen).results["test_accuracy"] > 0.4  # chance is 0.1
 
 
 def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
