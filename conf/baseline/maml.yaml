@@ -1,4 +1,4 @@
 name: maml
 _target_: fednas.learners.meta.Maml
-inner_lr: 0.01
+inner_lr: 0.2
 inner_steps: 1

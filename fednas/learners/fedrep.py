@@ -19,7 +19,7 @@ class FedRep(Learner):
     only_personalized = True
     always_local = ("head",)
 
-    def __init__(self, network: nn.Module, settings: Training, head_epochs: Count = 1) -> None:
+    def __init__(self, network: nn.Module, settings: Training, head_epochs: Count = 10) -> None:
         super().__init__(network, settings)
         self.head_epochs, self.in_round = head_epochs, False
         names = set(sharing.head(network))

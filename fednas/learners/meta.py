@@ -35,7 +35,7 @@ class MetaLearner(Learner):
         self,
         network: nn.Module,
         settings: Training,
-        inner_lr: Positive = 0.01,
+        inner_lr: Positive = 0.2,
         inner_steps: Count = 1,
     ) -> None:
         super().__init__(network, settings)
@@ -91,7 +91,7 @@ class PerFedAvg(MetaLearner):
         self,
         network: nn.Module,
         settings: Training,
-        inner_lr: Positive = 0.01,
+        inner_lr: Positive = 0.1,
         hessian_free: bool = False,
         delta: Positive = 0.001,
     ) -> None:
