@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from fednas.federation.tasks import Train
-from fednas.federation.worker import Worker
+from fednas.site.messages import Train, Work
+from fednas.site.worker import Worker
 
 # Three candidates and one cell make a search step several times cheaper.
 SMALL_SEARCH = ("search.candidates=[none,skip_connect,dil_conv_3x3]", "dataset.limit=60")
@@ -33,16 +33,17 @@ def warnings_given():
 @contextmanager
 def tasks_performed(crash_at=None):
     """Lists the tasks of inline runs. The training task of that number, from 0, crashes."""
-    tasks, perform = [], Worker.perform
+    tasks, answer = [], Worker.answer
 
-    def watched(worker, task):
+    def watched(worker, task, arrays):
         if isinstance(task, Train) and len(rounds_trained(tasks)) == crash_at:
             raise Crash
-        tasks.append(task)
-        return perform(worker, task)
+        if isinstance(task, Work):
+            tasks.append(task)
+        return answer(worker, task, arrays)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "perform", watched)
+        patch.setattr(Worker, "answer", watched)
         yield tasks
 
 

@@ -142,6 +142,8 @@ class Federated(Stage):
 
     def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Question:
         """It stores the model that gave those scores, whichever rule chose that one."""
+        if before.get("own_norms"):
+            return self.scoring(client, snapshot)
         personalize = self.personalized and not before.get("kept_global")
         return self.scoring(client, snapshot, personalize=personalize, keep_better=None)
 

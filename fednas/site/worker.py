@@ -198,24 +198,31 @@ class Worker:
         def logits(shard: Shard) -> np.ndarray:
             return learner.logits(replace(visit.feed, shard=shard)).numpy()
 
-        unadapted, on_val = None, np.empty((0, 0))
-        facts: dict[str, Any] = {}
+        def as_sent() -> None:
+            learner.receive(visit)
+            if task.keep_better:  # BN's statistics, averaged over sites, may suit none of them
+                learner.refresh_norms(visit)
+
+        unadapted, facts = None, dict[str, Any]()
         if learner.has_global_model:
             learner.receive(visit)
-            on_val = logits(val) if task.keep_better or not task.personalize else on_val
             on_test = logits(test)
+            unadapted = Tally.of(on_test, test.labels) if task.personalize else None
+        if task.keep_better:
+            as_sent()
+            before = logits(val)
         if task.personalize:
-            unadapted = Tally.of(on_test, test.labels) if learner.has_global_model else None
             learner.personalize(visit)
             learner.refresh_norms(visit)
-            adapted = logits(val)
-            if task.keep_better:
-                balanced = task.keep_better == "balanced_accuracy"
-                facts["kept_global"] = tally.clearly_better(on_val, adapted, val.labels, balanced)
-            if facts.get("kept_global"):
-                learner.receive(visit)
-            else:
-                on_val, on_test = adapted, logits(test)
+        on_val = logits(val)
+        if task.keep_better:
+            balanced = task.keep_better == "balanced_accuracy"
+            facts = {"kept_global": tally.clearly_better(before, on_val, val.labels, balanced)}
+            if facts["kept_global"]:
+                as_sent()
+                on_val, facts["own_norms"] = before, True
+        if task.personalize:
+            on_test = logits(test)
             facts = learner.describe_client() | learner.describe_cost(visit) | facts
         if task.stores:
             model = Tensors.of(learner.network.state_dict())
