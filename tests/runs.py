@@ -2,9 +2,11 @@
 
 import logging
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
+from fednas.planning import simulation
 from fednas.site.messages import Train, Work
 from fednas.site.worker import Worker
 
@@ -45,6 +47,33 @@ def tasks_performed(crash_at=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Worker, "answer", watched)
         yield tasks
+
+
+@contextmanager
+def models_met():
+    """Lists each task of inline runs with the global model that its learner was handed."""
+    met, visit = [], Worker.visit
+
+    def watched(worker, task, arrays):
+        found = visit(worker, task, arrays)
+        met.append((task, found[0].shared))
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "visit", watched)
+        yield met
+
+
+def change_tests(monkeypatch, changed):
+    """From now on, `changed(client)` gives each client's test images."""
+    deal = simulation.make_federation
+
+    def dealt(*arguments):
+        federation = deal(*arguments)
+        clients = tuple(replace(each, test=changed(each)) for each in federation.clients)
+        return replace(federation, clients=clients)
+
+    monkeypatch.setattr(simulation, "make_federation", dealt)
 
 
 def rounds_trained(tasks):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fednas.config import composed
 from fednas.config.settings import Settings
+from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
 from fednas.running.experiment import run_experiment
 
 REPOSITORY = Path(__file__).parents[1]
@@ -37,6 +39,14 @@ def _composed(*overrides):
 
 def settings(*overrides):
     return Settings.checked(_composed(*overrides))
+
+
+def federation(*overrides):
+    return Simulation(settings(*overrides)).federation
+
+
+def plan(*overrides):
+    return Plan(chosen := settings(*overrides), Simulation(chosen).roster)
 
 
 def run(out, *overrides):

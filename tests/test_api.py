@@ -22,7 +22,7 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
-from fednas.federation.threads import thread_count
+from fednas.on_device import thread_count
 from fednas.store.checkpoint import Checkpoints
 from tests import support
 
@@ -99,7 +99,7 @@ def test_own_tensors_resume_after_ctrl_c_by_their_content(tmp_path, monkeypatch)
     with pytest.raises(fednas.FedNASError, match="the data changed"):
         fednas.run(*QUICK, clients=clients(seed=1), rounds=4, out=tmp_path / "cut")
     resumed = fednas.run(*QUICK, clients=clients(), rounds=4, out=tmp_path / "cut")
-    assert saved == [1, 2, 3, 4]
+    assert saved == [1, 1, 2, 2, 3, 3, 4, 4]  # before its scoring, and after
     assert resumed.results["state_sha256"] == whole.results["state_sha256"]
 
 
@@ -113,6 +113,7 @@ def test_a_clients_model_follows_tensors_that_move_or_come_back(tmp_path, monkey
     monkeypatch.setenv("FEDNAS_CACHE", str(tmp_path / "cache"))
     stored = run()
     expected = chances()
+    shutil.rmtree(stored.folder / "sites")
     shutil.move(tmp_path / "cache", tmp_path / "moved")
     with pytest.raises(fednas.FedNASError, match=r"Give them to fednas\.run again"):
         chances()

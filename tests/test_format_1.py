@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from fednas.store.results import state_sha256
 
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.running.experiment import run_experiment
 from fednas.spaces import genotype_text
 from fednas.store.checkpoint import Checkpoints
-from fednas.store.results import state_sha256
 from fednas.store.stored import StoredRun
 from tests.runs import contents, rounds_trained, tasks_performed
 

@@ -61,14 +61,12 @@ def test_bad_settings_are_explained_and_leave_no_files(fednas, overrides, messag
 def test_a_mistyped_command_lists_the_commands(fednas):
     code, _, errors = fednas("reprot", "runs")
     assert code == 1
-    assert "no command 'reprot'. Choose from prepare, report" in errors
+    assert "no command 'reprot'. Choose from resume, prepare, report" in errors
 
 
-def test_help_needs_no_dashes(fednas, capsys):
-    with pytest.raises(SystemExit) as ended:
-        fednas("help")
-    assert ended.value.code == 0
-    said = capsys.readouterr().out
+def test_help_needs_no_dashes(fednas):
+    code, said, _ = fednas("help")
+    assert code == 0
     assert "fednas key=value" in said
     assert said.count("darts, nasbench201, resnet\n") == 1
 
@@ -111,7 +109,7 @@ def failing_with(monkeypatch, error):
     def fail(_):
         raise error
 
-    monkeypatch.setattr(experiment, "load_federation", fail)
+    monkeypatch.setattr(experiment, "Simulation", fail)
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,10 @@ from torch import nn
 
 import fednas
 from fednas.cli import main
-from fednas.config.settings import Settings
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
-from fednas.planning.clients import load_federation
+from tests import support
 
 PERSONAL = "mode=personalized"
 FEW = "search.candidates=[none,avg_pool_3x3,dil_conv_3x3]"
@@ -67,7 +66,7 @@ def test_an_exported_model_has_the_reported_accuracy(run, kind, monkeypatch):
     monkeypatch.delattr("fednas.inference.export_onnx._captured")  # it takes minutes on a supernet
     overrides, has_global = KINDS[kind]
     stored = run(*overrides)
-    federation = load_federation(Settings.checked(stored.config))
+    federation = support.federation(*overrides)
     pixels, results = federation.images.pixels.open(), stored.results
 
     def hits(predict, client):

@@ -31,7 +31,9 @@ def personalized(tmp_path_factory):
 
 @pytest.fixture
 def folder(personalized, tmp_path):
-    return shutil.copytree(personalized, tmp_path / "moved run")
+    """A copy without the sites' own models, which must then be made again."""
+    without = shutil.ignore_patterns("sites")
+    return shutil.copytree(personalized, tmp_path / "moved run", ignore=without)
 
 
 @pytest.fixture

@@ -101,25 +101,11 @@ def test_a_preset_chooses_the_baselines_network_alone(overrides, model):
     assert (chosen["name"], chosen["channels"]) == (model, 8)
 
 
-def test_a_users_own_file_keeps_a_name_that_fednas_later_took(tmp_path):
-    files = {
-        "baseline/scaffold": "name: mine\n_target_: fednas.learners.supervised.Learner\n",
-        "server/fedadam": "# @package _global_\nlr: 0.007\n",
-    }
-    for name, text in files.items():
-        (path := tmp_path / "my conf" / f"{name}.yaml").parent.mkdir(parents=True)
-        path.write_text(text)
-    chosen = support.tiny("baseline=scaffold", "+server=fedadam", "rounds=1")
-    by_api = fednas.run(*chosen, config_dir=tmp_path / "my conf", out=tmp_path / "api").config
-    assert (
-        main(["--config-dir", str(tmp_path / "my conf"), *chosen, f"out={tmp_path / 'cli'}"]) == 0
-    )
-    for config in (by_api, StoredRun(tmp_path / "cli").config):
-        facts = (
-            config["baseline"]["name"],
-            config["momentum"],
-            config["lr"],
-            config["server"]["name"],
-        )
-        assert facts == ("mine", 0.9, 0.007, "fedavg")
-    assert composed(["baseline=scaffold"])["momentum"] == 0
+def test_a_folder_of_the_users_own_adds_choices(tmp_path):
+    (path := tmp_path / "my conf/baseline/mine.yaml").parent.mkdir(parents=True)
+    path.write_text("name: mine\n_target_: fednas.learners.supervised.Learner\n")
+    chosen = support.tiny("baseline=mine", "rounds=1")
+    by_api = fednas.run(*chosen, config_dir=path.parents[1], out=tmp_path / "api")
+    assert main(["--config-dir", str(path.parents[1]), *chosen, f"out={tmp_path / 'cli'}"]) == 0
+    for run in (by_api, StoredRun(tmp_path / "cli")):
+        assert run.config["baseline"]["name"] == "mine"

@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import replace
+from collections import Counter
 
 import numpy as np
 import onnxruntime
@@ -10,15 +10,12 @@ import torch
 import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
-from fednas.federation.tasks import Probe, Train
-from fednas.federation.worker import Worker
 from fednas.models.size import count_macs, count_parameters
-from fednas.planning.clients import load_federation
-from fednas.planning.plan import Plan
-from fednas.running import experiment
+from fednas.site.messages import Probe
+from fednas.site.worker import Worker
 from fednas.store.checkpoint import Checkpoints
 from tests import support
-from tests.runs import Crash, outcome, tasks_performed
+from tests.runs import Crash, change_tests, models_met, outcome, tasks_performed
 
 SEARCH = (
     *("search=evolution", "search.generations=2", "search.population=2", "search.shared_rounds=2"),
@@ -38,32 +35,26 @@ SPACES = {
 }
 
 
-def plan_of(*overrides):
-    settings = support.settings(*overrides)
-    return Plan(settings, load_federation(settings))
-
-
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    with tasks_performed() as tasks:
+    with models_met() as tasks:
         return support.run(tmp_path_factory.mktemp("evolution"), *CELLS), tasks
 
 
 @pytest.mark.parametrize("space", SPACES)
 def test_no_client_meets_a_network_above_its_budget(run, searched, space):
-    with tasks_performed() as tasks:
-        stored, tasks = searched if space == "nasbench201" else (run(*SPACES[space]), tasks)
-    plan, clients = plan_of(*SPACES[space]), stored.results["clients"]
-    assert {type(task).__name__ for task in tasks} == {"Train", "Probe", "Score"}
-    networks = {
-        each.key: each.network() for each in {t.blueprint.key: t.blueprint for t in tasks}.values()
-    }
-    costs = {key: count_macs(network, plan.spec) for key, network in networks.items()}
-    for task in tasks:
+    with models_met() as met:
+        stored, met = searched if space == "nasbench201" else (run(*SPACES[space]), met)
+    assert {task.kind for task, _ in met} == {"train", "probe", "score"}
+    clients = stored.results["clients"]
+    blueprints = {task.blueprint.key: task.blueprint for task, _ in met}
+    networks = {key: each.new_network() for key, each in blueprints.items()}
+    costs = {key: count_macs(networks[key], each.spec) for key, each in blueprints.items()}
+    for task, shared in met:
         own = networks[task.blueprint.key].state_dict()
-        assert costs[task.blueprint.key] <= clients[task.client.index]["budget_macs"]
-        assert {n: x.shape for n, x in task.shared.items()} == {n: x.shape for n, x in own.items()}
-    last = {task.client.index: costs[task.blueprint.key] for task in tasks}
+        assert costs[task.blueprint.key] <= clients[task.site]["budget_macs"]
+        assert {n: x.shape for n, x in shared.items()} == {n: x.shape for n, x in own.items()}
+    last = {task.site: costs[task.blueprint.key] for task, _ in met}
     assert [client["macs"] for client in clients] == [last[0], last[1], last[2]]
     assert clients[0]["budget_macs"] == clients[2]["budget_macs"] > clients[1]["budget_macs"]
 
@@ -76,18 +67,24 @@ def test_each_budget_gets_its_candidate_of_least_error(searched):
         assert client["genotype"]["text"] == min(its, key=lambda each: each["error"])["network"]
 
 
-def test_all_of_the_search_is_counted(searched):
-    stored, tasks = searched
-    results, phases = stored.results, stored.results["phases"]
+def test_all_of_the_search_is_counted(run, monkeypatch):
+    perform, up, down = Worker.perform, Counter(), Counter()
+
+    def counted(worker, message):
+        task, answer = json.loads(message.header), perform(worker, message)
+        if task["kind"] in ("train", "probe"):
+            down[task["stage"]] += len(message.header) + len(message.payload)
+            up[task["stage"]] += len(answer.header) + len(answer.payload)
+        return answer
+
+    monkeypatch.setattr(Worker, "perform", counted)
+    results = run(*CELLS).results
+    phases = results["phases"]
     assert list(phases) == ["shared", "evolution", "head", "train"]
-    sent = sum(task.shared.layout.nbytes for task in tasks if isinstance(task, Train | Probe))
-    assert results["bytes_down"] == sent
+    assert {name: each["bytes_up"] for name, each in phases.items()} == up
+    assert {name: each["bytes_down"] for name, each in phases.items()} == down
+    assert (results["bytes_up"], results["bytes_down"]) == (up.total(), down.total())
     assert results["seconds"] == pytest.approx(sum(each["seconds"] for each in phases.values()))
-    # Of 16 features and 10 classes: a count, f, ffᵀ, y and fyᵀ in float64, for two splits.
-    one_answer = 2 * 8 * (1 + 16 + 16 * 16 + 10 + 16 * 10)
-    probes = [task for task in tasks if isinstance(task, Probe)][: 4 * 3]
-    trained = sum(task.shared.layout.nbytes for task in probes)
-    assert phases["evolution"]["bytes_up"] == 4 * 3 * one_answer + trained
 
 
 def test_different_networks_share_weights_but_no_head_or_statistics(searched):
@@ -97,27 +94,21 @@ def test_different_networks_share_weights_but_no_head_or_statistics(searched):
 
 
 def test_candidates_and_winners_inherit_the_shared_weights(searched):
-    stored, tasks = searched
+    stored, met = searched
     store = Checkpoints(stored.folder / "checkpoint/shared").load_final().latest.shared
-    trained = [task for task in tasks if isinstance(task, Train)]
-    probed = next(task for task in tasks if isinstance(task, Probe))
-    # The first task of all, a candidate's first, the same after its trial, and a winner's first.
-    stems = [each.shared["body.0.weight"] for each in (tasks[0], trained[6], probed, trained[-6])]
-    assert [torch.equal(each, store["body.0.weight"]) for each in stems] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+
+    def inherits(stage, kind):
+        first = next(shared for task, shared in met if (task.stage, task.kind) == (stage, kind))
+        return torch.equal(first["body.0.weight"], store["body.0.weight"])
+
+    assert inherits("evolution", "train")
+    assert inherits("train", "train")
+    assert not inherits("shared", "train")
+    assert not inherits("evolution", "probe")  # after its trial
 
 
 def test_test_images_steer_nothing(searched, run, monkeypatch):
-    def with_other_tests(settings):
-        federation = load_federation(settings)
-        clients = (replace(each, test=each.train[:5]) for each in federation.clients)
-        return replace(federation, clients=tuple(clients))
-
-    monkeypatch.setattr(experiment, "load_federation", with_other_tests)
+    change_tests(monkeypatch, lambda client: client.train[:5])
     ours, other = searched[0].results, run(*CELLS, "keep_better=true").results
     assert ours["test_accuracy"] != other["test_accuracy"]
     assert [ours[k] for k in ("candidates", "state_sha256")] == [
@@ -127,15 +118,15 @@ def test_test_images_steer_nothing(searched, run, monkeypatch):
 
 
 def test_it_resumes_to_the_same_bits_from_every_phase(searched, run, monkeypatch):
-    perform, done, crashes = Worker.perform, [], [4, 17, 13, 6]
+    answer, done, crashes = Worker.answer, [], [4, 17, 13, 6]
 
-    def failing(worker, task):
+    def failing(worker, task, arrays):
         if crashes and len(done) == crashes[0]:
             raise Crash
         done.append(task)
-        return perform(worker, task)
+        return answer(worker, task, arrays)
 
-    monkeypatch.setattr(Worker, "perform", failing)
+    monkeypatch.setattr(Worker, "answer", failing)
     while crashes:
         with pytest.raises(Crash):
             run(*CELLS)
@@ -195,7 +186,7 @@ def test_a_global_network_suits_the_weakest_client_and_can_be_retrained(run):
 
 def test_the_report_sets_the_search_beside_a_control_and_a_baseline(searched, run, tmp_path):
     control = run(*CELLS, "search.pick=uniform", out="control")
-    assert list(control.results["phases"]) == ["head", "train"]
+    assert list(control.results["phases"]) == ["shared", "head", "train"]
     drawn = run(*SEARCH, "space=nasbench201", "baseline=random", out="random")
     folders = [str(each.folder) for each in (searched[0], control, drawn)]
     assert main(["report", *folders, "--out", str(tmp_path / "report")]) == 0
@@ -226,8 +217,9 @@ def test_a_dry_run_tells_every_phase(run, capsys):
     ],
 )
 def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
-    plan = plan_of(*CELLS, f"search.budgets={budgets}")
-    assert plan.budgets == [int(share * plan.space.whole_cost) for share in shares]
+    plan = support.plan(*CELLS, f"search.budgets={budgets}")
+    whole = plan.blueprints.space.whole_cost
+    assert [each.macs for each in plan.budgets] == [int(share * whole) for share in shares]
 
 
 @pytest.mark.parametrize(

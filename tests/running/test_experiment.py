@@ -8,19 +8,16 @@ from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
 from fednas.errors import ClientError
-from fednas.federation.tasks import Train
-from fednas.federation.worker import Worker
 from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.models.derived import DerivedNetwork
 from fednas.models.spec import NetworkSpec
-from fednas.running import experiment
-from fednas.seeding import CPU
+from fednas.site.messages import Train
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from fednas.store.checkpoint import Checkpoints
 from tests import support
-from tests.runs import FEDAVG, SMALL_SEARCH, outcome, tasks_performed, warnings_given
+from tests.runs import FEDAVG, SMALL_SEARCH, change_tests, models_met, outcome, warnings_given
 
 CANDIDATES = ("none", "skip_connect", "dil_conv_3x3")
 METHODS = {
@@ -36,7 +33,7 @@ def reference(tmp_path_factory):
 
     def run_once(method):
         if method not in runs:
-            with tasks_performed() as tasks:
+            with models_met() as tasks:
                 runs[method] = support.run(tmp_path_factory.mktemp("run"), *METHODS[method]), tasks
         return runs[method]
 
@@ -46,7 +43,10 @@ def reference(tmp_path_factory):
 def choices(run):
     results = run.results
     own = [client.get("genotype") for client in results["clients"]]
-    rows = [{k: v for k, v in row.items() if "test" not in k} for row in run.metrics]
+    rows = [
+        {k: v for k, v in row.items() if "test" not in k and "scoring" not in k}
+        for row in run.metrics
+    ]
     return results["state_sha256"], results["selected_round"], results["genotype"], own, rows
 
 
@@ -61,16 +61,8 @@ def test_the_same_seed_gives_the_same_bits(reference, run):
 @pytest.mark.parametrize("method", METHODS)
 def test_scrambled_test_labels_change_no_weight_and_no_choice(reference, run, monkeypatch, method):
     honest, _ = reference(method)
-    load = experiment.load_federation
-
-    def scrambled(settings):
-        federation, rng = load(settings), np.random.default_rng(0)
-        tests = (each.test for each in federation.clients)
-        tests = (replace(each, labels=rng.integers(10, size=len(each))) for each in tests)
-        clients = tuple(replace(each, test=next(tests)) for each in federation.clients)
-        return replace(federation, clients=clients)
-
-    monkeypatch.setattr(experiment, "load_federation", scrambled)
+    rng = np.random.default_rng(0)
+    change_tests(monkeypatch, lambda x: replace(x.test, labels=rng.integers(10, size=len(x.test))))
     scrambled_run = run(*METHODS[method])
     assert choices(scrambled_run) == choices(honest)
     assert scrambled_run.results["auroc"] != honest.results["auroc"]
@@ -91,15 +83,15 @@ def test_retraining_takes_the_last_rounds_genotype_and_all_the_training_images(r
     assert genotype_text.from_json(run.results) == genotype
 
     network = DerivedNetwork(NetworkSpec(1, (8, 8), 10), 4, 1, genotype)
-    last = [task for task in tasks if isinstance(task, Train)][-1]
-    assert set(last.shared) == set(network.state_dict())
+    last, shared = [pair for pair in tasks if isinstance(pair[0], Train)][-1]
+    assert set(shared) == set(network.state_dict())
     assert run.results["parameters"] == sum(each.numel() for each in network.parameters())
 
-    seen, learner = [], last.blueprint.build()
-    assert type(learner) is Learner
-    learner.network.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
-    learner.train_round(Worker(CPU).visit(last))
-    assert len({image.numpy().tobytes() for image in seen}) == len(last.client.train)
+    assert type(last.blueprint.build()) is Learner
+    images = sum(client["train"] for client in run.results["clients"])
+    passes = run.times["retrain", 1]["macs"] / run.results["macs"]
+    scored = sum(client["val"] + client["test"] for client in run.results["clients"])
+    assert passes == 3 * images + scored  # a step costs three forward passes
 
 
 def test_the_stored_model_scores_what_the_results_say(run):
@@ -108,7 +100,7 @@ def test_the_stored_model_scores_what_the_results_say(run):
     selected = Checkpoints(stored.folder / "checkpoint" / "retrain").load_final().selected.snapshot
     network = DerivedNetwork(NetworkSpec(1, (8, 8), 10), 4, 1, genotype_text.load("FedNAS_V1"))
     network.load_state_dict(dict(selected.shared))
-    federation = experiment.load_federation(support.settings("dataset.limit=200"))
+    federation = support.federation("dataset.limit=200")
     rows = np.concatenate([client.test.rows for client in federation.clients])
     labels = np.concatenate([client.test.labels for client in federation.clients])
     with torch.no_grad():
@@ -117,7 +109,7 @@ def test_the_stored_model_scores_what_the_results_say(run):
     assert stored.results["test_accuracy"] == np.mean(logits.argmax(1).numpy() == labels)
     chances = F.softmax(logits.double(), 1).numpy()
     areas = [roc_auc_score(labels == label, chances[:, label]) for label in np.unique(labels)]
-    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=1e-6)
+    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=2e-3)  # from histograms
 
 
 def test_fedavg_learns_the_digits(run):
@@ -127,7 +119,7 @@ def test_fedavg_learns_the_digits(run):
 def test_the_folder_holds_what_scripts_rely_on(reference):
     run, _ = reference("search and retraining")
     results = json.loads((run.folder / "results.json").read_text(encoding="utf-8"))
-    assert (results["format"], results["status"], results["rounds"]) == (1, "finished", 2)
+    assert (results["format"], results["status"], results["rounds"]) == (3, "finished", 2)
     assert [(row["phase"], row["round"]) for row in run.metrics] == [
         (phase, round) for phase in ("search", "retrain") for round in (1, 2)
     ]
@@ -171,7 +163,7 @@ def test_a_faulty_client_is_named_and_the_run_goes_on(run, monkeypatch):
     monkeypatch.setattr(Learner, "train_round", faulty)
     with warnings_given() as warnings:
         stored = run(*FEDAVG)
-    assert warnings == ["Round 1 left out non-finite updates from: '2'."]
+    assert warnings == ["Round 1 left out '2': its update is not finite."]
     assert [row.get("left_out") for row in stored.metrics] == ['["2"]', None]
     assert (stored.results["status"], stored.results["updates_left_out"]) == ("finished", 1)
 

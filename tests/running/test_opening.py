@@ -5,12 +5,12 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from fednas.federation.worker import Worker
 
 from fednas import heartbeat
 from fednas.console import console
 from fednas.data.files import image_files
 from fednas.federation.executors import resources
-from fednas.federation.worker import Worker
 from fednas.running import estimate, opening, preview
 from tests import support
 from tests.data.samples import write_images

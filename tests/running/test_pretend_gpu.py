@@ -1,16 +1,16 @@
 """The real Lightning, through every path that takes a GPU."""
 
 import os
+import shutil
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 import fednas
-from fednas.federation import devices
-from fednas.federation.executors import processes
-from fednas.federation.executors.base import Workload
-from tests import pretend_gpu
+from fednas.federation.executors import devices, processes
+from fednas.planning.simulation import Simulation
+from tests import pretend_gpu, support
 from tests.runs import FEDAVG, SMALL_SEARCH, outcome, warnings_given
 
 
@@ -40,18 +40,17 @@ def test_a_run_takes_its_gpus_and_keeps_their_memory(run, gpus, count, overrides
     assert "CUDA_DEVICE_ORDER" not in set(os.environ) - environment
 
 
-def test_a_bare_cuda_deals_workers_out_over_all_gpus(gpus, monkeypatch):
+def test_a_bare_cuda_deals_workers_out_over_all_gpus(gpus, monkeypatch, tmp_path):
     gpus(2)
     monkeypatch.setattr(processes, "_Process", started := Mock())
-    with processes.Processes().start(
-        Workload(devices.choose_device("auto"), threads=1, tasks_per_round=5)
-    ):
+    sites = Simulation(support.settings("executor=processes"))
+    with sites.start(tmp_path, devices.choose_device("auto"), 5, 0):
         assert [str(call.args[0]) for call in started.call_args_list] == ["cuda:0", "cuda:1"]
 
 
 def test_a_dask_worker_takes_a_gpu_that_the_run_lacks(run, gpus, monkeypatch):
     pytest.importorskip("distributed")
-    from fednas.federation import vetting
+    from fednas.federation.executors import vetting
 
     expected, calls = outcome(run(*FEDAVG, out="cpu")), gpus(1)
     vetting.remember(torch.device("cuda"), None)
@@ -70,6 +69,7 @@ def test_a_dry_run_times_the_gpu(run, gpus, capsys):
 def test_a_clients_model_is_rebuilt_on_the_gpu_that_scored_it(run, gpus):
     calls = gpus(1)
     done = run(*SMALL_SEARCH, "mode=personalized", "rounds=1", "device=auto")
+    shutil.rmtree(done.folder / "sites")
     before, client = len(calls()), done.results["clients"][1]
     with warnings_given() as warnings:
         model = fednas.load_model(done, client["id"])

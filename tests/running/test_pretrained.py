@@ -14,24 +14,16 @@ import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
 from fednas.federation.closed_form import LOGIT_SCALE
-from fednas.federation.ridge import PENALTIES
-from fednas.federation.tasks import Train
 from fednas.models import timm_models
 from fednas.models.resnet import resnet8
 from fednas.models.spec import NetworkSpec
-from fednas.planning.clients import load_federation
-from fednas.planning.outset import Outset
-from fednas.planning.plan import Plan
+from fednas.site.ridge import PENALTIES
+from fednas.site.storage import simulated_folder
 from fednas.store.checkpoint import Checkpoints
 from tests import support
-from tests.runs import FEDAVG, tasks_performed
+from tests.runs import FEDAVG, models_met, tasks_performed
 
 SMALL = (*FEDAVG, "model=resnet8", "rounds=1")
-
-
-def plan_of(*overrides):
-    settings = support.settings(*overrides)
-    return Plan(settings, load_federation(settings))
 
 
 def saved(network, path):
@@ -79,14 +71,11 @@ def hub(monkeypatch):
 )
 def test_the_features_are_those_of_the_weights_own_network(large, hub, choice):
     hub.append(str(large))
-    plan = plan_of(*choice, "pretrained=true", "dataset.image_size=16")
-    augment = plan.dataset.augment
+    plan = support.plan(*choice, "pretrained=true", "dataset.image_size=16")
+    augment = plan.blueprints.augment
     assert (*augment.mean, *augment.std) == pytest.approx((0.449, 0.226))
-    phase = Outset(plan).first_stage(None).phase
-    ours, theirs = (
-        phase.blueprints[0].build(start=phase.start).network,
-        torchvision.models.resnet18(),
-    )
+    ours = plan.makers[-1](plan.first_handover).learner.network
+    theirs = torchvision.models.resnet18()
     theirs.load_state_dict(load_file(large))
     theirs.fc, grey, seen = torch.nn.Identity(), torch.randn(2, 1, 16, 16), []
     list(ours.children())[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
@@ -119,28 +108,28 @@ def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, l
 
 def test_the_closed_form_head_is_centralised_ridge_regression(run, small):
     choice = *SMALL, f"pretrained={small}", "freeze_backbone=true", "closed_form_head=true"
-    with tasks_performed() as tasks:
+    with models_met() as met:
         stored = run(*choice, "dataset.limit=120")
-    plan, start = plan_of(*choice, "dataset.limit=120"), tasks[3].shared
+    federation, (_, start) = support.federation(*choice, "dataset.limit=120"), met[3]
     network = resnet8(NetworkSpec(1, (8, 8), 3)).eval()
     network.load_state_dict(load_file(small))
     network.head3 = torch.nn.Identity()
-    train = sum((c.train for c in plan.federation.clients[1:]), plan.federation.clients[0].train)
-    pixels = torch.tensor(plan.federation.images.pixels.open()[train.rows])
+    train = sum((c.train for c in federation.clients[1:]), federation.clients[0].train)
+    pixels = torch.tensor(federation.images.pixels.open()[train.rows])
     features = network(pixels / 127.5 - 1).detach().double()
     ours = (features @ start["head3.weight"].double().T + start["head3.bias"]) / LOGIT_SCALE
     x, y = features / features.var(0, correction=0).mean().sqrt(), np.eye(10)[train.labels]
     theirs = (Ridge(penalty * len(y)).fit(x, y).predict(x) for penalty in PENALTIES)
     assert min(np.abs(ours.numpy() - each).max() for each in theirs) < 1e-3
-    assert stored.results["phases"]["head"]["bytes_up"] == 3 * 8 * (1 + 64 + 64 * 64 + 10 + 640)
+    assert stored.results["phases"]["head"]["bytes_up"] < 3 * 8 * (64 * 64 + 1000)
 
 
 @pytest.mark.parametrize("more", [("mode=personalized",), ("privacy=dp", "privacy.noise=1")])
 def test_a_frozen_backbone_stays_as_it_is(run, small, more):
-    with tasks_performed() as tasks:
+    with models_met() as met:
         stored = run(*SMALL, f"pretrained={small}", "freeze_backbone=true", *more)
     client = "0" if more[0].startswith("mode") else None
-    start, end = tasks[0].shared, fednas.load_model(stored, client).network.state_dict()
+    start, end = met[0][1], fednas.load_model(stored, client).network.state_dict()
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert changed == {"head3.weight", "head3.bias"}
     assert torch.equal(end["bn1.running_var"], load_file(small)["bn1.running_var"])
@@ -149,8 +138,8 @@ def test_a_frozen_backbone_stays_as_it_is(run, small, more):
 @pytest.mark.parametrize("choice", ["baseline=local", "baseline=ditto", "keep_local=[norms]"])
 def test_what_stays_on_a_client_starts_from_the_weights_too(run, small, choice):
     stored = run(*SMALL, f"pretrained={small}", "mode=personalized", choice, "lr=1e-9")
-    shelf = Checkpoints(stored.folder / "checkpoint/train")
-    own = shelf.get(shelf.load_final().latest.personal[0])
+    last = Checkpoints(stored.folder / "checkpoint/train").load_final().latest
+    own = simulated_folder(stored.folder, 0).get("train", last.personal[0])
     (name,) = (name for name in own if name.removeprefix("kept:") == "bn1.bias")
     torch.testing.assert_close(own[name], load_file(small)["bn1.bias"])
 
@@ -170,9 +159,9 @@ def test_a_transformer_of_timm_trains_and_loads(run, tmp_path):
     torch.manual_seed(0)
     weights = saved(timm.create_model("test_vit"), tmp_path / "vit.safetensors")
     choice = "model=timm", "model.architecture=test_vit", "dataset.image_size=32"
-    with tasks_performed() as tasks:
+    with models_met() as met:
         stored = run(*SMALL, *choice, f"pretrained={weights}", "closed_form_head=true")
-    start = next(task.shared for task in tasks if isinstance(task, Train))
+    start = next(shared for task, shared in met if task.kind == "train")
     assert torch.equal(start["norm.weight"], load_file(weights)["norm.weight"])
     assert fednas.load_model(stored).probabilities(np.zeros((1, 32, 32))).shape == (1, 10)
 

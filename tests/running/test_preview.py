@@ -2,15 +2,15 @@ import re
 from types import SimpleNamespace
 
 import pytest
+from fednas.federation.tasks import Blueprint, Train
+from fednas.federation.worker import Worker
+from fednas.planning.clients import load_federation
 
 from fednas.data.digits import Digits
 from fednas.data.files import image_files
 from fednas.data.reader import Forecast
 from fednas.errors import FedNASError
 from fednas.federation.executors import resources
-from fednas.federation.tasks import Blueprint, Train
-from fednas.federation.worker import Worker
-from fednas.planning.clients import load_federation
 from fednas.planning.plan import Plan
 from fednas.running import estimate
 from fednas.seeding import CPU

@@ -12,7 +12,7 @@ FEDAVG = ("baseline=fedavg", "privacy=dp", "privacy.clip=0.05")
 
 
 def stored_names(run, pattern):
-    return {name for path in run.folder.glob(f"checkpoint/{pattern}") for name in load_file(path)}
+    return {name for path in run.folder.glob(pattern) for name in load_file(path)}
 
 
 def test_search_and_retraining_share_one_budget_and_every_round_ever_run_counts(run):
@@ -23,7 +23,7 @@ def test_search_and_retraining_share_one_budget_and_every_round_ever_run_counts(
 
     longer = run(*PRIVATE, "rounds=2", "retrain.rounds=3")
     assert longer.results["epsilon"] == pytest.approx(exact_epsilon(2, 2 + 3 + 3, 1e-5), rel=0.01)
-    names = stored_names(longer, "*/shared-*")
+    names = stored_names(longer, "checkpoint/*/shared-*")
     assert "architecture.alpha" in names
     assert not [name for name in names if "running" in name or "tracked" in name]
 
@@ -40,12 +40,13 @@ def test_a_target_is_met_and_cannot_be_overspent(run, caplog, monkeypatch):
 
 
 def test_a_round_that_nobody_joins_is_a_round(run):
-    finished = run(*FEDAVG, "privacy.noise=1", "clients_per_round=1", "rounds=6", "eval_every=6")
+    sparse = "clients_per_round=1", "rounds=6", "eval_every=6", "privacy.repeatable=true"
+    finished = run(*FEDAVG, "privacy.noise=1", *sparse)
     empty = [row for row in finished.metrics if row["clients"] == 0]
     assert empty
     assert all(row["bytes_up"] == 0 for row in empty)
     assert finished.results["status"] == "finished"
-    assert finished.results["epsilon"] == spent_epsilon(1.0, 1 / 3, 6, 1e-5)
+    assert finished.results["nominal_epsilon"] == spent_epsilon(1.0, 1 / 3, 6, 1e-5)
 
 
 @pytest.mark.parametrize("privacy", [PRIVATE, ()])
@@ -54,9 +55,13 @@ def test_with_a_local_alpha_only_w_is_sent(run, privacy):
     local = run(*settings, "privacy.local_alpha=true")
     sent = run(*settings, out="sent")
     architecture = {"architecture.alpha", "architecture.beta"}
-    assert stored_names(local, "*/client-*") == architecture
-    assert stored_names(local, "*/shared-*") == stored_names(sent, "*/shared-*") - architecture
-    assert sent.results["bytes_up"] - local.results["bytes_up"] == 2 * 3 * 4 * (224 + 28)
+    assert stored_names(local, "sites/*/*/personal-*") == {f"kept:{x}" for x in architecture}
+    assert (
+        stored_names(local, "checkpoint/*/shared-*")
+        == stored_names(sent, "checkpoint/*/shared-*") - architecture
+    )
+    saved = sent.results["bytes_up"] - local.results["bytes_up"]
+    assert saved == pytest.approx(2 * 3 * (4 * (224 + 28) - 80), rel=0.02)  # less a reference
     assert local.results["genotype"] is None
     assert len({str(client["genotype"]) for client in local.results["clients"]}) == 3
 

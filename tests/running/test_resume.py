@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from fednas.errors import FedNASError
-from fednas.running import provenance
 from fednas.running.experiment import run_experiment
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.checkpoint import Checkpoints
@@ -37,7 +36,7 @@ METHODS = {
     "perfedavg": (*CNN, "baseline=perfedavg"),
     "maml": (*CNN, "baseline=maml"),
     "transfer": (*SMALL_SEARCH, "mode=transfer"),
-    "private": (*SMALL_SEARCH, "privacy=dp", "privacy.noise=0.01"),
+    "private": (*SMALL_SEARCH, "privacy=dp", "privacy.noise=0.01", "privacy.repeatable=true"),
     "local alpha": (*SMALL_SEARCH, *PERSONALIZED, "privacy.local_alpha=true"),
     "random": ("baseline=random", "dataset.limit=60", "retrain.drop_path=0.3"),
 }
@@ -171,12 +170,9 @@ def test_a_changed_setting_is_refused_and_nothing_is_touched(finished, again, tm
     assert contents(tmp_path / "run") == contents(finished.folder)
 
 
-def test_other_threads_or_learner_code_give_warnings_on_a_reused_result(again, monkeypatch):
-    monkeypatch.setattr(provenance, "_source", lambda _: "edited")
-    with warnings_given() as warnings:
-        again("threads=2")
+def test_other_threads_give_a_warning_on_a_reused_result(again, warnings):
+    again("threads=2")
     assert "threads 1 and now has 2" in warnings[0]
-    assert "learner code" in warnings[1]
 
 
 def test_a_genotype_counts_by_its_content(run, tmp_path):
@@ -214,37 +210,9 @@ def test_a_crash_after_the_last_round_costs_no_training(run, monkeypatch):
     assert outcome(resumed) == outcome(run(*overrides, out="unbroken"))
 
 
-@pytest.mark.parametrize(
-    ("extra", "rounds"),
-    [
-        (["schedule=cosine"], [3]),
-        (["schedule=cosine_rounds"], [1, 2, 3]),
-        (["privacy=dp", "privacy.epsilon=8"], [1, 2, 3]),
-    ],
-)
-def test_without_out_a_longer_run_builds_on_a_shorter_one_if_the_bits_are_the_same(
-    run, tmp_path, monkeypatch, extra, rounds
-):
+def test_without_out_each_length_has_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    overrides = *FEDAVG, *extra
-    short = run_experiment(support.settings(*overrides))
+    short = run_experiment(support.settings(*FEDAVG))
     before = contents(short.folder)
-    with tasks_performed() as tasks:
-        long = run_experiment(support.settings(*overrides, "rounds=3"))
-    assert rounds_trained(tasks)[::3] == rounds
+    assert run_experiment(support.settings(*FEDAVG, "rounds=3")).results["rounds"] == 3
     assert contents(short.folder) == before
-    assert outcome(long) == outcome(run(*overrides, "rounds=3"))
-
-
-def test_an_edited_network_of_the_users_own_draws_a_warning(run, tmp_path, monkeypatch):
-    file = tmp_path / "own_network.py"
-    file.write_text("from fednas.models.baselines import cnn\ndef make(spec): return cnn(spec)\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    overrides = *FEDAVG, "rounds=1", "model._target_=own_network.make"
-    with warnings_given() as warnings:
-        run(*overrides), run(*overrides)
-        assert not warnings
-        file.write_text(f"{file.read_text()}WIDTH = 2\n")
-        run(*overrides)
-    assert len(warnings) == 1
-    assert "network code" in warnings[0]

@@ -3,13 +3,13 @@ import shutil
 
 import pytest
 import torch
+from fednas.planning.clients import load_federation
 from torch import nn
 
 import fednas
 from fednas.errors import FedNASError
 from fednas.models.size import count_macs
 from fednas.models.spec import NetworkSpec
-from fednas.planning.clients import load_federation
 from fednas.running import experiment
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import PUBLISHED

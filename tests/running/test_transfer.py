@@ -5,13 +5,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from fednas.errors import FedNASError
-from fednas.federation.loop import train_round
-from fednas.federation.worker import Worker
+from fednas.federation.line import Line
+from fednas.federation.stage import Handover
+from fednas.learners.supervised import Learner
 from fednas.models.derived import DerivedNetwork
 from fednas.models.size import count_parameters
 from fednas.models.spec import NetworkSpec
-from fednas.planning.clients import load_federation
 from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
 from fednas.seeding import CPU
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
@@ -37,7 +38,8 @@ def test_each_client_trains_and_sends_only_its_own_network(run, searched):
     sizes = [client["parameters"] for client in shared.results["clients"]]
     assert sizes == list(map(count_parameters, networks))
     own_bytes = sum(t.nbytes for network in networks for t in network.state_dict().values())
-    assert shared.results["bytes_up"] == shared.results["bytes_down"] == 2 * own_bytes
+    for way, json_bytes in (("bytes_up", 200), ("bytes_down", 2000)):  # in each of six messages
+        assert abs(shared.results[way] - 2 * own_bytes) < 6 * json_bytes
 
     from_scratch = run("mode=transfer", out="from scratch")
     assert from_scratch.results["state_sha256"] == shared.results["state_sha256"]
@@ -46,9 +48,9 @@ def test_each_client_trains_and_sends_only_its_own_network(run, searched):
 
 def test_training_alone_sends_nothing_and_keeps_a_model_on_each_client(run, searched):
     alone = run("mode=transfer", f"genotype={searched.folder}", "retrain.share_weights=false")
-    assert alone.results["bytes_up"] == 0
+    assert alone.results["bytes_up"] < 6 * 300  # a loss and a checksum each
     for index, genotype in enumerate(genotypes(searched)):
-        (path,) = alone.folder.glob(f"checkpoint/retrain/client-{index}-round-2-*")
+        (path,) = alone.folder.glob(f"sites/{index}/retrain/personal-2-*")
         assert set(load_file(path)) == set(DerivedNetwork(DIGITS, 4, 1, genotype).state_dict())
 
 
@@ -60,29 +62,32 @@ def test_with_equal_genotypes_it_is_fedavg_bit_for_bit(run):
     assert transfer["test_accuracy"] == fedavg["test_accuracy"]
 
 
-def test_each_tensor_is_averaged_over_the_clients_that_hold_it():
-    settings = support.settings("mode=transfer", "clients_per_round=2")
-    rng, worker, updates = np.random.default_rng(0), Worker(CPU), []
-    plan = Plan(settings, load_federation(settings))
-    phase = plan.retraining([derive(rng.random((2, 14, 8))) for _ in range(3)]).phase
-    for blueprint in phase.blueprints:  # all start from the store's values
+def test_each_tensor_is_averaged_over_the_clients_that_hold_it(tmp_path, monkeypatch):
+    sites = Simulation(support.settings("mode=transfer", "clients_per_round=2"))
+    rng, train, updates = np.random.default_rng(0), Learner.train_round, []
+    given = Handover([derive(rng.random((2, 14, 8))) for _ in range(3)])
+    stage = Plan(sites.settings, sites.roster).makers[-1](given)
+    before = stage.initial_state()
+    for blueprint in stage.blueprints:  # all start from the store's values
         initial = blueprint.build().initial_shared()
-        assert phase.initial_state().latest.shared.select(initial.layout).flat.equal(initial.flat)
+        assert before.latest.shared.select(initial.layout).flat.equal(initial.flat)
 
-    def execute(tasks):
-        updates.extend(map(worker.perform, tasks))
-        return iter(updates)
+    def watched(learner, visit):
+        outcome = train(learner, visit)
+        updates.append((outcome.shared, sites.roster.clients[visit.feed.client].train))
+        return outcome
 
-    before = phase.initial_state().latest
-    after, _ = train_round(before, phase, execute, shelf=None)
+    monkeypatch.setattr(Learner, "train_round", watched)
+    with sites.start(tmp_path, CPU, 2, 0) as execute:
+        after, _ = stage.round(before, Line(execute, sites.roster))
     holders_seen = set()
     for name, value in after.shared.items():
-        holders = [update for update in updates if name in update.shared]
-        holders_seen.add(len(holders))
-        if not holders:
-            assert value.equal(before.shared[name])
+        held = [(tensors[name], images) for tensors, images in updates if name in tensors]
+        holders_seen.add(len(held))
+        if not held:
+            assert value.equal(before.latest.shared[name])
         elif value.is_floating_point():
-            values, images = [u.shared[name] for u in holders], [u.images for u in holders]
+            values, images = zip(*held, strict=True)
             np.testing.assert_allclose(value, np.average(values, 0, images), rtol=1e-6, atol=1e-9)
     assert holders_seen == {0, 1, 2}
 

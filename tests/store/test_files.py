@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fednas.errors import FedNASError
 from fednas.store.files import read_csv, write_csv, write_json
-from fednas.store.results import MetricsFile
 from fednas.store.stored import StoredRun
+from fednas.store.tables import MetricsFile
 
 NAMES = st.text("=+-@'\",\t\r\n a1α", max_size=5)
 
@@ -65,6 +65,6 @@ def test_a_damaged_file_is_named(tmp_path, file, content):
 
 
 def test_results_of_a_newer_format_ask_for_an_upgrade(tmp_path):
-    write_json(tmp_path / "results.json", {"format": 2})
+    write_json(tmp_path / "results.json", {"format": 99})
     with pytest.raises(FedNASError, match="Upgrade"):
         _ = StoredRun(tmp_path).results

@@ -20,10 +20,10 @@ CONFIG = {
 }
 
 
-def identity(data="d", torch="2.0", totals=None, defaulted=(), **changes):
+def identity(data="d", torch="2.0", totals=None, **changes):
     totals = totals or {"rounds": [], "retrain.rounds": []}
     config = CONFIG | changes
-    return Identity(config, {"data": data}, {"torch": torch}, frozenset(defaulted), totals)
+    return Identity(config, {"data": data}, {"torch": torch}, totals)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def folder(tmp_path):
         {"executor": {"name": "processes", "workers": 2}},
         {"logger": {"name": "wandb"}, "out": "elsewhere", "report": False},
         {"dataset": {"name": "folder", "root": "moved", "images_url": "mirror"}},
-        {"new_key": 1, "defaulted": ["new_key"]},
+        {"keep_local": [], "proximal": 0},
     ],
 )
 def test_what_does_not_bear_on_the_result_may_change(folder, warnings, changes):
