@@ -12,7 +12,17 @@ from fednas.errors import OUT_OF_MEMORY, FedNASError, is_out_of_memory
 from fednas.stopping import Stopped, stop_on_signals
 
 # Each is a module here with `main(arguments)`, imported on use so that start-up stays short.
-SUBCOMMANDS = ("resume", "prepare", "report", "export", "predict", "check")
+SUBCOMMANDS = (
+    "resume",
+    "prepare",
+    "report",
+    "export",
+    "predict",
+    "check",
+    "enrol",
+    "serve",
+    "join",
+)
 HYDRA_FLAGS = (
     *("--help", "--hydra-help", "--version", "--cfg", "--resolve", "--package", "--info", "--run"),
     *("--multirun", "--shell-completion", "--config-path", "--config-name", "--config-dir"),

@@ -21,6 +21,9 @@ FedNAS: federated neural architecture search.
   fednas export DIR              write a run's model as safetensors and ONNX
   fednas predict DIR IMAGE ...   classify images
   fednas check                   test and time this machine's GPU or CPU
+  fednas enrol KITS SITE ...     write the certificates for a study across machines
+  fednas serve KITS key=value    run that study, at its coordinator
+  fednas join KIT key=value ...  take part in it, at a site
 
 Groups, chosen as group=option:
 

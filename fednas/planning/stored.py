@@ -74,11 +74,16 @@ def choice(name: str) -> dict[str, Any]:
 
 def require_trusted(config: Mapping[str, Any], *trusted: Mapping[str, Any]) -> None:
     """Checking settings imports what they name, and importing a module runs it."""
-    ours = [yaml.safe_load(path.read_text(encoding="utf-8")) for path in CONF.rglob("*.yaml")]
-    known = [target for each in (*ours, *trusted) for target in targets(each)]
+    known = known_targets() + [target for each in trusted for target in targets(each)]
     for target in targets(config):
         if target not in known:
             raise Untrusted(target)
+
+
+def known_targets() -> list[Any]:
+    """Those that `conf/` names."""
+    ours = (yaml.safe_load(path.read_text(encoding="utf-8")) for path in CONF.rglob("*.yaml"))
+    return [target for each in ours for target in targets(each)]
 
 
 def targets(config: Any) -> Iterator[Any]:

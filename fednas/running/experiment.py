@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,7 +36,9 @@ from fednas.store.tables import write_partition
 log = logging.getLogger(__name__)
 
 
-def run_experiment(settings: Settings, changed_code: bool = False) -> StoredRun:
+def run_experiment(
+    settings: Settings, changed_code: bool = False, sites_of: Callable[[Settings], Any] = Simulation
+) -> StoredRun:
     """Start, continue or extend the run in `out`. A finished run is returned as it is.
 
     A dry run prints its estimates, and leaves a folder without results.
@@ -57,7 +60,7 @@ def run_experiment(settings: Settings, changed_code: bool = False) -> StoredRun:
             _dry_run(settings, folder, device, downloads=bool(forecast))
             return StoredRun(folder.path)
 
-        sites = Simulation(settings)
+        sites = sites_of(settings)
         plan = Plan(settings, sites.roster)
         identity, faults = _vetted(plan, sites, folder, device)
         identity = replace(identity, code_changed=changed_code)

@@ -68,7 +68,11 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
     trained = (each for each in plan.stages if isinstance(each, Federated))
     epochs = sum(each.rounds * each.blueprints[0].training.local_epochs for each in trained)
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
-    if elsewhere or images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING:
+    if (
+        elsewhere
+        or not plan.roster.simulated
+        or images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
+    ):
         return 0
     seconds = 0.0
     try:

@@ -29,9 +29,10 @@ LOCK = ".lock"
 CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
 LEDGER = "private-rounds.json"
+PROFILES = "profiles.json"  # of a real study's sites
 OPTIONAL = ("code", "code_changed", "noise_key", "origin", "working_folder")  # in the record
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
-OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG, LEDGER)
+OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG, LEDGER, PROFILES)
 RESULT_FOLDERS = ("figures", "tables", "export")
 OUR_FOLDERS = (CHECKPOINTS, SITES, EARLIER, *RESULT_FOLDERS)
 

@@ -1,0 +1,1 @@
+"""A study across machines: its certificates, its NATS server, and both ends of the line."""
