@@ -11,6 +11,6 @@ limit: null
 image_size: 128
 skip_bad: false # leave out images that are missing or damaged
 bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
-window: null # [low,high]: the values that are black and white in deep images
-decoding: null # that with which the run began, or else the newest; 1 is the first release's
+window: null # [low,high]: the values that are black and white in images of more than 8 bits
+decoding: null # the version of the rules for reading; a stored run keeps its own
 augment: { mean: [0.5], std: [0.5], shift: 4, resized_crop: false, flip: false, cutout: 0 }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fednas.data.labels import ONE_LABEL
+from fednas.data.labels.combinations import ONE_LABEL
 from fednas.errors import FedNASError
 
 SMALLEST_SIDE = 8

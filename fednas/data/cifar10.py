@@ -1,17 +1,19 @@
 """CIFAR-10 (Krizhevsky, 2009): downloaded, or from the official files or image folders."""
 
 import pickle
-from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AfterValidator
 
-from fednas.data.files.cache import cache_folder, cached_rows, file_stamps, locked
-from fednas.data.files.decode import read_image, resized
-from fednas.data.images import ImageSet, Shard
+from fednas.data.files.cache import cache_folder, cached_rows, locked, stamp
+from fednas.data.files.decode import resized
+from fednas.data.files.image_files import FileReader
+from fednas.data.files.progress import with_progress
+from fednas.data.images import ImageSet, Pixels, Shard, array_ids
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -20,15 +22,10 @@ SHAPE = (3, 32, 32)
 BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 SUBFOLDERS = ("", "cifar-10-batches-py", "cifar-10-batches-bin")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
-
-
-class Source(NamedTuple):
-    """Training images, then test images."""
-
-    files: list[Path]
-    labels: np.ndarray
-    test_count: int
-    decode: Callable[..., Iterable[np.ndarray]]  # the rows that it is given, or else all
+OTHERWISE = (
+    "Name a mirror of the archive as dataset.url=URL, or unpack a copy of CIFAR-10 and give its "
+    "folder as dataset.root=PATH."
+)
 
 
 def _on_the_web(url: str) -> str:
@@ -43,17 +40,12 @@ class Cifar10(Reader):
     url: Annotated[str, AfterValidator(_on_the_web)] | None = None
 
     def read(self) -> ImageSet:
-        source = self._source(download(self.url) if self.root is None else self.existing_root())
-        shape = (len(source.labels), 3, *self.size)
-        pixels = cached_rows("cifar10", file_stamps(source.files), shape, source.decode)
-        everything = Shard(np.arange(len(source.labels)), source.labels.astype(np.int64))
-        boundary = len(everything) - source.test_count
-        train = everything[self.within_limit(source.labels[:boundary])]
-        return ImageSet(pixels, CLASSES, train, everything[boundary:])
-
-    def _source(self, root: Path) -> Source:
+        if self.root and self.url:
+            self.refuse("With dataset.root nothing is downloaded. Remove dataset.url.")
+        root = download(self.url) if self.root is None else self.existing_root()
         if (root / "train").is_dir():
-            return self._image_folders(root)
+            given = self.model_dump(include={"name", "root", "limit", "image_size"})
+            return _ImageFolders(**given, decoding=1).read()
         for subfolder in SUBFOLDERS:
             for suffix in ("", ".bin"):
                 files = [root / subfolder / f"{batch}{suffix}" for batch in BATCHES]
@@ -65,23 +57,38 @@ class Cifar10(Reader):
             "Without dataset.root, the data is downloaded."
         )
 
-    def _official_batches(self, files: list[Path]) -> Source:
-        images, labels = zip(*map(_read_batch, files), strict=True)
-        decode = _each([image for batch in images for image in batch], resized, self.size)
-        return Source(files, np.concatenate(labels), len(labels[-1]), decode)
+    def _official_batches(self, files: list[Path]) -> ImageSet:
+        batches, labels = zip(*map(_read_batch, files), strict=True)
+        images = np.concatenate(batches)
+        pixels, _ = cached_rows(
+            "cifar10",
+            list(map(stamp, files)),
+            (len(images), 3, *self.size),
+            lambda rows, _: (
+                resized(images[row], self.size)
+                for row in with_progress(rows, len(rows), "Storing images")
+            ),
+        )
+        return _split(self, pixels, np.concatenate(labels), len(labels[-1]), array_ids(images))
 
-    def _image_folders(self, root: Path) -> Source:
-        train, test = _labelled_files(root / "train"), _labelled_files(root / "test")
-        files = [*train, *test]
-        labels = np.array([*train.values(), *test.values()])
-        return Source(files, labels, len(test), _each(files, read_image, self.size))
+
+class _ImageFolders(FileReader):
+    def read(self) -> ImageSet:
+        train, test = (_labelled_files(self.existing_root() / each) for each in ("train", "test"))
+        files = self.identified([*train, *test])
+        pixels, _, contents = self.decoded(files)
+        labels, ids = [*train.values(), *test.values()], [each.id for each in files]
+        images = _split(self, replace(pixels, decoding=None), labels, len(test), ids)
+        return replace(images, contents=contents)
+
+    def remedy(self, missing: int, readable: int) -> str:
+        return "Restore them."
 
 
-def _each(
-    items: list[Any], decode: Callable[..., np.ndarray], size: tuple[int, int]
-) -> Callable[..., Iterable[np.ndarray]]:
-    every = range(len(items))
-    return lambda rows=every: (decode(items[row], size) for row in rows)
+def _split(reader: Reader, pixels: Pixels, labels: Any, tested: int, ids: Any) -> ImageSet:
+    every = Shard(np.arange(len(labels)), np.array(labels, dtype=np.int64))
+    train, test = every[reader.within_limit(every.labels[:-tested])], every[-tested:]
+    return ImageSet(pixels, CLASSES, train, test, ids=np.array(ids, dtype=np.uint64))
 
 
 def _labelled_files(split: Path) -> dict[Path, int]:
@@ -136,23 +143,13 @@ def download(url: str | None = None) -> Path:
     """Fetch the official archive once. torchvision knows its checksums, and unpacks it."""
     from torchvision.datasets import CIFAR10
 
-    from fednas.data.files.download import (
-        DownloadError,
-        fetch_file,  # aiohttp is slow to import
-    )
+    from fednas.data.files.download import fetch  # slow to import
 
     folder = cache_folder() / "cifar10"
     with locked(folder / "download.lock"):
         with suppress(RuntimeError):
             CIFAR10(folder)  # raises unless the batches are here, and whole
             return folder
-        try:
-            fetch_file(url or CIFAR10.url, folder / CIFAR10.filename, CIFAR10.tgz_md5)
-            CIFAR10(folder, download=True)
-        except (DownloadError, RuntimeError) as error:
-            raise FedNASError(
-                f"Could not download CIFAR-10. {error} The same command continues from what has "
-                "arrived. Or name a mirror of the archive as dataset.url=URL, or unpack a copy "
-                "and give its folder as dataset.root=PATH."
-            ) from error
+        fetch(url or CIFAR10.url, folder / CIFAR10.filename, CIFAR10.tgz_md5, OTHERWISE)
+        CIFAR10(folder, download=True)
     return folder

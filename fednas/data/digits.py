@@ -4,7 +4,7 @@ import numpy as np
 
 from fednas.data.files.cache import cached_pixels
 from fednas.data.files.decode import resized
-from fednas.data.images import ImageSet, Shard
+from fednas.data.images import ImageSet, Shard, array_ids
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -30,4 +30,4 @@ class Digits(Reader):
         )
         everything = Shard(np.arange(len(images)), digits.target.astype(np.int64))
         train = everything[self.within_limit(everything.labels)]
-        return ImageSet(pixels, tuple("0123456789"), train, Shard.empty())
+        return ImageSet(pixels, tuple("0123456789"), train, Shard.empty(), ids=array_ids(images))

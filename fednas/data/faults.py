@@ -4,11 +4,13 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 MOST_LISTED = 20
 MOST_NAMED = 8
 
-_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
+Value = TypeVar("Value")
+noted_warnings: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 log = logging.getLogger(__name__)
 
 
@@ -26,18 +28,15 @@ def some(names: Iterable[str]) -> str:
 
 def warn(message: str, files: Sequence[str] = ()) -> None:
     """Of what bears on the result. `files` are only logged, as their names may be patients'."""
-    noted = _noted.get()
-    if noted is None or message not in noted:
-        log.warning("%s", f"{message}\n{listed(files, '  ')}" if files else message)
-        if noted is not None:
-            noted.append(message)
+    log.warning("%s", f"{message}\n{listed(files, '  ')}" if files else message)
+    if (noted := noted_warnings.get()) is not None:
+        noted.append(message)
 
 
 @contextmanager
-def noting_warnings() -> Iterator[list[str]]:
-    noted: list[str] = []
-    token = _noted.set(noted)
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
+    token = variable.set(value)
     try:
-        yield noted
+        yield value
     finally:
-        _noted.reset(token)
+        variable.reset(token)

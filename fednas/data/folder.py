@@ -1,24 +1,29 @@
 """The user's images, with their classes, and perhaps sites and splits, as folder names."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
-from fednas.data.companions import find_companions, is_container
-from fednas.data.faults import warn
-from fednas.data.files.decode import DICOM_ADVICE, SUFFIXES, is_dicom, is_image
-from fednas.data.files.listing import walk
-from fednas.data.layout import LAYOUTS, SETTINGS, Layout, laid_out, understood
-from fednas.data.own import Entry, OwnImages
+from fednas.data.files.decode import SUFFIXES, is_image
+from fednas.data.files.image_files import FileReader
+from fednas.data.images import ImageSet
+from fednas.data.labels.annotations import Annotations, Entry
+from fednas.data.labels.spelling import plain
+from fednas.data.listing.layout import CONTAINERS, LAYOUTS, SETTINGS, Layout, laid_out, understood
+from fednas.data.listing.masks import masks, versions
+from fednas.data.listing.walk import Texts, not_ignored, walk
 from fednas.errors import FedNASError
+
+FORMATS = frozenset({"dicom", "dcm", "png", "jpg", "jpeg", "tif", "tiff"})
 
 log = logging.getLogger(__name__)
 
 
-class Folder(OwnImages):
+class Folder(FileReader):
     layout: Layout | None = None
+    ignore: Texts = ()
 
-    def entries(self) -> list[Entry]:
+    def read(self) -> ImageSet:
         root = self.existing_root()
         if not root.is_dir():
             raise FedNASError(
@@ -26,46 +31,47 @@ class Folder(OwnImages):
                 "For a CSV file, use dataset=table; an archive must be unpacked."
             )
         files = self._image_files(root)
-        self._check_companions(root, files)
+        paths = [file.relative_to(root) for file in files]
+        derived = versions(paths)
+        if found := masks(root, paths, derived):
+            self.refuse(
+                f"{sum(map(len, found.values())):,} of the {len(files):,} files seem to be masks "
+                "or thumbnails. They would be read as images. Leave them out with "
+                f'"dataset.ignore=[{",".join([*self.ignore, *found])}]". For example:',
+                [str(root / each[0]) for each in found.values()],
+            )
         entries = laid_out(root, files, self.layout, skip_containers=self.version > 1)
-        if len({entry.label for entry in entries}) < 2:
-            raise FedNASError(
-                f"Every image has the class {entries[0].label!r}. A classifier needs two or more. "
-                + self.advice(entries[0])
-            )
-        if not entries[0].group:
-            log.info(
-                "These folders do not say which images belong to one group, such as a patient, so "
-                "a group may be both trained and tested on. dataset.layout=class/group, or "
-                "dataset=table with a group column, prevents that."
-            )
-        if not self.layout:
-            self._check_containers(entries)
-            self._check_sites(entries)
-        _warn_of_conversions(files)
-        return entries
+        grouped = bool(entries[0].group)
+        if derived and not (grouped or self.legacy):  # an image and its versions are one group
+            families = {(path.parent, stem) for path, (stem, _) in derived.items()}
+            for row, path in enumerate(paths):
+                if (family := (path.parent, derived.get(path, [path.stem])[0])) in families:
+                    entries[row] = entries[row]._replace(group=Path(*family).as_posix())
 
-    def advice(self, entry: Entry) -> str:
-        return f"{understood(self.existing_root(), entry)} {SETTINGS}"
+        def advice(position: int) -> str:
+            return f"{understood(root, entries[position])} {SETTINGS}"
+
+        annotations = Annotations.of(self, entries)
+        if not self.layout and len(annotations.classes) > 1:
+            self._check_levels(root, [each for each in entries if each.split in ("", "train")])
+        return annotations.of_files(self, files, advice, patients=not grouped)
 
     def _image_files(self, root: Path) -> list[Path]:
-        files = list(walk(root))
-        files = [files[position] for position in self.not_ignored(files, root)]
+        """In one order, whatever the file system."""
+        files = sorted(walk(root), key=Path.as_posix)
+        files = [files[position] for position in not_ignored(files, root, self.ignore)]
         converted = {file.with_suffix("") for file in files if file.suffix.lower() in SUFFIXES}
-        images: list[Path] = []
-        others: dict[str, list[Path]] = defaultdict(list)
+        images, others = [], Counter[str]()
         for file in files:
-            suffix = file.suffix.lower()
             # A DICOM file that has been converted, to PNG say, is read once.
-            fresh = self.version > 1 and not {file, file.with_suffix("")} & converted
-            wanted = suffix in SUFFIXES or (fresh and is_image(file))
-            (images if wanted else others[suffix or "without extension"]).append(file)
-        skipped = ", ".join(f"{len(each):,} {suffix}" for suffix, each in sorted(others.items()))
-        if skipped:
-            skipped = f"Skipped files that are not readable images: {skipped}."
-            if any(is_dicom(each[0]) for each in others.values()):
-                twin = "A DICOM file is left out where an image beside it has its name."
-                skipped += f" {twin if self.version > 1 else DICOM_ADVICE}"
+            if file.suffix.lower() in SUFFIXES or (
+                self.version > 1 and not {file, file.with_suffix("")} & converted and is_image(file)
+            ):
+                images.append(file)
+            else:
+                others[file.suffix.lower() or "without extension"] += 1
+        counts = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
+        skipped = counts and f"Skipped files that are no images, or were converted: {counts}."
         if not images:
             ignoring = " that dataset.ignore leaves" if self.ignore else ""
             raise FedNASError(f"{root} holds no images{ignoring}. {skipped or LAYOUTS}")
@@ -73,57 +79,22 @@ class Folder(OwnImages):
             log.warning("%s", skipped)
         return images
 
-    def _check_companions(self, root: Path, files: list[Path]) -> None:
-        if not (found := find_companions(root, files)):
-            return
-        count = f"{sum(len(each.files) for each in found):,} of the {len(files):,} files"
-        examples = [str(each.files[0]) for each in found]
-        patterns = [each.pattern for each in found]
-        if found[0].certain:
-            self.refuse(
-                f"{count} seem to be masks or other companions of the images. They would be read "
-                "as images, with their folders as classes. Leave them out with "
-                f'"dataset.ignore=[{",".join([*self.ignore, *patterns])}]". For example:',
-                examples,
-            )
-        else:
-            warn(
-                f"{count} seem to go with another image, yet count as images of their own, so a "
-                "pair may be both trained and tested on. dataset.ignore leaves files out, such as "
-                f"{' or '.join(patterns)}.",
-                examples,
-            )
-
-    def _check_containers(self, entries: list[Entry]) -> None:
-        """A folder called "images" is hardly one class, or one site, among others."""
-        trained = [entry for entry in entries if entry.split in ("", "train")]
-        several_sites = len({entry.client for entry in trained}) > 1
-        for entry in trained:
-            if is_container(entry.label) or (several_sites and is_container(entry.client)):
-                self.refuse(
-                    f"A folder of images was taken for a class or a site. {self.advice(entry)}"
+    def _check_levels(self, root: Path, trained: list[Entry]) -> None:
+        """Without a layout, refuses a reading of the folders that is hardly meant."""
+        examples = {(each.client, each.label): each for each in trained}
+        pairs = {(plain(site), plain(label)) for site, label in examples}
+        several_sites = len({site for site, _ in pairs}) > 1
+        for (site, label), entry in examples.items():
+            kind_of_file = several_sites and site.lower() in CONTAINERS | FORMATS
+            if kind_of_file or label.lower() in CONTAINERS:
+                return self.refuse(
+                    "A folder of images was taken for a class or a site. "
+                    f"{understood(root, entry)} {SETTINGS}"
                 )
-                return
-
-    def _check_sites(self, entries: list[Entry]) -> None:
-        """Sites that share no class are more often classes, each with folders of its own."""
-        pairs = {(entry.client, entry.label) for entry in entries if entry.client}
-        classes = Counter(site for site, _ in pairs)
-        if len(classes) > 1 and len({label for _, label in pairs}) == len(pairs):
-            example = next(entry for entry in entries if entry.client)
-            (self.refuse if min(classes.values()) > 1 else warn)(
-                f"{understood(self.existing_root(), example)} But no two sites share a class. If "
-                "the outer folders are the classes, set dataset.layout=class, or class/group for "
-                "patients. If they are sites, set dataset.layout=site/class."
+        if several_sites and len({label for _, label in pairs}) == len(pairs):
+            self.refuse(
+                f"{understood(root, trained[0])} But no two sites share a class. If the outer "
+                "folders are the classes, set dataset.layout=class, or class/group for patients. "
+                "If they are sites, set dataset.layout=site/class."
             )
-
-
-def _warn_of_conversions(files: list[Path]) -> None:
-    converted = {(each.parent.name, each.stem) for each in files if each.suffix.lower() in SUFFIXES}
-    originals = (each for each in files if each.suffix.lower() not in SUFFIXES)
-    if twins := [str(each) for each in originals if (each.parent.name, each.stem) in converted]:
-        warn(
-            f"{len(twins):,} DICOM files have the class and the name of another image. If that "
-            "was converted from them, leave one kind out, such as with dataset.ignore=*.dcm.",
-            twins,
-        )
+        return None

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from fednas.data.files.scale import Decoding
+
+SAMPLED_IDS = 128
+ALONE = "\0"  # begins the name of a group that stands for an image which has none
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class ImageSet:
 
     `owners` and `groups` hold a name for each row of the pixel file. An owner is a client of the
     data's own, or "" for a held-out image that has none. A group never spans two splits.
+    `Reader.load` fills in what a reader leaves out of the last three fields.
     """
 
     pixels: Pixels
@@ -66,6 +71,9 @@ class ImageSet:
     groups: np.ndarray | None = None
     declared: bool = False  # the user chose `test`, so personalized clients are tested on it too
     warnings: tuple[str, ...] = ()  # what the reader found that bears on a result
+    ids: np.ndarray | None = None  # a uint64 for each row: a hash of its source, at any size
+    source_sample: np.ndarray | None = None  # the smallest ids of all images, before any limit
+    contents: np.ndarray | None = None  # as `ids`, but equal for the same pixels in other formats
 
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it lies."""
@@ -82,6 +90,23 @@ class ImageSet:
         """Positions in the shard that must stay together: each group, or else each image."""
         names = shard.rows if self.groups is None else self.groups[shard.rows]
         return list(positions_by_name(names).values())
+
+
+def content_id(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def array_id(image: np.ndarray) -> int:
+    return content_id(repr(image.shape).encode() + image.tobytes())
+
+
+def array_ids(images: Iterable[np.ndarray]) -> np.ndarray:
+    return np.fromiter(map(array_id, images), np.uint64)
+
+
+def smallest(ids: np.ndarray) -> np.ndarray:
+    """Two datasets that share many images share some of these. 0 stands for a missing file."""
+    return np.unique(ids[ids > 0])[:SAMPLED_IDS]
 
 
 def positions_by_name(names: np.ndarray) -> dict[Any, np.ndarray]:

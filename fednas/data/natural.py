@@ -15,6 +15,15 @@ SIMULATED_CLIENTS = 4
 log = logging.getLogger(__name__)
 
 
+def _owners(images: ImageSet, partition: str) -> np.ndarray:
+    if images.owners is None:
+        raise FedNASError(
+            f"partition={partition} needs data with its own clients, such as site/class/image "
+            "folders or a table with a client column. This data has none: use partition=lda."
+        )
+    return images.owners
+
+
 class Natural(Partition):
     clients: Count | None = None  # if given, it must be what the data has
 
@@ -22,12 +31,7 @@ class Natural(Partition):
         return images.owners is not None
 
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
-        if images.owners is None:
-            raise FedNASError(
-                "partition=natural needs data with its own clients, such as site/class/image "
-                "folders or a table with a client column. This data has none: use partition=lda."
-            )
-        shares = positions_by_name(images.owners[images.train.rows])
+        shares = positions_by_name(_owners(images, "natural")[images.train.rows])
         if self.clients not in (None, len(shares)):
             raise FedNASError(
                 f"partition.clients={self.clients}, but the data has {len(shares)} clients of its "
@@ -44,14 +48,10 @@ class SplitSites(Natural):
     parts: Count = 3
 
     def with_owners(self, images: ImageSet, rng: Rng) -> ImageSet:
-        if images.owners is None:
-            raise FedNASError(
-                "partition=split needs data with its own clients, such as site/class/image "
-                "folders or a table with a client column. This data has none: use partition=lda."
-            )
-        owners = images.owners.astype(object)
+        sites = _owners(images, "split")
+        owners = sites.astype(object)
         for shard in (images.train, images.val, images.test):
-            for site, positions in positions_by_name(images.owners[shard.rows]).items():
+            for site, positions in positions_by_name(sites[shard.rows]).items():
                 units = images.units(own := shard[positions])
                 if shard is images.train and len(units) < self.parts:
                     raise FedNASError(

@@ -1,124 +1,143 @@
 """Images as NumPy arrays in one .npz file: MedMNIST's layout, or plain arrays."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 
-from fednas.data.annotations import SPLIT_NAMES
-from fednas.data.columnar import Columns, advice, annotated
-from fednas.data.faults import warn
-from fednas.data.files.cache import cached_pixels, file_stamps
+from fednas.data.files.cache import cache_file, cached_pixels, remembered, stamp
 from fednas.data.files.decode import resized
-from fednas.data.files.listing import Texts
-from fednas.data.files.scale import Decoding, Deep, Extent, eight_bits, measure
-from fednas.data.images import ImageSet
-from fednas.data.labels import chosen_rows
-from fednas.data.reader import DeepReader
+from fednas.data.files.scale import Decoding, Extent, Raw, eight_bits, measure
+from fednas.data.images import ImageSet, array_ids, smallest
+from fednas.data.labels.annotations import SPLIT_NAMES, Annotations
+from fednas.data.labels.array_columns import ArrayColumns, IgnoredSplits, Parts, advice, text
+from fednas.data.labels.columns import Roles
+from fednas.data.listing.walk import Texts
+from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
-LIKELY = {"image": ("images", "image", "x", "X", "data"), "label": ("labels", "label", "y", "Y")}
+USUAL = {"image": ("images", "image", "x", "X", "data"), "label": ("labels", "label", "y", "Y")}
 MOST_CHANNELS = 4
+SMALL, MOST_PACKED = 100_000_000, 50  # bytes, and times: handwriting packs to a sixth
 
 
-class Npz(DeepReader):
-    columns: Columns = Columns()
+class Npz(ScaledReader):
+    columns: ArrayColumns = ArrayColumns()
     ignore: Texts = ()
 
     def read(self) -> ImageSet:
-        path = self.existing_root()
-        with _opened(path) as file:
-            keys = _by_split(file.files)
-            found = {name for each in keys.values() for name in each}
-            likely = {role: [n for n in names if n in found] for role, names in LIKELY.items()}
-            names = self.columns.among(found, likely, str(path))
-            parts = [
-                (split or "train", _arrays(file, its, names, split))
-                for split, its in keys.items()
-                if names["image"] in its
-            ]
-        annotations, kept = annotated(parts, names, self.ignore)
-        arrays = _image_arrays([part for _, part in parts], names)
-        rows = chosen_rows(self, annotations, advice)
-        wanted = np.isin(np.arange(sum(map(len, arrays))), kept[rows])
+        path, ignored = self.existing_root(), IgnoredSplits(self.ignore)
+        with self._opened(path) as file:
+            roles, parts = self._parts(file, ignored)
+        arrays = _image_arrays(parts, roles)
+        entries = self.columns.of_parts(self, roles, parts, ignored)
+        ignored.refuse_idle(self)
+        annotations = Annotations.of(self, entries, declared=len(roles["label"]) > 1)
+        rows = annotations.chosen(self, advice)
+        key, kept = [stamp(path), roles["image"]], np.array([entry.source for entry in entries])
+        memo = cache_file("npz", key, ".ids")
+        ids = np.array(remembered(memo, lambda: array_ids(chain(*arrays)).tolist()), np.uint64)
+        wanted = np.isin(np.arange(len(ids)), kept[rows])
 
         def images() -> Iterator[np.ndarray]:
-            return compress(chain.from_iterable(arrays), wanted)
+            return compress(chain(*arrays), wanted)
 
-        extents = [Extent.of(Deep(each, True)) for each in images() if each.dtype != np.uint8]
-        scale, warning = measure(extents, self.asked_decoding)
-        if warning:
-            warn(warning)
+        extents = [Extent.of(Raw(each, True)) for each in images() if each.dtype != np.uint8]
+        scale, objection = measure(extents, self.asked_decoding)
+        if objection:
+            self.refuse(objection)
         decoding = replace(self.asked_decoding, scale=scale)
         pixels = cached_pixels(
             "npz",
-            self.key([file_stamps([path]), names["image"], kept[rows].tolist()]),
+            [key, repr(decoding), kept[rows].tolist()],
             (len(rows), arrays[0].shape[1], *self.size),
-            lambda: (resized(_shallow(each, decoding), self.size) for each in images()),
+            lambda: (resized(_in_bytes(each, decoding), self.size) for each in images()),
         )
-        return annotations[rows].image_set(replace(pixels, decoding=decoding))
+        known = {"ids": ids[wanted], "source_sample": smallest(ids[kept])}
+        return annotations[rows].image_set(replace(pixels, decoding=decoding), None, **known)
 
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            yield arrays
-    except (FedNASError, MemoryError):
-        raise
-    except Exception as error:  # a damaged file can make the parser raise anything
-        if "allow_pickle" in str(error):
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                size = sum(member.file_size for member in ZipFile(file).infolist())
+                if size > max(SMALL, MOST_PACKED * path.stat().st_size):
+                    self.refuse(
+                        f"{path} unpacks to {size:,} bytes, over {MOST_PACKED} times its size, so "
+                        "it is nearly blank. If that is meant, save it with numpy.savez, unpacked."
+                    )
+                yield arrays
+        except FedNASError:
+            raise
+        except Exception as error:  # a damaged file can make the parser raise anything
+            if "allow_pickle" in str(error):
+                raise FedNASError(
+                    f"{path} holds Python objects, and loading those could run any code. Save "
+                    "plain arrays: names with .astype(str), and images of one size."
+                ) from None
             raise FedNASError(
-                f"{path} holds Python objects, and loading those could run any code. Save plain "
-                "arrays: names with .astype(str), and images of one size."
-            ) from None
-        raise FedNASError(
-            f"dataset=npz needs a file from numpy.savez, and cannot read {path} ({error})."
-        ) from error
+                f"dataset=npz needs a file from numpy.savez that fits in memory, and cannot read "
+                f"{path} ({error})."
+            ) from error
+
+    def _parts(self, file: Any, ignored: IgnoredSplits) -> tuple[Roles, Parts]:
+        keys = _by_split(file.files)
+        anywhere = {name: key for its in keys.values() for name, key in its.items()}
+
+        def first(name: str) -> str:
+            with suppress(ValueError, IndexError, KeyError):  # objects, or no array
+                small = file.zip.getinfo(f"{anywhere[name]}.npy").file_size < SMALL
+                return text(file[anywhere[name]].flat[0]) if small else ""
+            return ""
+
+        usual = {role: [n for n in names if n in anywhere] for role, names in USUAL.items()}
+        chosen = {r: n for r, n in usual.items() if len(n) == 1 and not getattr(self.columns, r)}
+        roles = self.columns.among(self, sorted(anywhere), first, chosen)
+        (image,), used = roles["image"], {name for names in roles.values() for name in names}
+        training = next((s for s in keys if SPLIT_NAMES.get(s) == "train"), None)
+        if training and image not in keys.get("", ()) and not self.legacy:  # `site` beside x_train
+            keys[training] = keys.pop("", {}) | keys[training]
+        parts = {}
+        for split, its in keys.items():
+            if image in its and not its.keys() >= set(roles["label"]):
+                raise FedNASError(f"{its[image]!r} has no labels. Add them, or remove the images.")
+            if image in its:
+                part = split or ("training" if "train" in keys else "train")
+                parts[part] = {name: file[its[name]] for name in used & its.keys()}
+            elif (split or used & its.keys()) and not ignored(split):
+                self.refuse(
+                    f"{min(its.values())!r} seems to belong to a split that has no {image!r}. Give "
+                    "each split all its arrays, or all images an array split or is_test, or leave "
+                    f"it out with dataset.ignore=[{split}]."
+                )
+        return roles, parts
 
 
-def _by_split(keys: Sequence[str]) -> dict[str, dict[str, str]]:
+def _by_split(keys: list[str]) -> dict[str, dict[str, str]]:
     """Each key by its split and its name, which for train_images and x_train are part of it."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for key in sorted(keys):
         (first, _, rest), (start, _, last) = key.partition("_"), key.rpartition("_")
         if rest and first.lower() in SPLIT_NAMES:
             found[first.lower()][rest] = key
-        elif start not in ("", "is") and last.lower() in SPLIT_NAMES:
+        elif start not in ("", "is", "in") and last.lower() in SPLIT_NAMES:
             found[last.lower()][start] = key
         else:
             found[""][key] = key
     return found
 
 
-def _arrays(
-    file: Mapping[str, np.ndarray], keys: dict[str, str], names: dict[str, Any], split: str
-) -> dict[str, Any]:
-    """One split's, by role."""
-    arrays: dict[str, Any] = {}
-    for role, name in names.items():
-        several = isinstance(name, tuple)
-        if all(each in keys for each in (name if several else [name])):
-            arrays[role] = [file[keys[each]] for each in name] if several else file[keys[name]]
-    if "label" not in arrays:
-        raise FedNASError(
-            f"{keys[names['image']]!r} has no labels. Add {names['label']!r} for the split "
-            f"{split or 'train'!r}, or remove those images."
-        )
-    return arrays
-
-
-def _image_arrays(parts: list[dict[str, Any]], names: dict[str, Any]) -> list[np.ndarray]:
+def _image_arrays(parts: Parts, roles: Roles) -> list[np.ndarray]:
     """Each as images × channels × height × width."""
-    arrays, name = [], names["image"]
-    for part in parts:
-        images, labels = part["image"], part["label"]
-        labels = labels[0] if isinstance(labels, list) else labels
+    arrays, (name,) = [], roles["image"]
+    for part in parts.values():
+        images, labels = part[name], np.atleast_1d(part[roles["label"][0]])
         if images.ndim == 3:
             images = images[:, None]
         elif images.ndim == 4 and images.shape[-1] <= MOST_CHANNELS:
@@ -126,7 +145,7 @@ def _image_arrays(parts: list[dict[str, Any]], names: dict[str, Any]) -> list[np
         fits = images.ndim == 4 and 0 < images.shape[1] <= MOST_CHANNELS < min(images.shape[2:])
         if not fits or images.dtype.kind not in "biuf":
             raise FedNASError(
-                f"{name!r} holds {images.dtype} of shape {part['image'].shape}. Give numbers as "
+                f"{name!r} holds {images.dtype} of shape {part[name].shape}. Give numbers as "
                 f"images × height × width, with up to {MOST_CHANNELS} channels as the second or "
                 "the last axis. Volumes and flattened images are not read."
             )
@@ -140,5 +159,5 @@ def _image_arrays(parts: list[dict[str, Any]], names: dict[str, Any]) -> list[np
     return arrays
 
 
-def _shallow(image: np.ndarray, decoding: Decoding) -> np.ndarray:
-    return image if image.dtype == np.uint8 else eight_bits(Deep(image), decoding)[0]
+def _in_bytes(image: np.ndarray, decoding: Decoding) -> np.ndarray:
+    return image if image.dtype == np.uint8 else eight_bits(Raw(image), decoding)[0]

@@ -6,7 +6,10 @@ From there, workers can map them like any dataset, and a later process can find 
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +17,12 @@ import numpy as np
 from filelock import FileLock
 
 from fednas.atomic import write_bytes
-from fednas.data.annotations import Annotations
 from fednas.data.arrays import as_labels, as_pixels
-from fednas.data.files.cache import cache_folder, cached_pixels
+from fednas.data.files.cache import cache_folder, cached_pixels, checksum
 from fednas.data.files.decode import resized
-from fednas.data.files.pixel_file import is_intact
-from fednas.data.images import ImageSet, Pixels, natural_order
-from fednas.data.labels import chosen_rows
+from fednas.data.images import ImageSet, Pixels, array_ids, natural_order
+from fednas.data.labels.annotations import Annotations, Entry
+from fednas.data.labels.spelling import merge_classes
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
@@ -56,6 +58,8 @@ def store(
         "parts": [[part.split, part.owner, len(part.labels)] for part in parts],
         "labels": labels,
     }
+    if classes is None and not _are_distinct(names):
+        index["undeclared"] = True  # only where it matters, so that other tensors keep their name
     shape = (len(labels), *parts[0].pixels.shape[1:])
     digest = hashlib.sha256(json.dumps(index).encode())
     for image in chain.from_iterable(part.pixels for part in parts):
@@ -69,36 +73,43 @@ def store(
     return path.name, (shape[2], shape[3])
 
 
+def _are_distinct(names: list[str]) -> bool:
+    with suppress(FedNASError):  # which reading will raise, unless it is for a stored run
+        return len(merge_classes([names])[0]) == len(names)
+    return False
+
+
 class OwnTensors(Reader):
+    declares_sites = True
+
     def read(self) -> ImageSet:
         if self.root is None:
             raise FedNASError(f"dataset=tensors is for Python: fednas.run({EXAMPLE}).")
-        annotations, given = _read_stored(cache_folder() / Path(self.root).expanduser())
+        index, given = _read_stored(cache_folder() / Path(self.root).expanduser())
+        classes, labels = tuple(index["classes"]), iter(index["labels"])
+        entries = [
+            Entry(None, classes[label], owner, split=split)
+            for split, owner, count in index["parts"]
+            for label in islice(labels, count)
+        ]
+        annotations = Annotations.of(self, entries, declared="undeclared" not in index)
+        if "undeclared" not in index:  # also those that no image has, and in the order given
+            annotations = replace(annotations, classes=classes, labels=np.array(index["labels"]))
+        rows = annotations.chosen(self, lambda _: "Check the labels that fednas.run got.")
         images, pixels = given.open(), given
         if images.shape[2:] != self.size:
-            shape = (*images.shape[:2], *self.size)
-            pixels = cached_pixels(
-                "tensors",
-                given.sha256,
-                shape,
-                lambda: (resized(each, self.size) for each in images),
-            )
-        rows = chosen_rows(self, annotations, lambda _: "Check the labels that fednas.run got.")
-        return annotations.image_set(pixels, rows)
+            shape, fit = (*images.shape[:2], *self.size), partial(resized, size=self.size)
+            pixels = cached_pixels("tensors", given.sha256, shape, lambda: map(fit, images))
+        return annotations.image_set(pixels, rows, ids=array_ids(images))
 
 
-def _read_stored(path: Path) -> tuple[Annotations, Pixels]:
+def _read_stored(path: Path) -> tuple[dict[str, Any], Pixels]:
     try:
         index = json.loads(path.read_bytes())
-        if index["format"] != FORMAT:
-            raise ValueError("another format")
         pixels = Pixels(path.with_suffix(".npy"), index["sha256"])
-        if not is_intact(pixels.path, pixels.open().shape, pixels.sha256):
-            raise ValueError("another checksum")
-        *columns, counts = zip(*index["parts"], strict=True)
-        splits, owners = (np.repeat(np.array(each, dtype=object), counts) for each in columns)
-        labels = np.array(index["labels"], dtype=np.int64)
-        return Annotations(tuple(index["classes"]), labels, splits, owners), pixels
+        if (index["format"], pixels.sha256) != (FORMAT, checksum(pixels.path)):
+            raise ValueError("another format or checksum")
+        return index, pixels
     except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
         raise FedNASError(
             f"The tensors in {path} are gone or damaged. Give them to fednas.run again: "

@@ -1,6 +1,7 @@
 """Ways to deal a dataset's training images to clients. Their fields are the `partition.*` keys."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import numpy as np
 
@@ -139,6 +140,9 @@ class Lda(Simulated):
 
 class Paper(Lda):
     """The draw of the FedNAS paper's global experiment, whatever the run's seed."""
+
+    def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
+        return super().assign(replace(images, groups=None), rng)  # any copies still share a split
 
     def deal(self, labels: np.ndarray, rng: Rng) -> list[np.ndarray]:
         is_cifar10 = np.bincount(labels).tolist() == [5000] * 10

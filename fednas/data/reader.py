@@ -2,22 +2,27 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from fednas.data.augment import Augmentation
-from fednas.data.faults import listed, noting_warnings, warn
+from fednas.data.faults import holding, listed, noted_warnings, warn
 from fednas.data.files.scale import NEWEST, Bits, Decoding, Version, Window
-from fednas.data.images import ImageSet, positions_by_name
+from fednas.data.images import ImageSet, array_ids, positions_by_name, smallest
+from fednas.data.labels.leaks import warn_of_copies, without_leaks
+from fednas.data.labels.spelling import respelled
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
 from fednas.seeding import stream
 
 Side = Annotated[int, Field(ge=8, le=2048)]
+
+fewest_classes = ContextVar("fewest_classes", default=2)
 
 
 class Forecast(NamedTuple):
@@ -35,6 +40,7 @@ class Reader(Component):
     """A dataset's settings, and the way to its images. Its fields are the `dataset.*` keys."""
 
     quick_preset: ClassVar[str | None] = None
+    declares_sites: ClassVar[bool] = False  # so that they stay apart, however alike their names
 
     root: str | None = None
     limit: Count | None = None
@@ -45,19 +51,57 @@ class Reader(Component):
     @abstractmethod
     def read(self) -> ImageSet: ...
 
-    def load(self) -> ImageSet:
-        """What `read` gives, with the warnings that it gave."""
-        with noting_warnings() as noted:
+    def load(self, one_site: bool = False) -> ImageSet:
+        """What `read` gives, made safe to split. `one_site` of a federation may hold one class."""
+        with holding(noted_warnings, []) as noted, holding(fewest_classes, 1 if one_site else 2):
             images = self.read()
-        return replace(images, warnings=(*images.warnings, *noted))
+            ids = array_ids(images.pixels.open()) if images.ids is None else images.ids
+            sample = smallest(ids) if images.source_sample is None else images.source_sample
+            contents = ids if images.contents is None else images.contents
+            images = replace(images, ids=ids, source_sample=sample, contents=contents)
+            self._refuse_blanks(images.pixels.open())
+            if self.legacy:
+                warn_of_copies(images)
+            else:
+                images = self._settled(images)
+        return replace(images, warnings=(*images.warnings, *dict.fromkeys(noted or ())))
+
+    def _settled(self, images: ImageSet) -> ImageSet:
+        if images.owners is not None and not self.declares_sites:
+            images = replace(images, owners=respelled(images.owners, "sites"))
+        images, train = without_leaks(images), images.train
+        if len(np.unique(images.train.labels)) < min(2, len(np.unique(train.labels))):
+            raise FedNASError(
+                "Without the copies, fewer than two classes are left to train on. Give each image "
+                "one label and one split."
+            )
+        # For a reader that does not apply the limit itself.
+        owners = None if images.owners is None else images.owners[images.train.rows]
+        train = images.train[self.within_limit(images.train.labels, owners)]
+        pixels = replace(images.pixels, decoding=images.pixels.decoding or Decoding(self.version))
+        return replace(images, train=train, pixels=pixels)
+
+    def _refuse_blanks(self, pixels: np.ndarray) -> None:
+        sample = pixels[:: len(pixels) // 200 | 1]
+        levels = [image.max() for image in sample if image.min() == image.max()]
+        if 2 * len(levels) > len(sample) and len(set(levels)) <= 2:
+            self.refuse(
+                "Most images are blank once they are decoded. Check them in a viewer. If they have "
+                "more than 8 bits, set the values that are black and white as dataset.window=[a,b]."
+            )
 
     @property
     def version(self) -> Version:
         return self.decoding or NEWEST
 
+    @property
+    def legacy(self) -> bool:
+        """Whether a stored run needs the images, labels and splits that its release gave it."""
+        return self.version < 3
+
     def refuse(self, message: str, files: Sequence[str] = ()) -> None:
-        """Data that decoding 1 accepted. A run that began on it stays open, with a warning."""
-        if self.version > 1:
+        """Data that a release may have accepted. A run begun on it stays open, with a warning."""
+        if not self.legacy:
             raise FedNASError(f"{message}\n{listed(files, '  ')}" if files else message)
         warn(message, files)
 
@@ -107,7 +151,7 @@ class Reader(Component):
         return np.sort(np.argsort(place, kind="stable")[: self.limit])
 
 
-class DeepReader(Reader):
+class ScaledReader(Reader):
     """A dataset whose images may have more than 8 bits."""
 
     bits: Bits | None = None
@@ -123,8 +167,3 @@ class DeepReader(Reader):
     def asked_decoding(self) -> Decoding:
         """It lacks the scale, which only the images can tell."""
         return Decoding(self.version, self.bits, self.window)
-
-    def key(self, stamps: object) -> list[Any]:
-        """For the cache. Decoding 1 keeps the key under which it has always stored its pixels."""
-        later = [self.version, self.window] if self.version > 1 or self.window else []
-        return [stamps, self.bits, *later]

@@ -1,6 +1,7 @@
 """Clients, each with its own training, validation and test images."""
 
 import hashlib
+import logging
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from fednas.data.declared import hand_out_declared
-from fednas.data.faults import listed
-from fednas.data.images import ImageSet, Shard, positions_by_name
+from fednas.data.faults import listed, some
+from fednas.data.images import ALONE, ImageSet, Shard, positions_by_name
 from fednas.data.partition import Partition
 from fednas.errors import FedNASError
 from fednas.seeding import stream
 
 VAL_SHARE, TEST_SHARE = 0.1, 0.2
+FEW_IMAGES = 10  # a client that cannot be split is left out only if it has fewer
 Shares = dict[str, float]  # by split
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,8 @@ def make_federation(
     owned = partition.with_owners(images, stream(seed, "owners"))
     shares = partition.assign(owned, stream(seed, "partition"))
     held = {name: images.train[positions] for name, positions in shares.items()}
-    hand_out = partial(
-        hand_out_declared, owned, held, partition.follows_owners(images), personalized, seed
-    )
+    own = partition.follows_owners(images)
+    hand_out = partial(hand_out_declared, owned, held, own, personalized, seed)
     central_test = Shard.empty() if personalized else images.test
     vals = hand_out("val", images.val)
     tests = hand_out("test", images.test if deals_test else Shard.empty())
@@ -81,12 +84,47 @@ def make_federation(
         for index, (name, shard) in enumerate(held.items())
     ]
     held_out = {"val": val_share} | ({} if len(central_test) else {"test": test_share})
-    _refuse_small(images, clients, held_out, partition.follows_owners(images))
-    if images.groups is None:
-        clients = [_split_images(client, seed, held_out) for client in clients]
-    else:
-        clients = _split_groups(images, clients, seed, held_out)
-    return Federation(images, tuple(clients), central_test)
+    small = [each for each in clients if _lacks(images, each, held_out)]
+    few = {each.id: len(each.train) for each in small if len(each.train) < FEW_IMAGES}
+    if own and 0 < 2 * sum(few.values()) < len(images.train) and len(clients) > len(few) + 1:
+        kept = [each for each in clients if each.id not in few]
+        clients = [replace(each, index=index) for index, each in enumerate(kept)]
+        note = (
+            f"Left out {len(few):,} clients too small to split, with {sum(few.values()):,} images"
+        )
+        log.warning("%s: %s.", note, some(few))
+        images = replace(images, warnings=(*images.warnings, f"{note}."))
+    return Federation(images, tuple(_split(images, clients, seed, held_out, own)), central_test)
+
+
+def split_site(
+    images: ImageSet,
+    index: int,
+    name: str,
+    seed: int,
+    val_share: float = VAL_SHARE,
+    test_share: float = TEST_SHARE,
+) -> Client:
+    """One site's own images, split as `make_federation` splits its client of that index."""
+    client = Client(index, name, images.train, images.val, images.test)
+    return _split(images, [client], seed, {"val": val_share, "test": test_share}, own=True)[0]
+
+
+def _split(
+    images: ImageSet, clients: list[Client], seed: int, held_out: Shares, own: bool
+) -> list[Client]:
+    if faults := [fault for each in clients if (fault := _lacks(images, each, held_out))]:
+        fix = "Add images or groups, raise any dataset.limit, or merge or remove such clients."
+        raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
+    grouped = [each for each in clients if _has_groups(images, each)]
+    done = _split_groups(images, grouped, seed, held_out)
+    return [done.get(each.index) or _split_images(each, seed, held_out) for each in clients]
+
+
+def _has_groups(images: ImageSet, client: Client) -> bool:
+    """By its own images alone, as a real site knows no others."""
+    names = () if images.groups is None else images.groups[client.train.rows]
+    return not all(str(name).startswith(ALONE) for name in names)
 
 
 def _missing(client: Client, held_out: Shares) -> dict[str, int]:
@@ -101,18 +139,13 @@ def _missing(client: Client, held_out: Shares) -> dict[str, int]:
     return counts
 
 
-def _refuse_small(images: ImageSet, clients: list[Client], held_out: Shares, own: bool) -> None:
-    unit, faults = "images" if images.groups is None else "groups", []
-    for client in clients:
-        has = len(client.train if images.groups is None else images.units(client.train))
-        if has < (needs := len(_missing(client, held_out)) + 1):
-            faults.append(
-                f"Client {client.id!r} has {has} {unit if has != 1 else unit[:-1]}, "
-                f"too few to split: it needs {needs}."
-            )
-    if faults:
-        fix = f"Add {unit}, raise any dataset.limit, or merge or remove such clients."
-        raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
+def _lacks(images: ImageSet, client: Client, held_out: Shares) -> str:
+    """Why it cannot be split, if so."""
+    unit = "group" if _has_groups(images, client) else "image"
+    has = len(images.units(client.train) if unit == "group" else client.train)
+    needs = len(_missing(client, held_out)) + 1
+    fault = f"Client {client.id!r} has {has} {unit}{'s' * (has != 1)}, too few to split"
+    return f"{fault}: it needs {needs}." if has < needs else ""
 
 
 def _split_images(client: Client, seed: int, held_out: Shares) -> Client:
@@ -125,27 +158,28 @@ def _split_images(client: Client, seed: int, held_out: Shares) -> Client:
 
 def _split_groups(
     images: ImageSet, clients: list[Client], seed: int, held_out: Shares
-) -> list[Client]:
+) -> dict[int, Client]:
     """A group that several clients share has one split. Those with the least choice go first."""
-    assert images.groups is not None
-    groups = [positions_by_name(images.groups[client.train.rows]) for client in clients]
+    names: Any = images.groups
+    groups = {client.index: positions_by_name(names[client.train.rows]) for client in clients}
     split_of: dict[str, str] = {}
     for client in sorted(clients, key=lambda client: len(groups[client.index])):
-        names, rng = list(groups[client.index]), stream(seed, "split", client.index)
-        sizes = {names[i]: len(groups[client.index][names[i]]) for i in rng.permutation(len(names))}
+        its = list(groups[client.index].items())
+        order = stream(seed, "split", client.index).permutation(len(its))
+        sizes = {its[i][0]: len(its[i][1]) for i in order}
         split_of |= _place_groups(sizes, _missing(client, held_out), split_of)
 
-    done = []
+    done = {}
     for client in clients:
-        splits = np.array([split_of[name] for name in images.groups[client.train.rows]])
+        splits = np.array([split_of[name] for name in names[client.train.rows]])
         parts = {split: client.train[splits == split] for split in ("train", "val", "test")}
         if not all(len(parts[split]) for split in ("train", *_missing(client, held_out))):
             raise FedNASError(
-                f"Client {client.id!r} cannot be split, as it shares its groups with other "
+                f"Client {client.id!r} cannot be split, as it shares groups or copies with other "
                 "clients. If each numbers its own groups, put the client's name in their ids."
             )
         val, test = client.val + parts["val"], client.test + parts["test"]
-        done.append(replace(client, train=parts["train"], val=val, test=test))
+        done[client.index] = replace(client, train=parts["train"], val=val, test=test)
     return done
 
 

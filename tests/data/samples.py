@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
-from fednas.data.files import download, gld23k_files
+from fednas.data import gld23k
 
 
 def noise(name, side=8):
@@ -75,11 +75,9 @@ class SmallGld23k:
         """A server in the place of both real hosts, with checksums to match."""
         files = {"/images.zip": self.archive()}
         for split, table in self.tables.items():
-            name = gld23k_files.SPLIT_FILES[split].name
-            entry = gld23k_files.SplitFile(name, hashlib.md5(table).hexdigest())
-            monkeypatch.setitem(gld23k_files.SPLIT_FILES, split, entry)
+            name, _ = gld23k.SPLIT_FILES[split]
+            monkeypatch.setitem(gld23k.SPLIT_FILES, split, (name, hashlib.md5(table).hexdigest()))
             files[f"/{name}"] = table
-        monkeypatch.setattr(download, "PAUSES", (0,) * len(download.PAUSES))
         with serving(files, monkeypatch) as server:
             server.addresses = {"splits_url": server.url, "images_url": f"{server.url}/images.zip"}
             yield server
@@ -89,6 +87,7 @@ class SmallGld23k:
 def serving(files, monkeypatch):
     """Its `mishap(path, start)` may answer "drop", "garble", "whole", "stall" or an HTTP status."""
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr("fednas.data.files.download.FIRST_PAUSE", 0)
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.files, server.sent, server.mishap = files, [], lambda path, start: None
     server.url = f"http://127.0.0.1:{server.server_port}"
@@ -103,18 +102,16 @@ def serving(files, monkeypatch):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.do_GET()
-
     def do_GET(self):
         content, asked = self.server.files.get(self.path), self.headers["Range"]
         first, _, last = (asked or "").removeprefix("bytes=").partition("-")
         start, end = int(first) if first else None, int(last) + 1 if last else None
+        if last and not first:  # so many bytes from the end
+            start, end = max(0, len(content) - int(last)), len(content)
         mishap = 404 if content is None else self.server.mishap(self.path, start)
         if mishap == "stall":
             self.rfile.read(1)  # until the client gives up
             return
-        mishap = 416 if not mishap and (start or 0) >= len(content) > 0 else mishap
         if isinstance(mishap, int):
             self.server.sent.append((self.path, 0))
             self.send_error(mishap)
@@ -122,14 +119,15 @@ class _Handler(BaseHTTPRequestHandler):
         ranged = asked and mishap != "whole"
         body = content[start:end] if ranged else content
         self.send_response(206 if ranged else 200)
+        if ranged:
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(content)}")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        if self.command == "GET":
-            half = body[: len(body) // 2]
-            body = {"drop": half, "garble": half.ljust(len(body), b"?")}.get(mishap, body)
-            self.server.sent.append((self.path, len(body)))
-            with suppress(ConnectionError):
-                self.wfile.write(body)
+        half = body[: len(body) // 2]
+        body = {"drop": half, "garble": half.ljust(len(body), b"?")}.get(mishap, body)
+        self.server.sent.append((self.path, len(body)))
+        with suppress(ConnectionError):
+            self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -138,6 +136,19 @@ class _Handler(BaseHTTPRequestHandler):
 def save(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def write_workbook(path, rows, edit=None):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    if edit:
+        edit(book.active)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    book.save(path)
     return path
 
 

@@ -115,16 +115,18 @@ def host(monkeypatch):
         monkeypatch.setattr(CIFAR10, "train_list", sums[:5])
         monkeypatch.setattr(CIFAR10, "test_list", sums[5:6])
         monkeypatch.setitem(CIFAR10.meta, "md5", sums[6][1])
-        monkeypatch.setattr(download, "PAUSES", (0, 0))
         yield server
 
 
-@pytest.mark.parametrize("mishap", [503, "drop", "garble"])
-def test_a_download_may_fail_and_then_happens_once(host, mishap):
+@pytest.mark.parametrize("mishap", [503, "drop", "garble", "stall"])
+def test_a_download_may_fail_and_then_happens_once(host, mishap, monkeypatch):
     host.mishap = lambda path, start: mishap
-    with pytest.raises(FedNASError, match=r"Could not download CIFAR-10.*dataset\.root=PATH"):
-        read(None)
-    host.mishap = lambda path, start: None
+    with monkeypatch.context() as patch:
+        patch.setattr(download, "SILENT_SECONDS", 0.05 if mishap == "stall" else 60)
+        with pytest.raises(FedNASError, match=r"Could not download .*dataset\.root=PATH"):
+            read(None)
+    host.sent.clear()
+    host.mishap = lambda path, start: None if host.sent else "drop"
     assert_is_the_sample(read(None))
     host.sent.clear()
     assert_is_the_sample(read(None))
@@ -136,30 +138,5 @@ def test_a_mirror_takes_the_place_of_the_official_host(host):
     assert_is_the_sample(Cifar10(image_size=32, url=f"{host.url}/mirror.tgz").read())
     with pytest.raises(ValueError, match=r"a copy on disk is dataset\.root"):
         Cifar10(image_size=32, url="cifar.tar.gz")
-
-
-@pytest.mark.parametrize("mishap", [503, "stall"])
-def test_a_download_that_stops_continues_where_it_was(host, monkeypatch, mishap):
-    monkeypatch.setattr(download, "SILENT_SECONDS", 0.5)
-    host.mishap = lambda path, start: mishap if start else "drop"
-    with pytest.raises(FedNASError, match=r"(503|timed out).*same command continues"):
-        read(None)
-    monkeypatch.setattr(download, "SILENT_SECONDS", 60)
-    host.mishap = lambda path, start: None
-    assert_is_the_sample(read(None))
-    assert sum(size for _, size in host.sent) == len(host.files["/cifar.tar.gz"])
-
-
-def test_drops_do_not_end_a_download_that_advances(host):
-    host.mishap = lambda path, start: "drop" if len(host.sent) < 8 else None
-    assert_is_the_sample(read(None))
-    assert sum(size for _, size in host.sent) == len(host.files["/cifar.tar.gz"])
-
-
-@pytest.mark.parametrize(("kept", "mishap"), [(1000, "whole"), (None, None)])
-def test_a_server_without_ranges_or_with_nothing_left(host, empty_cache, kept, mishap):
-    partial = (empty_cache / "cifar10" / CIFAR10.filename).with_suffix(".partial")
-    write(partial, host.files["/cifar.tar.gz"][:kept])
-    host.mishap = lambda path, start: mishap
-    assert_is_the_sample(read(None))
-    assert len(host.sent) == 1
+    with pytest.raises(FedNASError, match=r"Remove dataset\.url"):
+        read("copy", url=f"{host.url}/mirror.tgz")

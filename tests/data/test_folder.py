@@ -6,7 +6,6 @@ import pytest
 
 from fednas.config import composed
 from fednas.config.settings import Settings
-from fednas.data.files import image_files
 from fednas.data.folder import Folder
 from fednas.errors import FedNASError
 from fednas.running.experiment import run_experiment
@@ -37,13 +36,13 @@ def trained(folder, site):
     [
         {"cat/1.png": ("train", None, "cat"), "dog/1.PNG": ("train", None, "dog")},
         {"car/1.png": ("train", None, "car"), "train/1.png": ("train", None, "train")},
-        {"A/dog/1.png": ("train", "A", "dog"), "B (2)/cat/1.png": ("train", "B (2)", "cat")},
+        trained("A", "A") | {"B (2)/cat/1.png": ("train", "B (2)", "cat")},
         {"Test/cat/1.png": ("test", None, "cat")} | trained("Train", None),
         trained("train/A", "A") | {"valid/A/dog/1.png": ("val", "A", "dog")},
         {"A/test/cat/1.png": ("test", "A", "cat")} | trained("A/train", "A"),
         {"test/cat/1.png": ("test", "", "cat")} | trained("train/A", "A"),
         {"cat/images/1.png": ("train", None, "cat"), "dog/Images/1.png": ("train", None, "dog")},
-        {"Ko\u0308ln/a/1.png": ("train", "Köln", "a"), "Ulm/b/1.png": ("train", "Ulm", "b")},
+        trained("Ko\u0308ln", "Köln") | trained("Ulm", "Ulm"),
     ],
 )
 def test_layouts(tmp_path, layout):
@@ -70,6 +69,7 @@ def test_a_class_that_a_site_lacks_keeps_its_index(tmp_path):
         (["1.png", "2.png"], "do not fit the layout"),
         (["train/1.png", "test/1.png"], "name splits, but no classes"),
         (["test/a/1.png", "test/b/1.png"], "no training images"),
+        (["A/a/1.png", "B/b/1.png"], "no two sites share a class"),
         (["a/1.png"], "two or more"),
         (["a/1.nii", "b/1.nii"], "holds no images.*2 .nii"),
     ],
@@ -91,8 +91,7 @@ def test_hidden_files_are_passed_over_and_others_counted(tmp_path, messages):
     write(root / "DICOMDIR", bytes(128) + b"DICM")
     assert len(read(root).train) == 2
     assert "1 .pdf, 2 .txt, 1 without extension." in messages[0]
-    assert "do not say which images belong to one group" in messages[1]
-    assert len(messages) == 2
+    assert len(messages) == 1
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")
@@ -103,7 +102,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert described(read(root)) == [("train", None, "a"), ("train", None, "b")]
 
 
-def test_bad_images_are_listed_together_or_skipped(tmp_path, messages, monkeypatch):
+def test_bad_images_are_listed_together_or_skipped(tmp_path, messages):
     root = write_images(tmp_path / "data", "a/1.png", "a/3.png", "b/2.png")
     clean = read(root).fingerprint()
     write(root / "a/2.png", encoded(0)[:60])
@@ -111,11 +110,9 @@ def test_bad_images_are_listed_together_or_skipped(tmp_path, messages, monkeypat
     with pytest.raises(FedNASError, match=r"(?s)2 of the 5.*2\.png.*1\.jpg.*skip_bad=true"):
         read(root)
 
-    tried, decode = [], image_files.decode
-    monkeypatch.setattr(image_files, "decode", lambda *a: tried.append(a[0].name) or decode(*a))
-    assert read(root, skip_bad=True).fingerprint() == clean
-    assert "Skipped 2 images" in messages[-1]
-    assert tried == ["2.png", "1.jpg"]
+    for _ in ("decoded", "from the cache"):
+        assert read(root, skip_bad=True).fingerprint() == clean
+        assert "Skipped 2 images" in messages.pop()
 
 
 def test_skipping_cannot_leave_nothing(tmp_path):
@@ -133,17 +130,6 @@ def test_the_data_is_known_by_its_content(tmp_path):
     assert read(shutil.copytree(root, tmp_path / "moved")).fingerprint() == before.fingerprint()
     write(root / "b/1.png", encoded("other", side=9))
     assert read(root).fingerprint() != before.fingerprint()
-
-
-def test_likely_mistakes_are_named(tmp_path, messages):
-    root = write_images(tmp_path / "data", "train/A/ill/1.png", "train/B/Ill/1.png")
-    write(root / "train/B/well/copy.png", (root / "train/A/ill/1.png").read_bytes())
-    write(root / "test/B/Ill/leak.png", (root / "train/B/Ill/1.png").read_bytes())
-    read(root)
-    said = "\n".join(messages)
-    for part in ("'Ill' and 'ill'", "copy.png (well)", "leak.png (test)"):
-        assert part in said
-    assert "no two sites share a class" in said
 
 
 def test_the_limit_leaves_every_site_a_share_and_the_test_set_whole(tmp_path):

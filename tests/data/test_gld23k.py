@@ -1,9 +1,9 @@
 import csv
+import hashlib
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from fednas.cli import main
@@ -15,7 +15,7 @@ from fednas.data.gld23k import Gld23k
 from fednas.errors import FedNASError
 from fednas.store.identity import Identity
 from fednas.store.stored import StoredRun
-from tests.data.samples import SmallGld23k, encoded, write
+from tests.data.samples import SmallGld23k, write
 
 SMALL = SmallGld23k()
 TFF = {"train": "datasets/mini_gld_train_split.csv", "test": "datasets/mini_gld_test.csv"}
@@ -95,7 +95,8 @@ def test_only_the_chosen_images_are_fetched_and_only_once(host, reader, empty_ca
     images = reader().read()
     assert downloaded(empty_cache) == chosen_photos()
     archive = host.files["/images.zip"]
-    index = len(archive) - archive.index(b"PK\x01\x02")
+    index = 2**16  # what remotezip takes from the end, to find the list of members
+    assert len(archive) > 3 * index
     moved = sum(size for path, size in host.sent if path == "/images.zip")
     assert moved <= 1.05 * sum(map(len, chosen_photos().values())) + index
     host.sent.clear()
@@ -105,9 +106,8 @@ def test_only_the_chosen_images_are_fetched_and_only_once(host, reader, empty_ca
 
 
 @pytest.mark.parametrize("mishap", ["drop", 503, "garble"])
-def test_each_request_may_fail_twice(host, reader, empty_cache, monkeypatch, mishap):
-    monkeypatch.setattr(download, "PIECE", 2**20 if mishap == "garble" else 3000)
-    tries, index_start = Counter(), host.files["/images.zip"].index(b"PK\x01\x02")
+def test_each_request_may_fail_twice(host, reader, empty_cache, mishap):
+    tries, index_start = Counter(), len(host.files["/images.zip"]) - 2**16
 
     def failing(path, start):
         tries[path, start] += 1
@@ -121,35 +121,37 @@ def test_each_request_may_fail_twice(host, reader, empty_cache, monkeypatch, mis
 
 def test_an_interrupted_download_continues(host, reader, empty_cache, monkeypatch):
     monkeypatch.setattr(download, "CONNECTIONS", 1)
-    last = host.files["/images.zip"].index(f"images/{SMALL.chosen[-1]}".encode()) - 30
+    last = host.files["/images.zip"].index(f"images/{max(SMALL.chosen)}".encode()) - 30
     host.mishap = lambda path, start: "drop" if start == last else None
     with pytest.raises(FedNASError, match=r"Could not download .*the same command continues"):
         reader().read()
-    assert set(downloaded(empty_cache)) == set(SMALL.chosen[:-1])
+    assert set(downloaded(empty_cache)) == set(SMALL.chosen) - {max(SMALL.chosen)}
     assert reader().forecast().download_bytes == 140_000
 
     starts = []
     host.mishap = lambda path, start: starts.append(start)
     reader().read()
     assert downloaded(empty_cache) == chosen_photos()
-    assert min(start for start in starts if start is not None) == last
+    assert starts[1:] == [last]
 
 
 def test_two_readers_share_one_download(host, reader):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda each: each.read().fingerprint(), [reader(), reader()])
     assert first == second
-    assert sum(size for _, size in host.sent) < 1.5 * sum(map(len, chosen_photos().values()))
+    assert (
+        sum(size for _, size in host.sent) < 1.5 * sum(map(len, chosen_photos().values())) + 2**16
+    )
 
 
 @pytest.mark.parametrize(
     ("target", "mishap", "message"),
     [
-        (".zip", "whole", "ignores range requests.*dataset.root=PATH"),
-        (".zip", 403, "the server answered 403"),
-        (".zip", "garble", "is not a zip archive"),
-        (".csv", 404, "the server answered 404"),
-        (".csv", "garble", "checksum is not the published one"),
+        (".zip", "whole", "support range requests.*dataset.root=PATH"),
+        (".zip", 403, "403 Client Error"),
+        (".zip", "garble", "is not a zip file"),
+        (".csv", 404, "404 Client Error"),
+        (".csv", "garble", "does not match the known hash"),
     ],
 )
 def test_a_useless_server_is_explained(host, reader, empty_cache, target, mishap, message):
@@ -229,20 +231,21 @@ def test_the_quick_preset_is_a_smaller_personalized_search():
 def stand_ins(real_data, tmp_path_factory):
     """The real split files, with noise in the place of every photograph."""
     root = tmp_path_factory.mktemp("gld23k")
-    photos = [write(root / "noise" / str(n), encoded(n, "JPEG")) for n in range(50)]
     (root / "images").mkdir()
     for name in TFF.values():
         content = (real_data / "gld23k" / name.partition("/")[2]).read_bytes()
         write(root / name, content)
-        for number, row in enumerate(csv.DictReader(content.decode().splitlines())):
-            (root / FLAT.format(row["image_id"])).hardlink_to(photos[number % 50])
+        for row in csv.DictReader(content.decode().splitlines()):
+            pixels = hashlib.sha512(row["image_id"].encode()).digest()
+            (root / FLAT.format(row["image_id"])).write_bytes(b"P5 8 8 255\n" + pixels)
     return root
 
 
-def test_the_papers_filter_gives_the_published_counts(stand_ins):
-    images = Gld23k(root=str(stand_ins), image_size=8).read()
-    assert (len(images.train), len(set(images.owners[images.train.rows]))) == (8656, 27)
-    assert (len(np.unique(images.train.labels)), len(images.test)) == (187, 1959)
+def test_the_papers_filter_gives_the_published_counts(stand_ins, empty_cache):
+    shutil.copytree(stand_ins / "datasets", empty_cache / "gld23k/datasets")
+    forecast = Gld23k(image_size=8).forecast()
+    assert (forecast.images, forecast.clients) == (8656, 27)
+    assert forecast.download_bytes == (8656 + 1959) * 140_000
 
 
 def shrunk_run(stand_ins, out, overrides):

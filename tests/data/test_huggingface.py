@@ -1,10 +1,14 @@
+from zipfile import ZipFile
+
 import numpy as np
 import pytest
 
 from fednas.data import huggingface
 from fednas.data.huggingface import HuggingFace
+from fednas.data.natural import Natural
+from fednas.data.splits import make_federation
 from fednas.errors import FedNASError
-from tests.data.samples import encoded, noise
+from tests.data.samples import encoded, noise, write, write_images
 
 
 def rows(names, **columns):
@@ -14,7 +18,7 @@ def rows(names, **columns):
     made = datasets.Dataset.from_dict({"img": files, **columns})
     made = made.cast_column("img", datasets.Image())
     if "character" in columns:
-        made = made.cast_column("character", datasets.ClassLabel(names=["z", "a", "m"]))
+        made = made.cast_column("character", datasets.ClassLabel(names=["z", "a", "Z"]))
     return made
 
 
@@ -50,7 +54,7 @@ def test_parquet_files_with_class_names_clients_and_splits(tmp_path, monkeypatch
 
 def test_a_hidden_test_set_is_refused_and_can_be_left_out(tmp_path):
     root = stored(tmp_path, train=rows("ab", character=[0, 1]), test=rows("c", character=[-1]))
-    with pytest.raises(FedNASError, match=r"no label.*dataset\.ignore=\[test\]"):
+    with pytest.raises(FedNASError, match=r"(?s)the label is empty.*dataset\.ignore=\[test\]"):
         load(root)
     images = load(root, ignore="test")
     assert (images.classes, len(images.test)) == (("a", "z"), 0)
@@ -60,7 +64,7 @@ def test_a_saved_dataset_with_other_labels_and_a_bad_image(tmp_path):
     columns = {"tags": [[1], [1, 2], []], "cat": [1, 0, 0], "dog": [0, 1, 1]}
     rows("a!c", **columns).save_to_disk(root := tmp_path / "saved")
     for options, message in [
-        ({}, r"does not say which is the label.*dataset\.columns\.label"),
+        ({}, r"no evident label.*dataset\.columns\.label"),
         ({"label": "tags"}, "several labels"),
         ({"label": "cat", "image": "dog"}, "no image files"),
         ({"label": "cat"}, "train, row 1: it is damaged"),
@@ -74,19 +78,62 @@ def test_a_saved_dataset_with_other_labels_and_a_bad_image(tmp_path):
 def test_a_name_goes_to_the_library_and_a_mistyped_path_does_not(tmp_path, monkeypatch):
     import datasets
 
-    asked = []
+    asked, caches = [], set()
 
     def load_dataset(name, subset, revision, cache_dir):
         asked.append((name, subset, revision))
+        caches.add(cache_dir)
         return {"train": rows("ab", label=[3, 4]), "extra": rows("c", label=[3])}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    images = HuggingFace(repository="a/b", subset="c", revision="d", image_size=8).load()
-    assert images.classes == ("3", "4")
-    assert images.warnings == ("Only train, validation and test are used, and not extra.",)
+    options = {"repository": "a/b", "subset": "c", "image_size": 8}
+    with pytest.raises(FedNASError, match=r"dataset\.ignore=\[extra\]"):
+        HuggingFace(**options, revision="d").load()
+    assert HuggingFace(**options, revision="e", ignore="extra").load().classes == ("3", "4")
+    assert len(caches) == 2  # or else one revision would stand in for the other, offline
     with pytest.raises(FedNASError, match=r"dataset\.repository"):
         load("patients/2024")
-    assert asked == [("a/b", "c", "d")]
+    assert asked == [("a/b", "c", "d"), ("a/b", "c", "e")]
+
+
+def zipped(path, *names):
+    path.parent.mkdir(exist_ok=True)
+    with ZipFile(path, "w") as archive:
+        for name in names:
+            archive.writestr(name, encoded(path.stem + name))
+
+
+def test_zipped_folders_are_read(tmp_path):
+    zipped(tmp_path / "set/train.zip", "cat/1.png", "dog/1.png")
+    zipped(tmp_path / "set/test.zip", "Dog/1.png")
+    images = load(tmp_path / "set")
+    trained = [noise("traincat/1.png"), noise("traindog/1.png")]
+    np.testing.assert_equal(held(images, "train"), (trained, ["cat", "dog"]))
+    np.testing.assert_equal(held(images, "test"), ([noise("testDog/1.png")], ["dog"]))
+
+
+def test_no_file_is_dropped_silently(tmp_path):
+    root = write_images(tmp_path / "words", "cat/1.png", "cat/train_2.png", "dog/train_3.png")
+    with pytest.raises(FedNASError, match=r"(?s)leaves out 1 files.*cat/1\.png"):
+        load(root)
+    assert len(load(root, ignore="1.png").train) == 2
+    root = write_images(tmp_path / "listed", "1.png", "2.png", "3.png")
+    write(root / "metadata.csv", "file_name,label\n1.png,a\n2.png,b\n")
+    with pytest.raises(FedNASError, match=r"(?s)leaves out 1 files.*3\.png"):
+        load(root)
+    root = stored(tmp_path, train=rows("ab", label=[0, 1]))
+    rows("c", label=[0]).to_parquet(root / "more.parquet")
+    with pytest.raises(FedNASError, match=r"more\.parquet"):
+        load(root)
+
+
+def test_femnist_keeps_its_classes_and_needs_no_tiny_writer(tmp_path):
+    writers = [f"f{n % 3}" for n in range(60)] + ["f3", "f4", "f4", "f4"]
+    made = rows(range(64), character=[0, 2] * 32, writer_id=writers, split=["train"] * 63 + ["val"])
+    images = load(stored(tmp_path, train=made), columns={"client": "writer_id"}, limit=30)
+    assert (images.classes, len(images.val)) == (("Z", "z"), 1)
+    clients = make_federation(images, Natural(), 0, True).clients
+    assert [client.id for client in clients] == ["f0", "f1", "f2"]
 
 
 def test_an_empty_folder_and_a_missing_install_are_named(tmp_path, monkeypatch):

@@ -1,18 +1,22 @@
+from string import ascii_letters
+
 import pytest
 
-from fednas.data.annotations import Annotations
-from fednas.data.faults import noting_warnings
+from fednas.data.faults import holding, noted_warnings
 from fednas.data.folder import Folder
-from fednas.data.labels import chosen_rows
+from fednas.data.labels.annotations import Annotations, Entry
+from fednas.data.labels.spelling import merge_classes, respelled
 from fednas.errors import FedNASError
+from tests.data.cases import loaded
 from tests.data.samples import write, write_images
 
 
-def said(train, test=(), **options):
-    splits = ["train"] * len(train) + ["test"] * len(test)
-    annotations = Annotations.of([*train, *test], options.pop("owners", None), splits=splits)
-    with noting_warnings() as warnings:
-        chosen_rows(Folder(image_size=8, **options), annotations, lambda row: f"See {row}.")
+def said(train, test=(), owners="", **options):
+    entries = [Entry(None, label, owners[n : n + 1]) for n, label in enumerate(train)]
+    entries += [Entry(None, label, split="test") for label in test]
+    reader = Folder(image_size=8, **options)
+    with holding(noted_warnings, []) as warnings:
+        Annotations.of(reader, entries).chosen(reader, lambda row: f"See {row}.")
     return "\n".join(warnings)
 
 
@@ -31,8 +35,8 @@ def test_skipping_must_leave_two_classes(tmp_path):
 
 
 def test_a_class_that_is_never_trained_is_refused_where_it_decides_the_score():
-    with pytest.raises(FedNASError, match=r"2 of the 3 test images.*has: '-1'.*See 3"):
-        said("01", ["0", "-1", "-1"])
+    with pytest.raises(FedNASError, match=r"2 of the 3 test images.*has: 'x'.*See 3"):
+        said("01", "0xx")
     assert "1 of the 3 test images have a class that no training image has: 'c'" in said(
         "ab", "abc"
     )
@@ -42,18 +46,62 @@ def test_a_class_that_is_never_trained_is_refused_where_it_decides_the_score():
 @pytest.mark.parametrize(
     "spellings",
     [
-        ("1", "1.0"),
-        ("007", "7"),
-        ("0,5", "0.50"),
-        ("1000", "1e3"),
-        ("1", "TRUE"),
-        ("No Finding", "no_finding"),
-        ("grade 2", "grade-2"),
-        ("melanome", "mélanome"),
+        ("1", "1.0", "1,00", " 1"),
+        ("0,5", "0.5"),
+        ("no finding", "No Finding", "No_Finding", "NO-FINDING", "no.finding", "no - finding"),
+        ("grade2", "grade 2", "Grade-2"),
+        ("1-2", "1_2"),
+        ("m", "M"),
+        ("Ann's", "Ann’s."),
     ],
 )
-def test_spellings_of_one_label_are_named(spellings):
-    assert said([*spellings, "other"]).endswith(" and ".join(map(repr, spellings)))
+def test_spellings_of_one_name_are_one_in_any_order_and_number(spellings):
+    for given in (spellings, spellings[::-1] + spellings[-1:] * 9):
+        classes, index = merge_classes([given[:1], ["z"], given[1:]])
+        assert (classes, set(map(index.get, given))) == ((spellings[0], "z"), {0})
+        assert set(respelled(given, "sites")) == {spellings[0]}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["007", "7"],
+        ["1-2", "12", "1.2"],
+        ["B", "B+", "B-"],
+        ["-1", "1"],
+        ["-2", "-1", "0", "1"],
+        ascii_letters,
+    ],
+)
+def test_different_names_stay_apart(names):
+    assert set(merge_classes([names])[0]) == set(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["-1.0", "0", "1"],
+        ["0", "1", "nan"],
+        ["cyst", "#N/A"],
+        ["1", "1.000"],
+        ["1000", "1e3"],
+        ["1", "TRUE"],
+        ["melanome", "mélanome"],
+    ],
+)
+def test_what_may_be_either_is_refused(names):
+    with pytest.raises(FedNASError, match=r"may be (one or several|a class, or)"):
+        said(names)
+    assert said(names, decoding=2) == ""
+
+
+def test_readers_merge_spellings_unless_the_classes_are_declared(tmp_path):
+    images = loaded("spellings", tmp_path / "data")
+    assert (images.classes, images.warnings) == (("benign", "cyst", "no finding"), ())
+    assert sorted(images.train.labels) == [0] * 10 + [1] * 10 + [2] * 10
+    assert loaded("spellings_in_tensors", tmp_path).classes == ("clear", "cyst")
+    assert loaded("declared_classes", tmp_path).classes == ("a", "unseen", "A")
+    assert merge_classes([["10", "2", "02"]]) == (("02", "2", "10"), {"02": 0, "2": 1, "10": 2})
 
 
 @pytest.mark.parametrize(
@@ -88,13 +136,10 @@ def test_labels_that_list_several_classes_are_refused(labels):
         ["Carcinoma", "Carcinoma, NOS", "tench, Tinca tinca"],
         ["0+0", "3+3", "3+4", "4+3", "4+4"],
         ["animal|cat", "animal|dog", "plant|fern"],
+        ["baseball", "bat", "baseball bat", "cat", "dog"],
         ["adenoma", "tubular adenoma", "villous adenoma"],
         ["joker", *(f"{rank} of {suit}" for rank in "2345" for suit in ("clubs", "hearts"))],
     ],
 )
 def test_ordinary_names_pass_without_a_word(labels):
     assert said(labels) == ""
-
-
-def test_one_name_made_of_two_others_draws_a_warning():
-    assert "'baseball bat'" in said(["baseball", "bat", "baseball bat", "cat", "dog"])

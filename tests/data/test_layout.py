@@ -35,11 +35,12 @@ def test_a_level_that_only_holds_the_images_is_passed_over(tmp_path):
     ("forms", "message"),
     [
         (["train/{c}/raw/{n}.png", "val/{c}/{n}.png"], "Every training.*site 'cyst', class 'raw'"),
-        (["{c}/raw/{n}.png"], "Every image.*site 'cyst', class 'raw'"),
+        (["{c}/raw/{n}.png"], "Every training.*site 'cyst', class 'raw'"),
         (["train/{c}/{n}.png", "val/images/{own}.png"], "4 of the 4 validation.*has: 'images'"),
         (["{c}/patient-{own}/1.png"], "class 'patient-c1'. But no two sites share a class"),
         (["{c}/images/{n}.png", "{c}/depth/{n}.png"], "taken for a class.*class 'images'"),
         (["images/{c}/{n}.png", "depth/{c}/{n}.png"], "taken for a class.*site 'images'"),
+        (["dicom/{c}/{n}.png", "png/{c}/{n}.png"], "taken for a class.*site 'dicom'"),
         (["{c}/train/{n}.png", "{c}/test/{n}.png"], "name splits, but no classes"),
     ],
 )
@@ -76,7 +77,7 @@ def test_folders_can_name_patients(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("image", "companion", "is_mask"),
+    ("image", "extra", "is_mask"),
     [
         ("{c}/images/{n}.png", "{c}/masks/{n}.png", True),
         ("images/{c}/{n}.png", "labels/{c}/{n}.png", True),
@@ -91,12 +92,12 @@ def test_folders_can_name_patients(tmp_path):
         ("{c}/{n}.bmp", "{c}/{n}.png", True),
     ],
 )
-def test_companions_are_refused_with_a_setting_that_leaves_just_them_out(
-    tmp_path, image, companion, is_mask
+def test_masks_are_refused_with_a_setting_that_leaves_just_them_out(
+    tmp_path, image, extra, is_mask
 ):
     root = filled(tmp_path, image)
     clean = load(root)
-    for name in (companion.format(c=c, n=n) for c in CLASSES for n in (1, 2)):
+    for name in (extra.format(c=c, n=n) for c in CLASSES for n in (1, 2)):
         save(root / name, MASK if is_mask else noise(name))
     with pytest.raises(FedNASError, match="4 of the 8 files seem to be masks") as refusal:
         load(root)
@@ -109,17 +110,13 @@ def test_companions_are_refused_with_a_setting_that_leaves_just_them_out(
     "names",
     [
         ["mask/1.png", "mask/2.png", "no_mask/1.png", "no_mask/2.png"],
+        ["face/1.png", "face/2.png", "face_mask/1.png", "face_mask/2.png"],
         ["a/1.png", "a/with_mask_7.png", "b/1.png", "b/1_2.png", "b/12.png"],
     ],
 )
-def test_a_name_alone_makes_no_companion(tmp_path, names):
+def test_a_name_alone_makes_no_mask(tmp_path, names):
     images = load(write_images(tmp_path / "data", *names))
     assert (len(images.train), images.warnings) == (len(names), ())
-
-
-def test_other_pairs_draw_a_warning(tmp_path):
-    (warning,) = load(filled(tmp_path, "{c}/{n}.png", "{c}/{n}_flipped.png")).warnings
-    assert re.match(r"4 of the 8 files seem to go with another.*\*_flipped\.\*", warning)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
+from zipfile import ZIP_DEFLATED, ZipFile
+
 import numpy as np
 import pytest
 
 from fednas.data.npz import Npz
 from fednas.errors import FedNASError
+from tests.data.cases import loaded
 from tests.data.samples import noise, write
 
 X = np.stack([noise(number) for number in range(6)])
@@ -58,13 +61,14 @@ def test_plain_arrays_with_clients_and_a_flag_for_the_split(tmp_path, flag, trai
     np.testing.assert_equal(held(images, "test"), (PLANES[4:, :1], ["1", "10"]))
 
 
-def test_deep_arrays_share_one_scale(tmp_path):
+def test_high_depth_arrays_share_one_scale(tmp_path):
     deep = X[..., 0].astype(np.uint16) * 257
     deep[0] //= 32
     images = load(tmp_path, {"images": deep, "labels": Y})
     assert np.abs(images.pixels.open()[:, 0] - deep / 257).max() < 0.51
     narrow = {"images": X[..., 0].astype(np.uint16) + 30000, "labels": Y}
-    assert "dataset.window" in load(tmp_path, narrow).warnings[0]
+    with pytest.raises(FedNASError, match=r"lose their contrast.*dataset\.window"):
+        load(tmp_path, narrow)
     assert (load(tmp_path, narrow, window=(30000, 30255)).pixels.open() == PLANES[:, :1]).all()
 
 
@@ -73,20 +77,56 @@ def test_deep_arrays_share_one_scale(tmp_path):
     [
         ({"labels": np.ones((6, 3))}, "6 images several labels"),
         ({"labels": Y / 4}, "include 0.25"),
-        ({"labels": np.where(Y, Y, np.nan)}, "2 images have no label"),
+        ({"labels": np.where(Y, Y, np.nan)}, "train, row 0: the label is empty"),
         ({"labels": Y[:5]}, "6 images and 5 labels"),
         ({"labels": Y.astype(object)}, "holds Python objects"),
         ({"client": [1, 2]}, "'client' has 2 entries"),
         ({"split": Y > 0}, "does not say which split 1 is"),
         ({"images": np.zeros((6, 8, 8, 8))}, "Volumes"),
-        ({"x": X}, r"does not say which is the image.*dataset\.columns\.image"),
+        ({"x": X}, r"no evident image.*dataset\.columns\.image"),
+        ({"test_idx": [4, 5]}, "'test_idx' seems to belong to a split"),
+        ({"is_valid": Y > 0}, r"dataset\.columns\.split=is_valid, or none"),
+        ({"labels": Y % 3 - (Y == 10) * 2}, "'-1' may be a class"),
+        ({"client": ["a"] * 5 + [""]}, "row 5: the client is empty"),
         ({"test_images": X}, "'test_images' has no labels"),
-        ({"test_images": X, "test_labels": Y * 0 - 1}, r"has: '-1'.*dataset\.ignore=\[test\]"),
+        ({"test_images": X, "test_labels": Y * 0 + 7}, r"has: '7'.*dataset\.ignore=\[test\]"),
     ],
 )
 def test_unclear_arrays_are_refused(tmp_path, arrays, message):
     with pytest.raises(FedNASError, match=message):
         load(tmp_path, {"images": X, "labels": Y} | arrays)
+
+
+def test_sites_and_splits_that_the_arrays_mark_are_used(tmp_path):
+    images = loaded("named_sites_ignored", tmp_path)
+    assert images.owners[images.train.rows].tolist() == sorted(["north", "south", "west"] * 20)
+    assert loaded("marks_ignored", tmp_path).test.rows.tolist() == list(range(70, 90))
+    assert not len(loaded("marks_ignored", tmp_path, columns={"split": None}).test)
+    images = load(tmp_path, {"x": X, "y": Y, "usage": ["Training"] * 5 + ["dev"], "hospital": Y})
+    assert (images.val.rows.tolist(), set(images.owners)) == ([5], {"0", "1", "10"})
+
+
+@pytest.mark.parametrize(
+    ("more", "options", "message"),
+    [
+        ({"who": Y[:5]}, {"columns": {"client": "who"}}, "'who' has 5 entries"),
+        ({"who": [""] * 3}, {"columns": {"group": "who"}}, "'who' is empty"),
+        ({"split_test": ["train"] * 3}, {}, "puts images of the split 'test' in training"),
+        ({}, {"ignore": "tset"}, "leaves nothing out"),
+        ({}, {"bits": 12}, "are for images of more than 8 bits"),
+    ],
+)
+def test_no_setting_or_mark_is_passed_over(tmp_path, more, options, message):
+    arrays = {"x_train": X[:3], "y_train": Y[:3], "x_test": X[3:], "y_test": Y[3:]}
+    with pytest.raises(FedNASError, match=message):
+        load(tmp_path, arrays | more, **options)
+
+
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused_unread(tmp_path):
+    with ZipFile(tmp_path / "a.npz", "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("images.npy", bytes(101_000_000))
+    with pytest.raises(FedNASError, match=r"a\.npz unpacks to 101,000,000 bytes"):
+        Npz(root=str(tmp_path / "a.npz"), image_size=8).read()
 
 
 def test_another_file_is_refused(tmp_path):
@@ -95,7 +135,7 @@ def test_another_file_is_refused(tmp_path):
 
 
 def test_mnist_by_writer(real_data):
-    path, columns = real_data / "mnist-by-writer.npz", {"client": "writer", "split": "is_test"}
+    path, columns = real_data / "mnist-by-writer.npz", {"client": "writer"}
     images = Npz(root=str(path), image_size=28, columns=columns, limit=2000).read()
     assert len(set(images.owners[images.train.rows])) == 539
     published = [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]

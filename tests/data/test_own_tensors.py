@@ -68,6 +68,11 @@ def test_labels_may_be_names():
     assert images.pixels.open().shape == (6, 1, 8, 10)
 
 
+def test_the_clients_that_the_caller_names_stay_apart():
+    root, size = store({"a": (X[:3], Y[:3]), "A": (X[3:], Y[3:])})
+    assert set(OwnTensors(root=root, image_size=size).load().owners) == {"a", "A"}
+
+
 def test_size_and_limit_apply():
     flat = np.full((6, 5, 8, 10), 7, dtype=np.uint8)
     images = read([(flat, Y), (flat, Y)], test=(flat, Y), size=16, limit=4)

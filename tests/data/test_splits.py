@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fednas.data.annotations import Annotations
+from fednas.data.folder import Folder
 from fednas.data.images import ImageSet, Pixels, Shard
+from fednas.data.labels.annotations import Annotations, Entry
 from fednas.data.natural import Auto, Natural
 from fednas.data.partition import Iid, LabelSkew, Lda
 from fednas.data.splits import make_federation
@@ -17,10 +18,11 @@ PIXELS = Pixels(Path("unread.npy"), "0" * 64)
 BOTH_MODES = pytest.mark.parametrize("personalized", [False, True])
 
 
-def own(count, **columns):
+def own(count, owners=None, groups=None, splits=None):
     """Images of four classes in turn. Each column is a function of the row."""
-    given = {kind: [column(row) for row in range(count)] for kind, column in columns.items()}
-    return Annotations.of([row % 4 for row in range(count)], **given).image_set(PIXELS)
+    columns = (lambda row: row % 4), owners, groups, splits
+    entries = [Entry(row, *(str(c(row)) if c else "" for c in columns)) for row in range(count)]
+    return Annotations.of(Folder(image_size=8), entries).image_set(PIXELS)
 
 
 def benchmark(train, test):
@@ -149,7 +151,7 @@ def test_too_few_groups_for_simulated_clients():
 @pytest.mark.parametrize("partition", [Natural(), Lda(clients=3)])
 @pytest.mark.parametrize("groups", [{}, {"groups": lambda row: row // 2}])
 def test_declared_splits_are_kept_exactly(partition, personalized, groups):
-    split = lambda row: "Train" if row < 200 else "validation" if row < 260 else "TEST"  # noqa: E731
+    split = lambda row: "train" if row < 200 else "val" if row < 260 else "test"  # noqa: E731
     images = own(340, splits=split, owners=lambda row: row // 2 % 3, **groups)
     federation = make_federation(images, partition, 0, personalized)
     assert rows(federation, "train") == list(range(200))
@@ -182,27 +184,14 @@ def test_a_site_that_is_only_tested(personalized):
     assert federation.test.rows.tolist() == ([] if personalized else list(range(40, 60)))
 
 
-@pytest.mark.parametrize(
-    ("columns", "message"),
-    [
-        ({"groups": "ppqq", "splits": ["train", "test"] * 2}, "'q' is in test and train"),
-        ({"splits": ["test"] * 4}, "no training images"),
-        ({"splits": ["train", "holdout"] * 2}, "'holdout' is no split"),
-        ({"owners": "ab"}, "4 labels, but 2 owners"),
-        ({"owners": ["a", "a", "a", ""]}, "have no client"),
-    ],
-)
-def test_contradictory_annotations_are_refused(columns, message):
-    with pytest.raises(FedNASError, match=message):
-        Annotations.of("abab", **columns)
-
-
-def test_classes_are_text_in_natural_order():
-    annotations = Annotations.of([10, 2, "02", 10])
-    assert annotations.classes == ("02", "2", "10")
-    assert annotations.labels.tolist() == [2, 1, 0, 2]
-    with pytest.raises(FedNASError, match="two or more"):
-        Annotations.of("aa")
+def test_tiny_clients_beside_others_are_left_out_and_counted():
+    images = own(43, owners=lambda row: {0: "a", 1: "c", 2: "c"}.get(row, "bd"[row % 2]))
+    federation = make_federation(images, Natural(), 0, True)
+    assert [(each.index, each.id) for each in federation.clients] == [(0, "b"), (1, "d")]
+    assert federation.images.warnings == ("Left out 2 clients too small to split, with 3 images.",)
+    mostly_tiny = own(40, owners=lambda row: row if row < 30 else "bd"[row % 2])
+    with pytest.raises(FedNASError, match=r"raise any dataset\.limit"):
+        make_federation(mostly_tiny, Natural(), 0, True)
 
 
 def test_the_official_test_images_follow_each_clients_class_mix():

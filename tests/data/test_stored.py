@@ -39,7 +39,7 @@ def test_later_keys_leave_a_run_the_folder_that_the_release_gave_it(name):
 def test_a_run_from_before_the_versions_keeps_its_pixels_and_is_not_refused(tmp_path, monkeypatch):
     for number in range(12):
         path = tmp_path / "scans" / f"site{number % 2}" / f"class{number % 3}" / f"{number}.png"
-        save(path, np.full((8, 8), 32896 + number if number else 1028, np.uint16))
+        save(path, np.full((8, 8), 32896 + 300 * number if number else 1028, np.uint16))
         save(path.with_stem(f"{number}_mask"), np.eye(8, dtype=np.uint8) + number)
     dark, out = tmp_path / "scans/site0/class0/0.png", tmp_path / "run"
     given = (*QUICK, "dataset=folder", f"dataset.root={tmp_path / 'scans'}", "mode=personalized")
@@ -73,11 +73,10 @@ def test_a_run_from_before_the_versions_keeps_its_pixels_and_is_not_refused(tmp_
 def test_a_model_predicts_on_its_datasets_scale(tmp_path, capsys, warnings):
     values = np.random.default_rng(0).integers(-1000, 1551, size=(30, 8, 8)).astype(np.int16)
     values[0, 0, :2] = -1000, 1550
-    np.savez(tmp_path / "ct.npz", images=values, labels=np.resize(["a", "b", "B"], 30))
+    np.savez(tmp_path / "ct.npz", images=values, labels=np.resize(["a", "b"], 30))
     given = ("dataset=npz", f"dataset.root={tmp_path / 'ct.npz'}", "partition=iid")
     run = support.run(tmp_path / "run", *QUICK, *given)
-    assert "'B' and 'b'" in run.results["warnings"][0]
-    assert json.loads((run.folder / "run.json").read_bytes())["environment"]["decoding"] == "2"
+    assert json.loads((run.folder / "run.json").read_bytes())["environment"]["decoding"] == "3"
 
     model, dark = fednas.load_model(run), np.full((8, 8), 30, np.int16)
     scan = write_dicom(tmp_path / "new/IM1", dark, RescaleSlope=1, RescaleIntercept=-30)

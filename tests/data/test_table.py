@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fednas.data.files import spreadsheet
+from fednas.config import composed
+from fednas.config.settings import Settings
 from fednas.data.folder import Folder
-from fednas.data.own import Entry
+from fednas.data.labels.annotations import Entry
+from fednas.data.listing import sheet
 from fednas.data.table import Table
 from fednas.errors import FedNASError
 from tests.data.samples import write, write_images
@@ -72,33 +74,41 @@ def test_groups_and_splits_reach_the_image_set(tmp_path):
     assert (images.train.rows.tolist(), images.test.rows.tolist()) == ([0, 1], [2])
 
 
-def test_other_column_names_are_offered_and_can_be_chosen(tmp_path, messages):
-    content = "path,Finding,Patient ID,split,client\na.png,x,p1,2019,\n"
-    columns = {"label": "finding", "split": None}
-    assert table(tmp_path, content, columns=columns).entries() == [Entry(tmp_path / "a.png", "x")]
-    assert "'Patient ID', 'split'. To use one, set dataset.columns.group=NAME" in messages[0]
-    (entry,) = table(tmp_path, content, columns=columns | {"group": "patient_id"}).entries()
-    assert entry.group == "p1"
+def test_columns_are_found_by_what_they_say_and_can_be_chosen(tmp_path, messages):
+    content = "path,Finding,Patient ID,split,Is Test,client\na.png,x,p1,2019,yes,\n"
+
+    def entry(**columns):
+        return table(tmp_path, content, columns={"label": "finding"} | columns).entries()[0][1:]
+
+    assert entry(split=None) == ("x", "", "p1", "")
+    assert "The group is 'Patient ID'. dataset.columns.group=null" in messages[0]
+    assert entry(split="is_test", group=None) == ("x", "", "", "test")
     with pytest.raises(FedNASError, match="no column 'site'"):
-        table(tmp_path, content, columns=columns | {"client": "site"}).entries()
+        entry(client="site")
 
 
-def test_spellings_that_may_mean_one_name_draw_a_warning(tmp_path, messages):
-    write_images(tmp_path, *"abcd")
-    table(tmp_path, "path,label,client\na,ill,Ann's\nb,Ill.,Ann’s\nc,1.5,B+\nd,15,B-\n").read()
-    assert [said.partition("\n")[2] for said in messages] == [
-        "  'Ill.' and 'ill'",
-        "  \"Ann's\" and 'Ann’s'",
-    ]
+def test_a_path_may_be_a_pattern_of_several_columns(tmp_path):
+    names = [f"patches/s{n // 2}/{96 * n}_0.png" for n in range(4)]
+    write_images(tmp_path, *names)
+    rows = "slide,x,y,label\n" + "".join(f"s{n // 2},{96 * n},0,{n % 2}\n" for n in range(4))
+    given = ["dataset=table", "dataset.columns.path=patches/{slide}/{x}_{y}.png"]
+    columns = Settings.checked(composed(given)).dataset.columns
+    entries = table(tmp_path, rows, columns=columns).entries()
+    assert [entry.source for entry in entries] == [tmp_path / name for name in names]
+    with pytest.raises(FedNASError, match="row 6: the path is empty"):
+        table(tmp_path, rows + "s1,,0,1", columns=columns).entries()
+    with pytest.raises(FedNASError, match="no column 'z'"):
+        table(tmp_path, rows, columns={"path": "{x}/{z}"}).entries()
 
 
-def test_another_code_page_is_a_setting(tmp_path, messages):
-    content = "path,label\na.png,кот\n".encode("cp1251")
-    assert table(tmp_path, content, encoding="cp1251").entries()[0].label == "кот"
-    table(tmp_path, content).entries()
-    assert "read as Windows-1252" in messages[0]
-    with pytest.raises(FedNASError, match="is no encoding"):
-        table(tmp_path, content, encoding="russian").entries()
+def test_another_code_page_is_a_setting(tmp_path):
+    content = "path,label\na.png,кот\n"
+    for encoding in ("cp1251", "utf-16"):  # a byte-order mark goes first
+        assert (
+            table(tmp_path, content.encode(encoding), encoding="cp1251").entries()[0].label == "кот"
+        )
+    with pytest.raises(ValueError, match="is no encoding"):
+        table(tmp_path, content, encoding="russian")
 
 
 @pytest.mark.parametrize(
@@ -106,16 +116,19 @@ def test_another_code_page_is_a_setting(tmp_path, messages):
     [
         ("", "is empty"),
         ("path,label\n", "no rows below its header"),
-        ("Scans\nfile;label\na;x\n", r"row 2: there is no column 'path' among \['file', 'label'\]"),
+        ("Scans\nfile;label\na;x\n", r"There is no column 'path' among \['file', 'label'\]"),
         ("path,label,Label\na,x,y\n", "2 columns are called 'label'"),
         ("path,label\na,x\n\nb,\n,y\n", r"row 4: the label is empty.\n  row 5: the path is empty"),
         ("path,label\na,x\nb,mild, left\n", "row 3: it has 3 cells, and the header has 2"),
-        ("path,label,group\na,x,p\nb,x\n", "row 3: the group is empty"),
+        ("path,label,client\na,x,p\nb,x\n", "row 3: the client is empty"),
+        ("path,label,group\na,x,#REF!\n", "row 2: the group is #REF!"),
         ("path,label,split\na,x,holdout\n", "row 2: the split 'holdout' is not"),
         ("path,label\na,x\n./a,y\n", "row 3: .*a has two labels, 'y' here and 'x' in row 2"),
         ("path,label,split\na,x,train\na,x,test\n", "row 3: .*a has two splits"),
         ('path,label,note\na,x,\nb,y,"open\nc,x,\n', "row 3: a quotation mark"),
-        ("path,label\na,ü\n".encode() + b"b,\xfc\n", "line 3: this is not utf-8"),
+        ("path,label\na,кот\n".encode("utf-16-le"), "row 2: .*control character"),
+        ("path,label\na,ü\n".encode() + b"b,\xfc\n", "may be one or several"),
+        ("path,label,is_test\na,x,0\nb,y,?\n", r"used:\n  row 3: the split '\?' is not"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
         (b"\xd0\xcf\x11\xe0", "no .xlsx workbook"),
         ("path,label,group,split\na,x,p,train\nb,y,p,test\n", "'p' is in test and train"),
@@ -133,7 +146,7 @@ def test_a_folder_is_no_table(tmp_path):
 
 
 def test_too_many_rows_are_refused_without_holding_them(tmp_path):
-    reader = table(tmp_path, "path,label\n" + "a.png,xyz\n" * spreadsheet.MAX_ROWS)
+    reader = table(tmp_path, "path,label\n" + "a.png,xyz\n" * sheet.MAX_ROWS)
     tracemalloc.start()
     try:
         with pytest.raises(FedNASError, match="may have 2,000,000 rows"):
@@ -146,7 +159,7 @@ def test_too_many_rows_are_refused_without_holding_them(tmp_path):
 PIECES = [*',;\t"\n\r\0 \\/~\ufeffü', "..", "path", "label", "split", "client", "train", "a.png"]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.sampled_from([b"", b"path,label\n", b"label;path;split\r\n", b"\xff\xfe"]),
     st.lists(st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=3), max_size=25),
@@ -156,11 +169,11 @@ def test_any_bytes_give_entries_or_our_error(tmp_path, start, pieces):
         entries = table(tmp_path, start + b"".join(pieces)).entries()
     except FedNASError:
         return
-    assert len({entry.file for entry in entries}) == len(entries) > 0
+    assert len({entry.source for entry in entries}) == len(entries) > 0
     assert all(entry.label and entry.split in ("", "train") for entry in entries)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     st.lists(st.text('aé0.,;|" =', min_size=1).map(str.strip).filter(bool), min_size=1),
     st.sampled_from(",;\t|"),

@@ -1,15 +1,17 @@
 """Tables as public datasets have them: bare ids, a column for each class, and workbooks."""
 
 from datetime import datetime
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
 from fednas import api
 from fednas.config import composed, quoted
 from fednas.config.settings import Settings
-from fednas.data.own import Entry
+from fednas.data.labels.annotations import Entry
 from fednas.errors import FedNASError
-from tests.data.samples import write_images
+from tests.data.cases import loaded
+from tests.data.samples import write_images, write_workbook
 from tests.data.test_table import table
 
 ONE_HOT = "path,male,cyst,Clear,solid\na,1,1.0,0.0,0.0\nb,1,0,TRUE,\nc,0,no,0,x\n"
@@ -18,7 +20,7 @@ ONE_HOT = "path,male,cyst,Clear,solid\na,1,1.0,0.0,0.0\nb,1,0,TRUE,\nc,0,no,0,x\
 def found(tmp_path, paths, **options):
     content = "path,label\n" + "".join(f"{path},x\n" for path in paths)
     entries = table(tmp_path, content, **options).entries()
-    return [entry.file.relative_to(tmp_path).as_posix() for entry in entries]
+    return [entry.source.relative_to(tmp_path).as_posix() for entry in entries]
 
 
 @pytest.mark.parametrize(
@@ -72,13 +74,11 @@ def test_a_missing_image_takes_no_namesake_of_another_class_and_rows_can_be_igno
 
 def test_a_column_for_each_class_is_advised_and_read(tmp_path):
     write_images(tmp_path, *"abc")
-    with pytest.raises(FedNASError, match=r"dataset\.columns\.label=\[cyst,Clear,solid\]"):
+    with pytest.raises(FedNASError, match=r"dataset\.columns\.label=NAME.*a column for each class"):
         table(tmp_path, ONE_HOT).read()
     images = table(tmp_path, ONE_HOT, columns={"label": ["cyst", "clear", "solid"]}).load()
     assert [images.classes[label] for label in images.train.labels] == ["cyst", "Clear", "solid"]
     assert images.warnings == ()
-    one = table(tmp_path, ONE_HOT.replace("0.0", "0").replace("no", "0"), columns={"label": "cyst"})
-    assert "'cyst' against all the rest" in one.load().warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,7 @@ def test_a_column_for_each_class_is_advised_and_read(tmp_path):
         ("path,a,b\n1,1,1\n", ["a", "b"], "several labels, 'a' and 'b'.*An image has one label"),
         ("path,a,b\n1,0,0\n", ["a", "b"], "no class is marked"),
         ("path,a,b\n1,1,-1\n", ["a", "b"], "'b' holds '-1', which is neither"),
-        ("path,a,b\n1,1,0\n", ["a", "c"], "there is no column 'c'"),
-        ("path,a,b,c\n1,1,1,0\n2,0,1,1\n", "label", "several labels or none"),
+        ("path,a,b\n1,1,0\n", ["a", "c"], "There is no column 'c'"),
         ("path,label\n1,a\n1,b\n", "label", "two labels.*An image has one label"),
     ],
 )
@@ -138,6 +137,48 @@ def test_a_workbook_reads_as_its_cells_are_shown(tmp_path):
         workbook(tmp_path, {"Scans": [*rows, [None, "c.png", None, "a", "b"]]}).entries()
 
 
+def edited(tmp_path, edit=None, old=b"", new=b"", **options):
+    """A small workbook, changed through openpyxl or in its sheet's XML."""
+    rows = [["path", "label", "group", "note"], ["a", "x", "p"], ["b", "y"], ["c", "y"]]
+    with ZipFile(write_workbook(tmp_path / "first.xlsx", rows, edit)) as first:
+        parts = {name: first.read(name) for name in first.namelist()}
+    with ZipFile(tmp_path / "book.xlsx", "w", ZIP_DEFLATED) as book:
+        for name, part in parts.items():
+            book.writestr(name, part.replace(old, new) if "worksheets" in name else part)
+    return table(tmp_path, (tmp_path / "book.xlsx").read_bytes(), **options).entries()
+
+
+def test_errors_and_formulas_without_a_value_are_refused_by_row(tmp_path):
+    with pytest.raises(FedNASError, match=r"row 4: the label is #N/A.*\n  row 7: the label"):
+        loaded("excel_errors", tmp_path / "data")
+    with pytest.raises(FedNASError, match=r"row 3: the group .*a formula whose value was never"):
+        edited(tmp_path, lambda sheet: sheet.cell(3, 3, "=C2"))
+    assert len(edited(tmp_path, lambda sheet: sheet.cell(3, 4, "=1/0"))) == 3  # a column not in use
+    saved = b'<c r="C3" t="str"><f>C2</f><v>p</v></c></row><row r="4"'
+    assert edited(tmp_path, old=b'</row><row r="4"', new=saved)[1].group == "p"
+
+
+def test_a_merged_range_gives_its_value_to_each_row(tmp_path):
+    entries = edited(tmp_path, lambda sheet: sheet.merge_cells("C2:C3"))
+    assert [entry.group for entry in entries] == ["p", "p", ""]
+
+
+def test_far_cells_and_rows_cost_nothing_and_millions_of_rows_are_refused(tmp_path):
+    assert len(edited(tmp_path, lambda sheet: sheet.cell(1, 16384, "stray"))) == 3
+    with pytest.raises(FedNASError, match="row 3: it has 5 cells"):
+        edited(tmp_path, lambda sheet: sheet.cell(3, 16384, "stray"))
+    assert len(edited(tmp_path, old=b'<row r="4"', new=b'<row r="4000000000"')) == 3
+    with pytest.raises(FedNASError, match="may have 300,000 rows"):
+        edited(tmp_path, old=b"</sheetData>", new=b"<row/>" * 2_000_000 + b"</sheetData>")
+
+
+def test_a_setting_for_the_other_kind_of_table_is_refused(tmp_path):
+    with pytest.raises(FedNASError, match=r"dataset\.encoding is not for"):
+        edited(tmp_path, encoding="cp1251")
+    with pytest.raises(FedNASError, match=r"dataset\.sheet is not for"):
+        table(tmp_path, ONE_HOT, sheet="North").entries()
+
+
 def test_a_second_sheet_is_never_left_out_unasked(tmp_path):
     sheets = {name: [["path", "label"], ["a.png", name]] for name in ("North", "South")}
     with pytest.raises(FedNASError, match=r"\['North', 'South'\] with dataset\.sheet"):
@@ -149,6 +190,5 @@ def test_a_second_sheet_is_never_left_out_unasked(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
 def test_a_short_table_full_of_accents_is_read(tmp_path, encoding):
-    """charset-normalizer finds no encoding for these."""
     content = 'path,label\n0,"é|é;é=é"\n1,ééé.,\n'.encode(encoding)
     assert [entry.label for entry in table(tmp_path, content).entries()] == ["é|é;é=é", "ééé."]

@@ -14,11 +14,11 @@ dataset:
   subset: null
   revision: null # a branch, tag or commit
   # null is the column called image or label, or else the only one of that type.
-  columns: { image: null, label: null, client: client, group: group, split: null }
+  columns: { image: null, label: null, client: client, group: group, split: split }
   ignore: [] # splits to leave out
   limit: null
   image_size: 32
   skip_bad: false # leave out images that are missing or damaged
   bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
-  window: null # [low,high]: the values that are black and white in deep images
+  window: null # [low,high]: the values that are black and white in images of more than 8 bits
   augment: { mean: [0.5], std: [0.5], shift: 2, resized_crop: false, flip: false, cutout: 0 }

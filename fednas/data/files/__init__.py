@@ -1,1 +1,1 @@
-"""Downloading, decoding, tables and the cache."""
+"""From files to pixels: downloading, decoding and the cache."""

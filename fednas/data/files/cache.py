@@ -3,30 +3,31 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 from rich.filesize import decimal
 
-from fednas.atomic import publish
-from fednas.data.files.pixel_file import PartialPixels, is_intact
+from fednas.atomic import PARTIAL, publish, write_bytes
+from fednas.data.faults import holding
 from fednas.data.files.progress import with_progress
 from fednas.data.images import Pixels
 from fednas.errors import FedNASError
 
 FORMAT = 1
-CHECKSUM = ".sha256"
 SAMPLE = 64  # images
 
-DecodeRows = Callable[[range], Iterable[np.ndarray]]
+Notes = dict[str, Any]  # what decoding finds out, kept as JSON beside the pixels
+DecodeRows = Callable[[range, Notes], Iterable[np.ndarray]]
 _sampling = ContextVar("sampling", default=False)
 log = logging.getLogger(__name__)
 
@@ -41,17 +42,12 @@ def cache_file(name: str, key: object, suffix: str) -> Path:
     return cache_folder() / f"{name}-{tag}{suffix}"
 
 
-def file_stamps(paths: Iterable[Path]) -> list[tuple[str | int, ...]]:
-    """A cache key that changes when any of these files does."""
-    return [(os.path.abspath(path), *_stamp(path)) for path in paths]
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
+def stamp(path: Path) -> tuple[str | int, ...]:
+    """A cache key that changes when the file does. A copy may keep the old mtime."""
+    with suppress(OSError, ValueError):
         stat = path.stat()
-    except (OSError, ValueError):
-        return ()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # a copy may keep the old mtime
+        return os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return (os.path.abspath(path),)
 
 
 @contextmanager
@@ -80,75 +76,78 @@ def require_space(needed: int, purpose: str) -> None:
         )
 
 
-@contextmanager
-def only_a_sample() -> Iterator[None]:
+def only_a_sample() -> AbstractContextManager[bool]:
     """Inside, a large dataset that is not in the cache gives the pixels of a few images only."""
-    token = _sampling.set(True)
-    try:
-        yield
-    finally:
-        _sampling.reset(token)
+    return holding(_sampling, True)
 
 
-def is_sampling() -> bool:
-    return _sampling.get()
+def remembered(
+    path: Path, compute: Callable[[], Any], holds: Callable[[Any], bool] = lambda _: True
+) -> Any:
+    """A JSON-able result, computed by one process, and again only if it no longer `holds`."""
+
+    def stored() -> Any:
+        with suppress(Exception):  # a damaged file can make a parser raise anything
+            return found if holds(found := json.loads(path.read_bytes())) else None
+
+    if (result := stored()) is None:  # a prepared cache may be read-only
+        with locked(path.with_suffix(".lock")):
+            if (result := stored()) is None:
+                write_bytes(path, (text := json.dumps(compute())).encode())
+                result = json.loads(text)
+    return result
 
 
 def cached_pixels(
     name: str, key: object, shape: tuple[int, ...], decode: Callable[[], Iterable[np.ndarray]]
 ) -> Pixels:
     """For images that are at hand. `decode` yields them all in order, if need be."""
-    return _cached(name, key, shape, lambda rows: islice(decode(), rows.start, None))
+    path = cache_file(name, [key, shape], ".npy")
+    return _cached(path, shape, lambda *_: with_progress(decode(), shape[0], "Storing images"))[0]
 
 
-def cached_rows(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) -> Pixels:
-    """For images that take time. `decode` yields just the rows that it is asked for."""
-    step = shape[0] // SAMPLE
-    if is_sampling() and step > 1 and not _place(name, key, shape).exists():
-        sample = range(0, SAMPLE * step, step)
-        few = SAMPLE, *shape[1:]
-        return _cached(name, [key, "sample"], few, lambda rows: decode(sample[rows.start :]))
-    return _cached(name, key, shape, decode)
+def cached_rows(
+    name: str, key: object, shape: tuple[int, ...], decode: DecodeRows
+) -> tuple[Pixels, Notes]:
+    """For images that take time. `decode` yields the rows asked for, less any that are bad."""
+    path, step = cache_file(name, [key, shape], ".npy"), shape[0] // SAMPLE
+    if not _sampling.get() or step < 2 or path.exists():
+        return _cached(path, shape, decode)
+    sample, path = range(0, SAMPLE * step, step), path.with_stem(f"{path.stem}-sample")
+    return _cached(path, (SAMPLE, *shape[1:]), lambda _, notes: decode(sample, notes))
 
 
-def _cached(name: str, key: object, shape: tuple[int, ...], decode: DecodeRows) -> Pixels:
-    """The pixels for that JSON-able key."""
-    path = _place(name, key, shape)
-    if not _is_whole(path, shape):  # a prepared cache may be read-only
-        with locked(path.with_suffix(".lock")):
-            if not _is_whole(path, shape):
-                if path.exists():
-                    log.warning("%s is damaged, so its images are decoded again.", path)
-                _fill(path, shape, decode)
-    return Pixels(path, path.with_suffix(CHECKSUM).read_text(encoding="ascii"))
+def _cached(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> tuple[Pixels, Notes]:
+    def fill() -> Notes:
+        require_space(math.prod(shape), f"Decoding {shape[0]:,} images")
+        notes: Notes = {}
+        _write(path, shape, decode(range(shape[0]), notes))
+        return notes | {"sha256": checksum(path)}
+
+    # The whole file is read every time, as a failing disk changes neither size nor date.
+    notes = remembered(path.with_suffix(".notes"), fill, lambda n: n["sha256"] == checksum(path))
+    return Pixels(path, notes["sha256"]), notes
 
 
-def _place(name: str, key: object, shape: tuple[int, ...]) -> Path:
-    return cache_file(name, [key, shape], ".npy")
-
-
-def _fill(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> None:
-    """A signal leaves the work so far for next time. An error, such as a full disk, does not."""
-    partial = PartialPixels(path, shape)
-    rows = range(partial.rows, shape[0])
-    require_space(len(rows) * partial.image_bytes, f"Decoding {len(rows):,} images")
-    if partial.rows:
-        log.info("Continuing to decode after image %s of %s.", f"{rows.start:,}", f"{shape[0]:,}")
+def _write(path: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> None:
+    """Not through a memory map, which a full disk ends with SIGBUS instead of an error."""
+    partial, header = path.with_suffix(PARTIAL), {"descr": "|u1", "fortran_order": False}
     try:
-        images = with_progress(decode(rows), shape[0], "Decoding images", rows.start)
-        with closing(images):
-            checksum = partial.complete(images)
-        path.with_suffix(CHECKSUM).write_text(checksum, encoding="ascii")
-        publish(partial.path, path)
-    except Exception:
-        partial.discard()
-        raise
-    partial.discard()
+        with partial.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header | {"shape": shape})
+            checked = (each.astype(np.uint8, casting="no").reshape(shape[1:]) for each in images)
+            rows = sum(file.write(each.tobytes()) for each in checked) // math.prod(shape[1:])
+            file.seek(0)  # NumPy pads a header, so that its first length can change in place
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *shape[1:])})
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _is_whole(path: Path, shape: tuple[int, ...]) -> bool:
-    """It reads the whole file every time, as a failing disk changes neither size nor date."""
-    try:
-        return is_intact(path, shape, path.with_suffix(CHECKSUM).read_text(encoding="ascii"))
-    except (OSError, ValueError):
-        return False
+def checksum(path: Path) -> str:
+    """Of a pixel file's shape and values."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, transposed, kind = np.lib.format.read_array_header_1_0(file)
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(repr(shape).encode()))
+    return "" if transposed or kind != np.uint8 else digest.hexdigest()

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fednas.data.files import dicom
-from fednas.data.files.deep import deep_values, upright
-from fednas.data.files.scale import Decoding, Deep, Extent, Version, eight_bits
+from fednas.data.files.raw import raw_values, upright
+from fednas.data.files.scale import Decoding, Extent, Raw, Version, eight_bits
 from fednas.errors import FedNASError
 
 MAX_PIXELS = 170_000_000
@@ -23,7 +23,6 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
     | {".ppm", ".pgm", ".pbm", ".jp2", ".avif"}
 )
-DICOM_ADVICE = "DICOM files are not read under dataset.decoding=1, which older runs keep."
 MISSING = "it is missing"
 TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Scale it down, or cut it into tiles"
 
@@ -36,12 +35,14 @@ class Embedded:
 
     name: str
     content: Callable[[], bytes]
+    stamp: object  # for the cache: it changes when the content does
 
     def __str__(self) -> str:
         return self.name
 
 
 Source = Path | Embedded
+Size = tuple[int, int]  # height and width
 
 
 class Unreadable(FedNASError):
@@ -55,32 +56,33 @@ class Decoded(NamedTuple):
     bits: int | None  # how many bits of a 16-bit file were taken to be in use
 
 
-def read_image(path: Path, size: tuple[int, int], bits: int | None = None) -> np.ndarray:
+def read_image(path: Path, size: Size, bits: int | None = None) -> np.ndarray:
     """RGB and upright, scaled to cover `size`, and cropped about the centre."""
     return decode(Path(path), size, bits).pixels
 
 
 def decode(
-    path: Source, size: tuple[int, int], bits: int | None = None, decoding: Decoding | None = None
+    path: Source, size: Size | None, bits: int | None = None, decoding: Decoding | None = None
 ) -> Decoded:
-    """Without a dataset's `decoding`, a deep image is scaled by its own values and `bits`."""
+    """No `size` keeps the file's. Without a `decoding`, raw values are scaled by themselves."""
     decoding = decoding or Decoding(2 if is_dicom(path) else 1, bits)
-    with _content(path, decoding.version) as image:
-        if isinstance(image, Deep):
+    with _content(path, decoding) as image:
+        if isinstance(image, Raw):
             levels, used = eight_bits(image, decoding)
-            shallow = Image.fromarray(levels)
+            picture = Image.fromarray(levels)
             if image.alpha is not None:
-                shallow.putalpha(Image.fromarray(image.alpha))
+                picture.putalpha(Image.fromarray(image.alpha))
         else:
-            image.draft(None, (2 * max(size), 2 * max(size)))  # a large JPEG decodes at a fraction
-            shallow, used = upright(image), None
-        return Decoded(_fitted(_opaque(shallow), size), used)
+            if size:  # a large JPEG decodes at a fraction
+                image.draft(None, (2 * max(size), 2 * max(size)))
+            picture, used = upright(image), None
+        return Decoded(_fitted(_opaque(picture), size or picture.size[::-1]), used)
 
 
-def extent(path: Source, version: Version) -> Extent | None:
+def extent(path: Source, decoding: Decoding) -> Extent | None:
     """None for an image of 8 bits, which costs only its header."""
-    with _content(path, version) as image:
-        return Extent.of(image) if isinstance(image, Deep) else None
+    with _content(path, decoding) as image:
+        return Extent.of(image) if isinstance(image, Raw) else None
 
 
 def is_dicom(path: Source) -> bool:
@@ -97,31 +99,38 @@ def _named_dicom(path: Source) -> bool:
 
 
 def _marked_dicom(path: Source) -> bool:
-    with suppress(OSError, ValueError, Unreadable), _bytes(path) as file:
+    with suppress(Unreadable), reading(path) as file:
         return file.read(132)[128:] == b"DICM"
     return False
 
 
 @contextmanager
-def _content(path: Source, version: Version) -> Iterator[Image.Image | Deep]:
+def _content(path: Source, decoding: Decoding) -> Iterator[Image.Image | Raw]:
+    with reading(path) as file:
+        image = _picture(path, file, decoding.version)
+        if image is None:
+            header = dicom.read(file, decoding.version)
+            _refuse_huge(path, header.Rows * header.Columns)
+            yield dicom.first_frame(header, decoding)
+        else:
+            _refuse_huge(path, image.width * image.height)
+            yield raw_values(image, partial(_reopened, path), decoding.version) or image
+
+
+@contextmanager
+def reading(path: Source) -> Iterator[IO[bytes]]:
     """Whatever goes wrong with this file, also while the caller decodes it, is `Unreadable`."""
     try:
-        with _bytes(path) as file:
-            image = _picture(path, file, version)
-            if image is None:
-                header = dicom.read_header(file)
-                _refuse_huge(path, header.Rows * header.Columns)
-                yield dicom.first_frame(header)
-            else:
-                _refuse_huge(path, image.width * image.height)
-                yield deep_values(image, partial(_reopened, path), version) or image
+        if isinstance(path, Path) and not path.is_file():
+            raise Unreadable(path, "it is not a file" if path.exists() else MISSING)
+        with path.open("rb") if isinstance(path, Path) else io.BytesIO(path.content()) as file:
+            yield file
     except (FedNASError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise Unreadable(path, TOO_LARGE) from None
     except UnidentifiedImageError:
-        reason = DICOM_ADVICE[:-1] if is_dicom(path) else "Save it as PNG or JPEG"
-        raise Unreadable(path, f"it is damaged or in another format. {reason}") from None
+        raise Unreadable(path, "it is damaged or in another format. Save it as PNG") from None
     except Exception as error:  # a damaged file can make a decoder raise anything
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise Unreadable(path, reason) from None
@@ -146,14 +155,6 @@ def _refuse_huge(path: Source, pixels: int) -> None:
         raise Unreadable(path, TOO_LARGE)
 
 
-def _bytes(path: Source) -> IO[bytes]:
-    if isinstance(path, Embedded):
-        return io.BytesIO(path.content())
-    if not path.is_file():
-        raise Unreadable(path, "it is not a file" if path.exists() else MISSING)
-    return path.open("rb")
-
-
 def _opened(file: IO[bytes]) -> Image.Image:
     Image.init()
     # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
@@ -162,7 +163,7 @@ def _opened(file: IO[bytes]) -> Image.Image:
 
 @contextmanager
 def _reopened(path: Source) -> Iterator[Image.Image]:
-    with _bytes(path) as file:
+    with reading(path) as file:
         yield _opened(file)
 
 
@@ -173,13 +174,13 @@ def _opaque(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resized(pixels: np.ndarray, size: Size) -> np.ndarray:
     if pixels.shape[1:] == size:
         return pixels
     return np.concatenate([_fitted(Image.fromarray(plane), size) for plane in pixels])
 
 
-def _fitted(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def _fitted(image: Image.Image, size: Size) -> np.ndarray:
     height, width = size
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)

@@ -1,13 +1,16 @@
 """A DICOM file's first frame, through the steps of the standard's part 3, section C.11."""
 
+import io
+import re
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
-from fednas.data.files.scale import Curve, Deep, linear
+from fednas.data.files.scale import Curve, Decoding, Raw, Version, linear
 from fednas.errors import FedNASError
 
 SUFFIXES = frozenset({".dcm", ".dicom"})
@@ -17,48 +20,87 @@ PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.(valuerep|charset)")
 
 
-def read_header(file: IO[bytes]) -> Any:
-    """All of the file, with its pixels still encoded."""
+def _pydicom() -> Any:
     if find_spec("pydicom") is None:
         raise FedNASError(
             "There are DICOM files, which need an optional install: pip install pydicom"
         )
     import pydicom
 
-    header = pydicom.dcmread(file, force=True)  # old files lack the preamble
+    return pydicom
+
+
+def patient(content: bytes) -> str:
+    pydicom = _pydicom()
+    with suppress(Exception):  # decoding will report a damaged file
+        header = pydicom.dcmread(io.BytesIO(content), stop_before_pixels=True, force=True)
+        return str(header.get("PatientID") or "").strip()
+    return ""
+
+
+def read(file: IO[bytes], version: Version) -> Any:
+    """All of the file, with its pixels still encoded. Old files lack the preamble."""
+    pydicom = _pydicom()
+    # From memory, since a file sets aside room for any length that it is asked for, however false.
+    header = pydicom.dcmread(io.BytesIO(file.read()), force=True)
     if not any(name in header for name in PIXELS):
         raise ValueError("it is damaged, or a DICOM file that holds no image")
     if "TransferSyntaxUID" not in header.file_meta:
         header.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     syntax = header.file_meta.TransferSyntaxUID
-    if not pydicom.pixels.get_decoder(syntax).is_available:
+    decoder = pydicom.pixels.get_decoder(syntax)
+    # pylibjpeg alone reads every compression, and JPEG of 12 bits.
+    lacking = "".join(each for each in decoder.missing_dependencies if each.startswith("pylibjpeg"))
+    twelve = version > 2 and syntax == pydicom.uid.JPEGExtended12Bit and header.BitsStored > 8
+    if not decoder.is_available or (twelve and lacking):
         raise FedNASError(
             f"Some DICOM files are stored as {syntax.name}, for which pydicom needs a decoder. "
-            "Run: pip install python-gdcm"
+            f"Run: pip install {' '.join(re.findall(r'([a-z-]+)>=', lacking))}"
         )
     return header
 
 
-def first_frame(header: Any) -> Deep | Image.Image:
+def first_frame(header: Any, decoding: Decoding) -> Raw | Image.Image:
     """Grey values in the file's own units, such as Hounsfield's. Colours are final."""
-    from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
+    from pydicom.pixels import apply_modality_lut, pixel_array
 
     stored, kind = pixel_array(header, index=0), header.PhotometricInterpretation
+    mends = decoding.version > 2  # what pydicom misreads
     if kind == "PALETTE COLOR":
-        colours = apply_color_lut(stored, header)[..., :3]
-        return _in_colour(colours, 8 * colours.itemsize)
+        return _from_palette(stored, header, mends)
     if stored.ndim == 3:  # pydicom has turned YBR into RGB
         return _in_colour(stored, header.BitsStored)
-    values = apply_modality_lut(stored, _part(header, "PixelValueTransformationSequence"))
-    curve = _own_curve(_part(header, "FrameVOILUTSequence"))
-    if curve is None and stored.dtype == np.uint8 and np.array_equal(values, stored):
+    rescaling = _part(header, "PixelValueTransformationSequence")
+    for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
+        if mends and name in rescaling and rescaling.get(name) is None:
+            setattr(rescaling, name, neutral)
+    values, whole = apply_modality_lut(stored, rescaling), stored.dtype.kind != "f"
+    signed = None
+    if mends and whole:  # whether a rescaled value can be negative
+        ends = np.array([-(stored.dtype.kind == "i"), 1]) * (2**header.BitsStored - 1)
+        signed = apply_modality_lut(ends, rescaling).min() < 0
+    curve = _own_curve(_part(header, "FrameVOILUTSequence"), signed)
+    # Writers give 16 bits to data of any depth, so only fewer say something.
+    stated = mends and stored.dtype == np.uint16 and header.BitsStored < 16 and not decoding.bits
+    if curve is None and (stored.dtype == np.uint8 or stated) and np.array_equal(values, stored):
         curve = linear((0, 2**header.BitsStored - 1))
     if isinstance(padding := header.get("PixelPaddingValue"), int):
         ends = np.array([padding, header.get("PixelPaddingRangeLimit", padding)])
         low, high = np.sort(ends.astype(stored.dtype))  # writers mix up signed and unsigned
         values = np.where((low <= stored) & (stored <= high), np.nan, values)
     inverted = kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
-    return Deep(values, stored.dtype.kind == "f", curve, inverted)
+    return Raw(values, not whole, curve, inverted)
+
+
+def _from_palette(stored: np.ndarray, header: Any, mends: bool) -> Image.Image:
+    for colour in (
+        ("Red", "Green", "Blue") if mends and header.original_encoding[1] is False else ()
+    ):
+        if table := header.get(name := f"{colour}PaletteColorLookupTableData"):
+            setattr(header, name, np.frombuffer(table, ">u2").astype("<u2").tobytes())
+    colours = _pydicom().pixels.apply_color_lut(stored, header)[..., :3]
+    padded = mends and header.RedPaletteColorLookupTableDescriptor[2] == 8 and colours.max() < 256
+    return _in_colour(colours, 8 if padded else 8 * colours.itemsize)
 
 
 def _in_colour(values: np.ndarray, bits: int) -> Image.Image:
@@ -73,10 +115,10 @@ def _part(header: Any, name: str) -> Any:
     return header
 
 
-def _own_curve(part: Any) -> Curve | None:
+def _own_curve(part: Any, signed: bool | None) -> Curve | None:
     """pydicom's windowing ends in a range that varies with the file, so the formulas are here."""
     if part.get("VOILUTSequence"):
-        return _looked_up(part.VOILUTSequence[0])
+        return _looked_up(part.VOILUTSequence[0], signed)
     stated = part.get("WindowCenter"), part.get("WindowWidth")
     if None in stated:
         return None
@@ -91,8 +133,10 @@ def _own_curve(part: Any) -> Curve | None:
     return linear((centre - width / 2, centre + width / 2))
 
 
-def _looked_up(item: Any) -> Curve:
+def _looked_up(item: Any, signed: bool | None) -> Curve:
     (count, first, bits), table = item.LUTDescriptor, item.LUTData
+    if signed is not None:  # C.11.2.1.1. pydicom goes by the stored values' sign instead
+        first = int(np.array(first).astype(np.int16 if signed else np.uint16))
     inputs = np.arange(count or 2**16) + first
     if isinstance(table, bytes):
         order = ">" if item.original_encoding[1] is False else "<"

@@ -1,166 +1,151 @@
 """Many image files into the cache, with all that cannot be read reported together."""
 
-import json
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fednas.data.faults import listed, warn
-from fednas.data.files.cache import SAMPLE, cache_file, cached_rows, file_stamps, is_sampling
-from fednas.data.files.decode import MISSING, Decoded, Source, Unreadable, decode, extent
+from fednas.data.files import dicom
+from fednas.data.files.cache import Notes, cache_file, cached_rows, remembered, stamp
+from fednas.data.files.decode import (
+    MISSING,
+    Embedded,
+    Source,
+    Unreadable,
+    decode,
+    extent,
+    is_dicom,
+    reading,
+)
 from fednas.data.files.progress import with_progress
-from fednas.data.files.scale import Decoding, Extent, measure
-from fednas.data.images import Pixels
-from fednas.data.reader import DeepReader
+from fednas.data.files.scale import Extent, measure
+from fednas.data.images import Pixels, array_id, content_id, positions_by_name
+from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
 MOST_THREADS = 8
 
-Outcome = TypeVar("Outcome")
-log = logging.getLogger(__name__)
+
+class File(NamedTuple):
+    """An image file, with what its bytes tell before it is decoded."""
+
+    source: Source
+    id: int = 0  # if it cannot be opened
+    is_jpeg: bool = False
+    patient: str = ""
 
 
-class _FaultsFound(Exception):
-    """Abandons a pixel file that has holes."""
-
-
-class FileReader(DeepReader):
+class FileReader(ScaledReader):
     """A dataset with a file for each image."""
 
     skip_bad: bool = False
 
-    def decoded(
-        self, files: Sequence[Source], stamps: Sequence[Any] | None = None
-    ) -> tuple[Pixels, np.ndarray]:
-        """The pixels of the files that can be read, and the positions of those files.
+    def identified(self, sources: Sequence[Source]) -> list[File]:
+        def identify_all() -> list[Any]:
+            found = _each(self._identify, sources, "Identifying images")
+            return [() if isinstance(each, Unreadable) else each for each in found]
 
-        Embedded files need `stamps`: for each, a tuple that changes when it does.
-        """
-        stamps = stamps or file_stamps(file for file in files if isinstance(file, Path))
-        # Only a full pass finds the bad files, so they are remembered, and tried first next time.
-        memo = cache_file(self.name, self.key(stamps), ".bad.json")
-        suspects = _remembered(memo)
-        if is_sampling():  # a sample would pass over most of the files that are missing
-            suspects += [position for position, stamp in enumerate(stamps) if len(stamp) == 1]
-        outcomes = _in_threads(self._decoder(self.asked_decoding), [files[p] for p in suspects])
-        faults = {
-            position: outcome.reason
-            for position, outcome in zip(suspects, outcomes, strict=True)
-            if isinstance(outcome, Unreadable)
-        }
-        while True:
-            kept = [position for position in range(len(files)) if position not in faults]
-            report = [f"{files[p]}: {faults[p]}." for p in sorted(faults)]
-            if faults and not (self.skip_bad and kept):
-                missing = list(faults.values()).count(MISSING)
-                raise FedNASError(
-                    f"{len(faults):,} of the {len(files):,} images cannot be read:\n"
-                    f"{listed(report, '  ')}\n{self.remedy(missing, len(kept))}"
-                )
-            try:
-                pixels = self._pixels(files, kept, self.key([stamps[p] for p in kept]), faults)
-            except _FaultsFound:
-                memo.write_text(json.dumps(sorted(faults)), encoding="ascii")
-                continue
-            if faults:
-                warn(f"Skipped {len(faults):,} images that cannot be read.", report)
-            return pixels, np.array(kept)
+        def still_unreadable(found: list[Any]) -> bool:
+            failed = [source for source, facts in zip(sources, found, strict=True) if not facts]
+            return all(isinstance(e, Unreadable) for e in _each(self._identify, failed, "Checking"))
+
+        stamps = [each.stamp if isinstance(each, Embedded) else stamp(each) for each in sources]
+        memo = cache_file(self.name, [stamps, self.legacy], ".ids")
+        found = remembered(memo, identify_all, still_unreadable)
+        return [File(source, *facts) for source, facts in zip(sources, found, strict=True)]
+
+    def _identify(self, source: Source) -> tuple[int, bool, str]:
+        with reading(source) as file:
+            content = file.read()
+        is_jpeg = content.startswith(b"\xff\xd8")
+        named = not (is_jpeg or self.legacy) and is_dicom(source)
+        return content_id(content), is_jpeg, dicom.patient(content) if named else ""
+
+    def decoded(self, files: Sequence[File]) -> tuple[Pixels, np.ndarray, np.ndarray]:
+        """The pixels of the files that can be read, those files' positions, and their contents."""
+        ids, asked = [each.id for each in files], self.asked_decoding
+        key, shape = [ids, repr(asked), self.skip_bad], (len(files), 3, *self.size)
+        pixels, notes = cached_rows(self.name, key, shape, partial(self._decode, files))
+        if notes["objection"]:
+            self.refuse(notes["objection"])
+        if faults := dict(notes["faults"]):
+            warn(f"Skipped {len(faults):,} images that cannot be read.", _lines(files, faults))
+        contents = np.array(ids, dtype=np.uint64)
+        for row, content in notes["contents"]:
+            contents[row] = content
+        kept = np.setdiff1d(np.arange(len(files)), list(faults))
+        decoding = replace(asked, scale=notes["scale"] and tuple(notes["scale"]))
+        return replace(pixels, decoding=decoding), kept, contents[kept]
 
     def remedy(self, missing: int, readable: int) -> str:
         """What to do about files that cannot be read, of which so many are missing."""
         skip = ", or skip them with dataset.skip_bad=true" if readable > missing else ""
         return f"Restore or remove them{skip}."
 
-    def _pixels(
-        self, files: Sequence[Source], kept: list[int], key: list[Any], faults: dict[int, str]
-    ) -> Pixels:
-        decoding, warning = self._measured([files[position] for position in kept], key)
-        # A file of each depth that has been met, for a decoding that is interrupted.
-        depths = cache_file(self.name, key, ".depths.json")
-        pixels = cached_rows(
-            self.name,
-            key=[*key, decoding.scale] if decoding.scale else key,
-            shape=(len(kept), 3, *self.size),
-            decode=partial(_decode_all, self._decoder(decoding), files, kept, faults, depths),
-        )
-        if warning:
-            warn(warning)
-        return replace(pixels, decoding=decoding)
+    def _decode(self, files: Sequence[File], sample: range, notes: Notes) -> Iterator[np.ndarray]:
+        rows = sorted({*sample, *(row for row, each in enumerate(files) if not each.id)})
+        decoding, notes["scale"], notes["objection"] = self.asked_decoding, None, None
+        if decoding.version > 1:
+            others = [files[row].source for row in rows if not files[row].is_jpeg]
+            seen = _each(partial(extent, decoding=decoding), others, "Measuring images")
+            extents = [each for each in seen if isinstance(each, Extent)]
+            if extents or len(sample) == len(files):  # a sample may miss the few that there are
+                notes["scale"], notes["objection"] = measure(extents, decoding)
+            decoding = replace(decoding, scale=notes["scale"])
 
-    def _measured(self, files: Sequence[Source], key: list[Any]) -> tuple[Decoding, str | None]:
-        """The dataset's scale takes a pass of its own over the files, so it is remembered."""
-        asked = self.asked_decoding
-        if asked.version == 1:
-            return asked, None
-        memo = cache_file(self.name, key, ".scale.json")
-        if len(found := _remembered(memo)) != 2:
-            wanted = files[:: max(1, len(files) // SAMPLE)] if is_sampling() else files
-            outcomes = _in_threads(partial(extent, version=asked.version), wanted)
-            seen = list(with_progress(outcomes, len(wanted), "Looking at images"))
-            found = list(measure([each for each in seen if isinstance(each, Extent)], asked))
-            # Decoding reports the faults, together with those that only it can find.
-            if len(seen) == len(files) and not any(isinstance(each, Unreadable) for each in seen):
-                with suppress(OSError):  # a prepared cache may be read-only
-                    memo.parent.mkdir(parents=True, exist_ok=True)
-                    memo.write_text(json.dumps(found), encoding="ascii")
-        scale, warning = found
-        return replace(asked, scale=scale and tuple(scale)), warning
+        faults, resized = {}, {}
+        sources = [files[row].source for row in rows]
+        outcomes = _each(lambda s: decode(s, self.size, None, decoding), sources, "Decoding images")
+        for row, outcome in zip(rows, outcomes, strict=True):
+            if isinstance(outcome, Unreadable):
+                faults[row] = outcome.reason
+            else:
+                resized[row] = array_id(outcome.pixels)
+                yield outcome.pixels
+        if faults and not (self.skip_bad and resized):
+            remedy = self.remedy(list(faults.values()).count(MISSING), len(files) - len(faults))
+            raise FedNASError(
+                f"{len(faults):,} of the {len(files):,} images cannot be read:\n"
+                f"{listed(_lines(files, faults), '  ')}\n{remedy}"
+            )
 
-    def _decoder(self, decoding: Decoding) -> Callable[[Source], Decoded]:
-        return lambda file: decode(file, self.size, self.bits, decoding)
+        def content(source: Source) -> int:
+            return array_id(decode(source, None, None, decoding).pixels)
+
+        rows = _possible_copies(files, resized)
+        found = _each(content, [files[row].source for row in rows], "Comparing images")
+        notes["contents"] = [pair for pair in zip(rows, found, strict=True) if type(pair[1]) is int]
+        notes["faults"] = list(faults.items())
 
 
-def _decode_all(
-    decoder: Callable[[Source], Decoded],
-    files: Sequence[Source],
-    kept: list[int],
-    faults: dict[int, str],
-    depths: Path,
-    rows: range,
-) -> Iterator[np.ndarray]:
-    wanted, whole, by_bits = [kept[row] for row in rows], True, dict(_remembered(depths))
-    outcomes = _in_threads(decoder, [files[position] for position in wanted])
-    for position, outcome in zip(wanted, outcomes, strict=True):
-        if isinstance(outcome, Unreadable):
-            faults[position], whole = outcome.reason, False
-        elif whole:
-            if outcome.bits and outcome.bits not in by_bits:
-                by_bits[outcome.bits] = str(files[position])
-                depths.write_text(json.dumps(list(by_bits.items())), encoding="ascii")
-            yield outcome.pixels
-    if not whole:
-        raise _FaultsFound
-    if {12, 16} <= by_bits.keys():
-        log.warning(
-            "Some 16-bit files stay below 4,096 and were read as 12-bit data, such as %s, "
-            "and others were not. If they are just dark, set dataset.bits=16.",
-            by_bits[12],
-        )
+def _possible_copies(files: Sequence[File], resized: dict[int, int]) -> list[int]:
+    """Different files that only their full size can tell apart. `resized` has each row's hash."""
+    rows = np.array(list(resized))
+    if len({files[row].is_jpeg for row in rows}) > 1:  # a JPEG is shrunk otherwise than its copy
+        return rows.tolist()
+    alike = positions_by_name(np.array(list(resized.values()), dtype=np.uint64)).values()
+    doubtful = (rows[each] for each in alike if len({files[row].id for row in rows[each]}) > 1)
+    return [int(row) for each in doubtful for row in each]
 
 
-def _in_threads(
-    read: Callable[[Source], Outcome], files: Sequence[Source]
-) -> Iterator[Outcome | Unreadable]:
-    def attempt(file: Source) -> Outcome | Unreadable:
+def _lines(files: Sequence[File], faults: dict[int, str]) -> list[str]:
+    return [f"{files[row].source}: {reason}." for row, reason in faults.items()]
+
+
+def _each(read: Callable[[Source], Any], sources: Sequence[Source], work: str) -> Iterator[Any]:
+    """Each source's outcome, or else its `Unreadable`."""
+
+    def attempt(source: Source) -> Any:
         try:
-            return read(file)
+            return read(source)
         except Unreadable as fault:
             return fault
 
     with ThreadPool(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
-        yield from pool.imap(attempt, files)
-
-
-def _remembered(memo: Path) -> list[Any]:
-    try:
-        return json.loads(memo.read_bytes())
-    except (OSError, ValueError):
-        return []
+        outcomes = pool.imap(attempt, sources, chunksize=len(sources) // 1000 + 1)
+        yield from with_progress(outcomes, len(sources), work)

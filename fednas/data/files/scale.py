@@ -1,4 +1,4 @@
-"""Deep images, whose values are not 0 to 255, and the one scale that brings a dataset's there."""
+"""Images of high bit depth, and the one scale that brings those of a dataset to 0 to 255."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 # Stored runs and exports keep the decoding that they were made with, so a change to what any file
-# becomes, or a new refusal of data, needs a new version. 1 chose a scale for each image.
-Version = Literal[1, 2]
-NEWEST: Version = 2
+# becomes, or a new refusal of data, needs a new version. 1 chose a scale for each image, and
+# 2 took names as they were spelled and copies as different images. `Reader.legacy` covers both.
+Version = Literal[1, 2, 3]
+NEWEST: Version = 3
 FEWEST_LEVELS = 24  # of grey, over a dataset; 12-bit data on a 16-bit scale has 16
 SAMPLED_VALUES = 10_000
 
@@ -36,7 +37,7 @@ class Decoding:
     scale: Window | None = None  # the dataset's, for the files that have none of their own
 
 
-class Deep(NamedTuple):
+class Raw(NamedTuple):
     values: np.ndarray  # NaN where the file has none
     full_at_255: bool = False  # values up to 1, or to 255, use the whole range, as floats do
     curve: Curve | None = None  # the file's own
@@ -45,7 +46,7 @@ class Deep(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """What a deep image adds to the choice of a scale."""
+    """What a raw image adds to the choice of a scale."""
 
     low: float
     high: float
@@ -54,7 +55,7 @@ class Extent(NamedTuple):
     own_levels: np.ndarray | None  # `usual` on the file's own curve
 
     @classmethod
-    def of(cls, image: Deep) -> "Extent":
+    def of(cls, image: Raw) -> "Extent":
         values = image.values[np.isfinite(image.values)]
         values = values if values.size else np.zeros(1)
         # Of distinct values, so that neither a background nor a hot pixel counts as contrast.
@@ -70,7 +71,7 @@ def linear(window: Window) -> Curve:
     return lambda values: (values.astype(np.float32) - low) * (255 / (high - low or 1))
 
 
-def eight_bits(image: Deep, decoding: Decoding) -> tuple[np.ndarray, int | None]:
+def eight_bits(image: Raw, decoding: Decoding) -> tuple[np.ndarray, int | None]:
     """With the number of bits that were taken to be in use, if that was left to this image."""
     window, bits = decoding.window or (None if image.curve else decoding.scale), None
     if window is None and image.curve is None:
@@ -93,29 +94,26 @@ def _fitting(extents: Sequence[Extent], bits: int | None) -> tuple[Window, int |
 
 
 def measure(extents: Sequence[Extent], decoding: Decoding) -> tuple[Window | None, str | None]:
-    """The scale for a dataset with these deep images, and any warning that it deserves."""
+    """The scale for a dataset with these raw images, and any reason to refuse it."""
     if not extents:
-        unused = "dataset.window changes nothing: it is for images of more than 8 bits."
-        return None, unused if decoding.window else None
+        idle = "dataset.window and dataset.bits are for images of more than 8 bits. Remove them."
+        return None, idle if decoding.window or decoding.bits else None
     without_own = [each for each in extents if each.own_levels is None]
-    scale = None
-    if without_own and not decoding.window:
-        scale, _ = _fitting(without_own, decoding.bits)
+    scale = _fitting(without_own, decoding.bits)[0] if without_own and not decoding.window else None
     curve = linear(decoding.window or scale or (0, 1))
     levels = [
         curve(each.usual) if decoding.window or each.own_levels is None else each.own_levels
         for each in extents
     ]
     values = np.array([each.usual for each in extents])
-    return scale, _lost_contrast(values, np.sort(levels).clip(0, 255))
+    return scale, _lost_contrast(values, np.sort(levels).clip(0, 255), measured=bool(scale))
 
 
-def _lost_contrast(values: np.ndarray, levels: np.ndarray) -> str | None:
-    """Both hold a low and a high end for each image."""
+def _lost_contrast(values: np.ndarray, levels: np.ndarray, measured: bool) -> str | None:
+    """Both arrays hold a low and a high end for each image."""
     (low, high), (darkest, brightest) = (
         (np.quantile(ends[:, 0], 0.1), np.quantile(ends[:, 1], 0.9)) for ends in (values, levels)
     )
-    flat = (np.diff(values) > 0) & (np.diff(levels) < 1)
     if high > low and brightest - darkest < FEWEST_LEVELS:
         near = values[(values >= 2 * low - high) & (values <= 2 * high - low)]  # a rare class too
         low, high = near.min(), near.max()
@@ -124,10 +122,10 @@ def _lost_contrast(values: np.ndarray, levels: np.ndarray) -> str | None:
             f"become about {round(brightest - darkest) + 1} of the 256 grey levels. Say which "
             f"values are black and white, such as with dataset.window=[{low:.7g},{high:.7g}]."
         )
-    if flat.any():
-        lost = values[flat[:, 0]]
+    lost = values[((np.diff(values) > 0) & (np.diff(levels) < 1))[:, 0]]
+    if measured and 10 * len(lost) >= len(values):  # fewer may just be dark
         return (
-            f"{len(lost):,} of the {len(values):,} deep images lose their contrast: their values, "
+            f"{len(lost):,} of the {len(values):,} images lose their contrast: their values, "
             f"from {lost.min():.7g} to {lost.max():.7g}, become one or two grey levels in each. "
             "Bring all images to one unit, or set dataset.window=[LOW,HIGH]."
         )

@@ -80,19 +80,19 @@ def test_a_transparent_palette_entry_is_white(reread):
         ("<f4", 0, 255, "a.tif"),
     ],
 )
-def test_deep_grey_spans_black_to_white(reread, dtype, low, high, name):
+def test_high_depth_grey_spans_black_to_white(reread, dtype, low, high, name):
     pixels = reread((low + RAMP * (high - low)).astype(dtype), name)
     assert np.abs(pixels - 255 * RAMP[..., None]).max() < 0.6
 
 
-def test_deep_images_keep_their_brightness_and_bits_settles_a_dark_one(reread):
+def test_high_depth_images_keep_their_brightness_and_bits_settles_a_dark_one(reread):
     dark = np.full((8, 8), 1028, np.uint16)
     assert [reread(dark, bits=bits).max() for bits in (None, 16, 10)] == [64, 4, 255]
     assert reread(dark * 32).max() == 128
 
 
 @pytest.mark.parametrize("brightest", [4095, 65535])
-def test_deep_colour_keeps_both_bytes(tmp_path, brightest):
+def test_high_depth_colour_keeps_both_bytes(tmp_path, brightest):
     values = np.round(noise(1) / 255 * brightest).astype(">u2")
     path = write(tmp_path / "a.png", png(8, 8, 16, 2, [row.tobytes() for row in values]))
     assert (read_image(path, (8, 8)).transpose(1, 2, 0) == noise(1)).all()

@@ -1,3 +1,6 @@
+import struct
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -91,6 +94,92 @@ def test_what_is_not_installed_is_never_skipped_as_damage(tmp_path, monkeypatch)
     monkeypatch.setattr(dicom, "find_spec", lambda name: None)
     with pytest.raises(FedNASError, match=r"^There are DICOM files.*pip install pydicom"):
         Folder(root=str(tmp_path / "data"), image_size=8, skip_bad=True).read()
+
+
+def levels(path, version=3, **options):
+    return decode(path, (8, 8), decoding=Decoding(version, **options)).pixels
+
+
+def rewritten(path, syntax, **tags):
+    import pydicom
+
+    scan = pydicom.Dataset(pydicom.dcmread(path))
+    scan.file_meta = pydicom.dataset.FileMetaDataset()
+    scan.file_meta.TransferSyntaxUID = getattr(pydicom.uid, syntax)
+    for name, (kind, value) in tags.items():
+        scan.add_new(name, kind, value)
+    pydicom.dcmwrite(path, scan, enforce_file_format=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("syntax", "entries", "bits", "released"),
+    [
+        ("ExplicitVRLittleEndian", (np.arange(256) * 257).astype("<u2"), 16, 252),
+        ("ExplicitVRBigEndian", (np.arange(256) * 256 + 128).astype(">u2"), 16, 128),
+        ("ExplicitVRLittleEndian", np.arange(256).astype("<u2"), 8, 1),
+    ],
+)
+def test_a_palette_gives_its_ramp_in_any_byte_order(tmp_path, syntax, entries, bits, released):
+    ramp, tags = (STORED // 8).astype(np.uint8), {}
+    for colour in ("Red", "Green", "Blue"):
+        tags[f"{colour}PaletteColorLookupTableDescriptor"] = "US", [256, 0, bits]
+        tags[f"{colour}PaletteColorLookupTableData"] = "OW", entries.tobytes()
+    path = rewritten(write_dicom(tmp_path / "a", ramp, "PALETTE COLOR"), syntax, **tags)
+    assert_close(levels(path), ramp)
+    assert levels(path, 2).max() == released  # as a stored model was trained
+
+
+def test_a_lookup_tables_first_value_is_signed_after_rescaling(tmp_path):
+    (table,) = item()
+    table.add_new("LUTDescriptor", "US", [4096, 2**16 - 1024, 12])
+    table.add_new("LUTData", "OW", np.arange(4096).astype("<u2").tobytes())
+    path = write_dicom(tmp_path / "a", STORED.astype(np.uint16), VOILUTSequence=[table], **CT)
+    assert_close(levels(rewritten(path, "ImplicitVRLittleEndian")), (UNITS + 1024) / 4095 * 255)
+    assert not levels(path, 2).any()
+
+
+def test_an_empty_slope_is_none_and_the_stored_bits_give_the_range(tmp_path):
+    stored, tags = STORED.astype(np.uint16) // 2, {"RescaleSlope": None, "RescaleIntercept": None}
+    path = write_dicom(tmp_path / "a", stored, BitsStored=10, HighBit=9, **tags)
+    assert_close(levels(path), stored / 1023 * 255)
+    assert_close(levels(path, bits=11), stored / 2047 * 255)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "name"), [("HTJ2K", "openjpeg"), ("JPEGExtended12Bit", "libjpeg")]
+)
+def test_the_decoder_that_fits_is_advised(tmp_path, syntax, name):
+    import pydicom
+
+    if "pylibjpeg" in pydicom.pixels.get_decoder(getattr(pydicom.uid, syntax)).available_plugins:
+        pytest.skip("the decoder is installed")
+    path = write_dicom(tmp_path / "a", STORED, BitsStored=12)
+    rewritten(path, syntax, PixelData=("OB", pydicom.encaps.encapsulate([b"\xff\xd8"])))
+    with pytest.raises(FedNASError, match=f"^Some DICOM.*pip install pylibjpeg pylibjpeg-{name}$"):
+        levels(path)
+
+
+def test_a_false_length_takes_no_memory(tmp_path):
+    path = write_dicom(tmp_path / "a", STORED, EncapsulatedDocument=b"12345678")
+    path.write_bytes(
+        path.read_bytes().replace(b"\x08\0\0\x001234", struct.pack("<I", 2**31) + b"1234")
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(Unreadable, match="it is damaged"):
+            levels(path)
+        assert tracemalloc.get_traced_memory()[1] < 1e8
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("tags", [{"WindowCenter": 9000, "WindowWidth": 9}, {"RescaleSlope": 0}])
+def test_a_set_that_decodes_to_blanks_is_refused(tmp_path, tags):
+    for number, name in enumerate("ab"):
+        write_dicom(tmp_path / "data" / name / "1.dcm", STORED + number, **CT | tags)
+    with pytest.raises(FedNASError, match=r"(lose their contrast|are blank).*dataset\.window"):
+        Folder(root=str(tmp_path / "data"), image_size=8).load()
 
 
 def test_one_real_scan_in_five_encodings(real_data):

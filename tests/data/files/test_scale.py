@@ -1,4 +1,4 @@
-"""Deep images: one scale for a dataset, and what a file says of its own pixels."""
+"""Images of high bit depth: one scale for a dataset, and what a file says of its own pixels."""
 
 import re
 import struct
@@ -10,6 +10,7 @@ from fednas.data.files import image_files
 from fednas.data.files.decode import decode
 from fednas.data.files.scale import Decoding
 from fednas.data.folder import Folder
+from fednas.errors import FedNASError
 from tests.data.files.test_decode import RAMP, png
 from tests.data.samples import noise, save, write
 
@@ -31,23 +32,22 @@ def assert_levels(images, expected):
     [
         ("u2", (0, 4000), (0, 60000), (0, 65535)),
         ("u2", (0, 200), (0, 4000), (0, 4095)),
-        ("f4", (0, 1), (0, 200), (0, 255)),
+        ("f4", (0, 3), (0, 200), (0, 255)),
         ("i4", (0, 1000), (-1000, 3000), (-1000, 3000)),
     ],
 )
 def test_a_dark_image_stays_darker_than_its_neighbours(tmp_path, dtype, darker, brighter, scale):
     arrays = np.array([low + RAMP * (high - low) for low, high in (darker, brighter)]).astype(dtype)
     images = load(tmp_path, *arrays)
-    assert images.pixels.decoding == Decoding(2, scale=scale)
+    assert images.pixels.decoding == Decoding(3, scale=scale)
     assert_levels(images, (arrays.astype(float) - scale[0]) / (scale[1] - scale[0]) * 255)
 
 
-def test_each_decoding_has_its_own_place_in_the_cache(tmp_path, messages, monkeypatch):
-    arrays = [np.full((8, 8), value, np.uint16) for value in (1028, 32896)]
+def test_each_decoding_has_its_own_place_in_the_cache(tmp_path, monkeypatch):
+    arrays = [(value * (1 + STEPS / 64)).astype(np.uint16) for value in (1028, 32768)]
     old, new = load(tmp_path, *arrays, decoding=1), load(tmp_path)
     assert old.pixels.open()[:, 0, 0, 0].tolist() == [64, 128]
     assert new.pixels.open()[:, 0, 0, 0].tolist() == [4, 128]
-    assert "scan.tif, and others were not" in messages[1]
     for name in ("decode", "extent"):
         monkeypatch.setattr(image_files, name, pytest.fail)
     assert (load(tmp_path, decoding=1).pixels, load(tmp_path).pixels) == (old.pixels, new.pixels)
@@ -56,23 +56,27 @@ def test_each_decoding_has_its_own_place_in_the_cache(tmp_path, messages, monkey
 def test_lost_contrast_is_named_with_a_window_that_brings_it_back(tmp_path):
     tissues = [(32768 + 35 * number + STEPS % 10).astype(np.uint16) for number in range(3)]
     tissues[0][0, 0], tissues[1][0, 0] = 0, 65535  # a background, and a hot pixel
-    (warning,) = load(tmp_path, *tissues).warnings
-    assert load(tmp_path).warnings == (warning,)  # from the cache too
+    (warning,) = load(tmp_path, *tissues, decoding=2).warnings
+    for _ in ("decoded", "from the cache"):
+        with pytest.raises(FedNASError, match=re.escape(warning)):
+            load(tmp_path)
     low, high = map(float, re.search(r"dataset\.window=\[(.*),(.*)\]", warning).groups())
     assert 32768 <= low < 32790 < 32830 < high <= 32847
     images = load(tmp_path, window=(low, high))
     assert_levels(images, (np.array(tissues) - low) / (high - low) * 255)
     assert images.warnings == ()
-    assert "lose their contrast" in load(tmp_path, window=(0, 100)).warnings[0]
+    with pytest.raises(FedNASError, match="lose their contrast"):
+        load(tmp_path, window=(0, 100))
 
 
 def test_images_in_another_unit_are_counted(tmp_path):
-    (warning,) = load(tmp_path, *[(RAMP * most).astype("f4") for most in (1, 5e4, 6e4)]).warnings
-    assert warning.startswith("1 of the 3 deep images lose their contrast")
+    with pytest.raises(FedNASError, match="1 of the 3 images lose their contrast"):
+        load(tmp_path, *[(RAMP * most).astype("f4") for most in (1, 5e4, 6e4)])
 
 
 def test_a_window_must_make_sense_and_be_of_use(tmp_path):
-    assert "changes nothing" in load(tmp_path, noise(0), noise(1), window=(0, 9)).warnings[0]
+    with pytest.raises(FedNASError, match="are for images of more than 8 bits"):
+        load(tmp_path, noise(0), noise(1), window=(0, 9))
     with pytest.raises(ValueError, match="low below high"):
         load(tmp_path, window=(9, 0))
     with pytest.raises(ValueError, match="both set the scale"):
@@ -114,8 +118,8 @@ def test_what_a_file_says_of_its_pixels_is_honoured(tmp_path, kind):
 def test_pixels_without_a_value_take_no_part_in_the_scale(tmp_path):
     values = np.where(STEPS < 3, -9999, RAMP).astype("f4")
     save(tmp_path / "data/a/1.tif", values, tiffinfo={42113: "-9999"})
-    images = load(tmp_path, np.where(STEPS < 3, np.nan, RAMP).astype("f4"))
-    assert_levels(images, np.where(STEPS < 3, 0, RAMP * 255))
+    images = load(tmp_path, np.where(STEPS < 3, np.nan, 1 - RAMP).astype("f4"))
+    assert_levels(images, np.where(STEPS < 3, 0, np.array([1 - RAMP, RAMP]) * 255))
 
 
 def test_a_transparent_grey_value_is_white(tmp_path):

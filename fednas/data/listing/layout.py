@@ -9,10 +9,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
-from fednas.data.annotations import SPLIT_NAMES
-from fednas.data.companions import is_container
 from fednas.data.faults import listed
-from fednas.data.own import Entry
+from fednas.data.labels.annotations import SPLIT_NAMES, Entry
 from fednas.errors import FedNASError
 
 LAYOUTS = "Use class/image or site/class/image, alone or inside train/, val/ and test/."
@@ -20,6 +18,7 @@ SETTINGS = (
     "dataset.layout says what the levels are, such as class, class/group or any/site/class, and "
     "dataset.ignore=[NAME] leaves a folder out."
 )
+CONTAINERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})  # say nothing of them
 ROLES = ("site", "class", "group")
 
 
@@ -60,7 +59,7 @@ def laid_out(
     trained = (s for e, s in zip(entries, shapes, strict=True) if s and e.split in ("", "train"))
     usual = next(iter(Counter(trained).most_common(1)), ((True, True), 0))[0]
     strays = [
-        str(entry.file)
+        str(entry.source)
         for entry, shape in zip(entries, shapes, strict=True)
         # Held-out images need no site.
         if shape != usual and not (usual[0] and shape and entry.split in ("val", "test"))
@@ -79,7 +78,7 @@ def understood(root: Path, entry: Entry) -> str:
         ("split", *ROLES), (entry.split, entry.client, entry.label, entry.group), strict=True
     )
     roles = ", ".join(f"{role} {name!r}" for role, name in found if name)
-    return f"The folders {entry.file.parent.relative_to(root).as_posix()!r} were read as {roles}."
+    return f"The folders {entry.source.parent.relative_to(root).as_posix()!r} were read as {roles}."
 
 
 def _entry(file: Path, place: _Place) -> Entry:
@@ -102,7 +101,7 @@ def _without_containers(folders: list[list[str]]) -> list[list[str]]:
 
     def contained(names: list[str]) -> bool:
         named = any(name.lower() not in SPLIT_NAMES for name in names[:-1])
-        return named and is_container(names[-1])
+        return named and names[-1].lower() in CONTAINERS
 
     if all(contained(names) for names in folders if _guessed(names).split in ("", "train")):
         return [names[:-1] if contained(names) else names for names in folders]

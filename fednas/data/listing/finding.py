@@ -10,7 +10,7 @@ from pathlib import Path
 from fednas.data.faults import listed
 from fednas.data.files import dicom
 from fednas.data.files.decode import SUFFIXES
-from fednas.data.files.listing import matcher, walk
+from fednas.data.listing.walk import matcher, walk
 from fednas.errors import FedNASError
 
 

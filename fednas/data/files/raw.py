@@ -1,4 +1,4 @@
-"""A deep file's values, and what it says of them. Pillow drops some of both."""
+"""The values of a file of high bit depth, and what it says of them. Pillow drops some of both."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from fednas.data.files.scale import Deep, Version, linear
+from fednas.data.files.scale import Raw, Version, linear
 
 # Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.
 OTHER_BYTE = {
@@ -28,7 +28,7 @@ def upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def deep_values(image: Image.Image, reopen: Reopen, version: Version) -> Deep | None:
+def raw_values(image: Image.Image, reopen: Reopen, version: Version) -> Raw | None:
     """Of an image that has not been loaded yet. One of 8 bits gives None, and stays unloaded."""
     layouts = {_arguments(tile)[0] for tile in getattr(image, "tile", ())}
     if layouts and layouts <= OTHER_BYTE.keys():
@@ -36,23 +36,23 @@ def deep_values(image: Image.Image, reopen: Reopen, version: Version) -> Deep | 
             low = _loaded_as(again, OTHER_BYTE)
         high = np.asarray(upright(image))
         values = high[..., :3].astype(np.uint16) << 8 | low[..., :3]
-        return Deep(values, alpha=high[..., 3] if image.mode == "RGBA" else None)
-    is_deep = image.mode.startswith(("I", "F"))
+        return Raw(values, alpha=high[..., 3] if image.mode == "RGBA" else None)
+    is_wide = image.mode.startswith(("I", "F"))
     if version == 1:
-        if not is_deep:
+        if not is_wide:
             return None
         values = np.nan_to_num(np.asarray(upright(image)), posinf=0, neginf=0)
-        return Deep(values, full_at_255=image.mode == "F")
+        return Raw(values, full_at_255=image.mode == "F")
     if layouts == {"LA;16B"}:  # grey and alpha, of two bytes each
         parts = _loaded_as(image, {"LA;16B": "RGBA"})
-        return Deep(parts[..., 0].astype(np.uint16) << 8 | parts[..., 1], alpha=parts[..., 2])
+        return Raw(parts[..., 0].astype(np.uint16) << 8 | parts[..., 1], alpha=parts[..., 2])
     tags = getattr(image, "tag_v2", {})
-    if is_deep or (image.mode == "L" and tags.get(SAMPLE_FORMAT) == SIGNED):
+    if is_wide or (image.mode == "L" and tags.get(SAMPLE_FORMAT) == SIGNED):
         return _grey(image, tags)
     return None
 
 
-def _grey(image: Image.Image, tags: Mapping[int, Any]) -> Deep:
+def _grey(image: Image.Image, tags: Mapping[int, Any]) -> Raw:
     tile = image.tile[0] if hasattr(image, "tile") else None
     values, brightest = np.asarray(upright(image)), None
     # Pillow stretches a PGM file to 65,535. That value itself says no more than "two bytes".
@@ -70,7 +70,7 @@ def _grey(image: Image.Image, tags: Mapping[int, Any]) -> Deep:
         absent = np.isinf(values) | (values == float(tags.get(NO_DATA, "nan")))
         values = np.where(absent, np.nan, values)
     curve = None if brightest is None else linear((0, brightest))
-    return Deep(values, image.mode == "F", curve, tags.get(PHOTOMETRIC) == WHITE_IS_ZERO, alpha)
+    return Raw(values, image.mode == "F", curve, tags.get(PHOTOMETRIC) == WHITE_IS_ZERO, alpha)
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:

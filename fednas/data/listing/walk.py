@@ -1,5 +1,6 @@
 """The files below a folder, less those that are hidden or that `dataset.ignore` leaves out."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,8 @@ from pydantic import BeforeValidator, StringConstraints
 
 # What systems leave in folders, and hide by other means than a leading dot.
 HIDDEN = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "icon\r"})
+
+log = logging.getLogger(__name__)
 
 
 def _as_list(given: Any) -> Any:
@@ -33,12 +36,27 @@ def walk(folder: Path, strict: bool = True, above: frozenset[Path] = frozenset()
     with os.scandir(folder) as found:
         items = sorted(found, key=lambda item: item.name)
     for item in items:
-        if item.name.startswith(".") or item.name.lower() in HIDDEN:
+        if is_hidden(item.name):
             continue
         if item.is_dir():
             yield from walk(folder / item.name, strict, above | {real})
         else:
             yield folder / item.name
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in HIDDEN
+
+
+def not_ignored(files: Sequence[Path], root: Path, patterns: Sequence[str]) -> Sequence[int]:
+    """Their positions. The folders above `root` are no part of a match."""
+    if not patterns:
+        return range(len(files))
+    ignored = matcher(patterns)
+    below = (file.relative_to(root) if file.is_relative_to(root) else file for file in files)
+    kept = [position for position, path in enumerate(below) if not ignored(path.parts)]
+    log.info("dataset.ignore leaves out %s of %s files.", len(files) - len(kept), len(files))
+    return kept
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[Sequence[str]], bool]:

@@ -1,0 +1,1 @@
+"""What the data says of each image: its class, site, group and split."""

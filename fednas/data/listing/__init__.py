@@ -1,0 +1,1 @@
+"""Which image files there are, by folders or by a table."""
