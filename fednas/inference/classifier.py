@@ -14,7 +14,7 @@ from torch import Tensor
 from fednas.data.arrays import ROUNDING, as_array, as_pixels
 from fednas.data.augment import Augmentation
 from fednas.data.files.decode import Unreadable, decode, is_dicom, read_image, resized
-from fednas.data.files.scale import Deep, eight_bits
+from fednas.data.files.scale import Raw, eight_bits
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
 from fednas.models.levels import forced
@@ -85,7 +85,7 @@ class Classifier:
             yield normalise(torch.from_numpy(pixels))
 
     def _on_scale(self, images: Any) -> np.ndarray:
-        """Deep arrays are scaled as the model's own images were."""
+        """Arrays of more than 8 bits are scaled as the model's own images were."""
         images, decoding = as_array(images, "The images"), self.card.preprocessing.of_files
         window = decoding.window or decoding.scale
         if not window or images.dtype == np.uint8 or images.dtype.kind not in "biuf":
@@ -94,7 +94,7 @@ class Classifier:
         fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
         if fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
             return images
-        return eight_bits(Deep(images), decoding)[0]
+        return eight_bits(Raw(images), decoding)[0]
 
     def _checked(self, pixels: np.ndarray) -> np.ndarray:
         found, needed = pixels.shape[1], self.card.preprocessing.channels
