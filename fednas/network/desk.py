@@ -1,4 +1,4 @@
-"""The coordinator's side of one site: the letters that wait for it, and its answer as it arrives."""
+"""The coordinator's side of one site: the letters that wait for it, and its answer so far."""
 
 import hashlib
 import logging

@@ -47,9 +47,7 @@ class Hub:
         self, sites: Sequence[str], letters: Iterable[Letter], deadline: float | None
     ) -> Iterator[Message | None]:
         """An `Execute`, given the sites' names by their numbers. All letters go out at once."""
-        desks = list(map(self.desk, sites))
-        posted = [(desks[x.site], Pending.of(x, desks[x.site].terms, self._spool)) for x in letters]
-        self._submit(self._post(posted)).result()
+        posted = self.post(sites, letters)
         started, remind_at = time.monotonic(), FIRST_REMINDER
         try:
             for desk, pending in posted:
@@ -74,6 +72,12 @@ class Hub:
             for desk, pending in posted:
                 if not pending.done.done():
                     self._submit(self._withdraw(desk, pending)).result()
+
+    def post(self, sites: Sequence[str], letters: Iterable[Letter]) -> list[tuple[Desk, Pending]]:
+        desks = list(map(self.desk, sites))
+        posted = [(desks[x.site], Pending.of(x, desks[x.site].terms, self._spool)) for x in letters]
+        self._submit(self._post(posted)).result()
+        return posted
 
     def desk(self, site: str) -> Desk:
         return self.desks.setdefault(site, Desk(site))

@@ -77,7 +77,7 @@ class NatsServer:
         last = "".join(self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-1:])
         return FedNASError(
             f"nats-server cannot listen on {enrolment.listen}: {last.rpartition('] ')[2]}. A port "
-            "below 1024 needs rights, or a forwarded one and `fednas enrol KITS --listen HOST:PORT`."
+            "below 1024 needs rights. To forward it, give `fednas enrol KITS --listen HOST:PORT`."
         )
 
     def _configure(self, enrolment: Enrolment) -> None:

@@ -59,10 +59,10 @@ class Study:
             _stored(folder.path / PROFILES) if begun else self._described(self._first())
         )
         if not begun:
-            _require_agreement(self._profiles, settings)
+            require_agreement(self._profiles, settings)
             self._seat(begun=False)
             self._profiles = self._described(list(self._profiles))
-            _require_agreement(self._profiles, settings)
+            require_agreement(self._profiles, settings)
         self.roster = self._roster(self._seat(begun=True))
 
     def origins(self) -> list[Origin]:
@@ -122,13 +122,7 @@ class Study:
         return classes
 
     def _terms(self, seat: Seat | None) -> bytes:
-        config = self._settings.as_config()
-        settings = flattened({key: config[key] for key in config if key not in FREE})
-        # A site learns whether there is such a file, and never its path.
-        settings |= {key: bool(settings[key]) for key in settings.keys() & BY_CONTENT}
-        origins = tuple(each.model_dump(mode="json") for each in self._given)
-        terms = Terms(version=fednas.__version__, settings=settings, origins=origins, seat=seat)
-        return terms.model_dump_json().encode()
+        return terms_of(self._settings, self._given, seat).model_dump_json().encode()
 
     def _roster(self, classes: tuple[str, ...]) -> Roster:
         profiles, members = self._profiles, []
@@ -158,6 +152,15 @@ class Study:
             warnings=(f"The study began without {some_of(without)}.",) * bool(without),
             simulated=False,
         )
+
+
+def terms_of(settings: Settings, given: Sequence[Origin], seat: Seat | None) -> Terms:
+    config = settings.as_config()
+    told = flattened({key: config[key] for key in config if key not in FREE})
+    # A site learns whether there is such a file, and never its path.
+    told |= {key: bool(told[key]) for key in told.keys() & BY_CONTENT}
+    origins = tuple(each.model_dump(mode="json") for each in given)
+    return Terms(version=fednas.__version__, settings=told, origins=origins, seat=seat)
 
 
 def serve(hub: Hub, config: dict[str, Any], deadline: float | None) -> StoredRun:
@@ -221,7 +224,7 @@ def _decoding(profile: Profile) -> Decoding | None:
     return TypeAdapter(Decoding | None).validate_python(profile.decoding)
 
 
-def _require_agreement(profiles: Mapping[str, Profile], settings: Settings) -> None:
+def require_agreement(profiles: Mapping[str, Profile], settings: Settings) -> None:
     def require_one(what: str, values: Mapping[str, Any], fix: str) -> None:
         if len(set(values.values())) > 1:
             holders = {value: holder for holder, value in reversed(values.items())}

@@ -12,7 +12,7 @@ CHUNK = 2**19
 TAG_BYTES = 8  # a letter's id is its terms' tag, and then a random one
 FRAME = struct.Struct("!16sQQQ")
 NO_LETTER, RECEIVED, GONE = b"", b"received", b"gone"
-# Headers of the two letters that are no tasks. A farewell's payload says what went wrong, if anything.
+# Headers of the two letters that are no tasks. A farewell's payload says any trouble.
 DESCRIBE, FAREWELL = b'{"kind":"describe"}', b'{"kind":"farewell"}'
 # All that a site says of an error. The rest may name its files, and stays in its own log.
 TROUBLES = {
@@ -86,7 +86,7 @@ class Terms(Options):
 
 
 class Profile(Options):
-    """All that the coordinator learns of a site's data. A site of another version gives only that."""
+    """All that the coordinator learns of a site's data. Another version says only that."""
 
     version: Name
     torch: Name = ""

@@ -1,0 +1,120 @@
+"""Small studies on loopback, with the real server and a process for each command."""
+
+import json
+import multiprocessing
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fednas.cli import main
+
+QUIET = ("logger=none", "report=false")
+SMALL = ("dataset.image_size=8", "dataset.augment.shift=1", "mode=personalized", *QUIET)
+DITTO = (*SMALL, "baseline=ditto", "model=resnet8", "eval_every=2")
+# A process that has imported the libraries once, and forks, spares each command ten seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["fednas.network.study", "fednas.cli.summary", "torchvision"])
+
+
+def write_scans(root, sites, images=60, side=8):
+    """`sites` gives each one's classes. A class shows in the brightness of the upper half."""
+    rng = np.random.default_rng(0)
+    for site, classes in sites.items():
+        for index in range(images):
+            name, pixels = classes[index % len(classes)], rng.integers(120, size=(side, side))
+            pixels[: side // 2] += 40 * (ord(name[0].lower()) % 4)
+            (root / site / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / site / name / f"{index}.png")
+    return root
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def _carry_out(arguments, log, environment):
+    os.environ.update(environment)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    raise SystemExit(main(arguments))
+
+
+class Command:
+    def __init__(self, log, arguments, environment):
+        self.log = log
+        given = list(map(str, arguments)), log, {**os.environ, **environment}
+        self.process = FORKS.Process(target=_carry_out, args=given)
+        self.process.start()
+
+    @property
+    def output(self):
+        return self.log.read_text(encoding="utf-8") if self.log.exists() else ""
+
+    def says(self, text):
+        wait_until(lambda: text in self.output or not self.process.is_alive())
+        assert text in self.output, self.output
+
+    def ends(self, code=0):
+        self.process.join(240)
+        assert self.process.exitcode == code, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+@dataclass
+class Study:
+    folder: Path
+    scans: Path
+    port: int = field(default_factory=free_port)
+    commands: list = field(default_factory=list)
+
+    @property
+    def kits(self):
+        return self.folder / "kits"
+
+    @property
+    def results(self):
+        return json.loads((self.folder / "run" / "results.json").read_bytes())
+
+    def enrol(self, *arguments):
+        assert main(["enrol", str(self.kits), "--host", f"127.0.0.1:{self.port}", *arguments]) == 0
+
+    def command(self, *arguments, **environment):
+        log = self.folder / f"{len(self.commands)}.log"
+        self.commands.append(Command(log, arguments, environment))
+        return self.commands[-1]
+
+    def serve(self, *settings):
+        return self.command("serve", self.kits, *settings, f"out={self.folder / 'run'}")
+
+    def join(self, site, *settings, **environment):
+        own = f"dataset.root={self.scans / site}", f"out={self.folder / site}", "device=cpu"
+        return self.command("join", self.kits / site, *own, *settings, **environment)
+
+    def simulated(self, *settings):
+        own = f"dataset.root={self.scans}", f"out={self.folder / 'simulated'}"
+        chosen = [] if "experiment=sites" in settings else ["dataset=folder"]
+        self.command(*chosen, *settings, *own, "executor=inline", "device=cpu").ends()
+        return json.loads((self.folder / "simulated" / "results.json").read_bytes())
+
+    def has_trained(self, round):
+        manifests = (self.folder / "run" / "checkpoint").glob("*/round-*.json")
+        return any(int(path.stem.partition("-")[2]) >= round for path in manifests)

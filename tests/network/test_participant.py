@@ -1,0 +1,112 @@
+"""What a site will and will not do for a coordinator."""
+
+import pytest
+
+import fednas
+from fednas.config import composed
+from fednas.config.settings import Settings
+from fednas.errors import FedNASError
+from fednas.network.participant import Participant
+from fednas.network.records import Records
+from fednas.network.study import Disagreement, require_agreement, terms_of
+from fednas.network.wire import Refusal, Rules, Seat
+from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
+from tests.network.studies import SMALL
+
+STUDY = ["dataset=folder", *SMALL, "baseline=fedavg", "model=resnet8", "keep_local=[head]"]
+
+
+@pytest.fixture(scope="module")
+def settings():
+    return Settings.checked(composed(STUDY))
+
+
+@pytest.fixture(scope="module")
+def honest(scans):
+    """North's first task, and its seat."""
+    settings = Settings.checked(composed([*STUDY, f"dataset.root={scans}"]))
+    plan = Plan(settings, roster := Simulation(settings).roster)
+    question = (stage := plan.stages[0]).training(roster.clients[0], stage.initial_state())
+    return question, Seat(index=0, classes=roster.classes, unseen=False)
+
+
+@pytest.fixture
+def site(scans, tmp_path):
+    rules = Rules(settings=[f"dataset.root={scans / 'north'}", "device=cpu"], trust=False, fewest=5)
+    return Participant("north", tmp_path, rules)
+
+
+def changed(model, key, value):
+    name, _, rest = key.partition(".")
+    return model.model_copy(
+        update={name: changed(getattr(model, name), rest, value) if rest else value}
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("blueprint.method.target", "fednas.cli.os.system", "not part of FedNAS"),
+        ("blueprint.network.name", "os.system", "not part of FedNAS"),
+        ("blueprint.training.callbacks", {"a": {"_target_": "this"}}, "not part of FedNAS"),
+        ("blueprint.training.keep_local", ("head", "this:s"), "not part of FedNAS"),
+        ("blueprint.training.keep_local", (), "breaks the study's own settings"),
+        ("blueprint.seed", 1, "breaks the study's own settings"),
+        ("sample", 1, "sums over only 1"),
+        ("site", 1, "another site"),
+    ],
+)
+def test_a_task_that_breaks_the_terms_is_refused(site, settings, honest, key, value, message):
+    question, seat = honest
+    site.accept(terms_of(settings, [], seat))
+    with pytest.raises(Refusal, match=message):
+        site.perform(*question._replace(task=changed(question.task, key, value)).message)
+    assert site.perform(*question.message).payload
+
+
+@pytest.mark.parametrize("key", ["stage", "personal"])
+def test_a_task_cannot_name_a_path(site, settings, honest, key):
+    question, seat = honest
+    site.accept(terms_of(settings, [], seat))
+    with pytest.raises(ValueError, match="should match pattern"):
+        site.perform(*question._replace(task=changed(question.task, key, "../other")).message)
+
+
+def test_the_terms_hold_no_path_and_a_site_would_read_none(site, settings, scans):
+    with_paths = settings.model_copy(update={"pretrained": "secret/w.safetensors", "out": "secret"})
+    terms = terms_of(with_paths, [], None)
+    assert "secret" not in terms.model_dump_json()
+    luring = terms.settings | {"dataset.root": str(scans / "south"), "dataset.name": "cifar10"}
+    assert "cyst" in site.accept(terms.model_copy(update={"settings": luring})).classes
+
+
+def test_a_site_whose_data_has_changed_does_not_go_on(site, settings, honest):
+    seat = honest[1]
+    sha256 = site.accept(terms_of(settings, [], seat)).sha256
+    site.accept(terms_of(settings, [], seat.model_copy(update={"sha256": sha256})))
+    with pytest.raises(FedNASError, match="not those with which this site began"):
+        site.accept(terms_of(settings, [], seat.model_copy(update={"sha256": "other"})))
+
+
+def test_a_sites_folder_serves_one_study_of_any_length(site, settings, honest):
+    records, seat = Records(site.out, site.rules), honest[1].model_copy(update={"sha256": "begun"})
+    for rounds in (3, 9):
+        records.agree(terms_of(settings.model_copy(update={"rounds": rounds}), [], seat))
+    with pytest.raises(Refusal, match="a study with another lr"):
+        records.agree(terms_of(settings.model_copy(update={"lr": 1.0}), [], seat))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": "9.9"}, f"the coordinator has {fednas.__version__}, 'south' has 9.9"),
+        ({"shape": (1, 8, 8)}, "channels differ: 'north' has 3, 'south' has 1"),
+        ({"shape": (3, 9, 9)}, "image sizes differ"),
+    ],
+)
+def test_a_disagreement_names_who_has_what(site, settings, change, message):
+    profile = site.accept(terms_of(settings, [], None))
+    require_agreement({"north": profile, "south": profile}, settings)
+    with pytest.raises(Disagreement, match=message):
+        require_agreement({"north": profile, "south": profile.model_copy(update=change)}, settings)
