@@ -30,6 +30,10 @@ except ImportError as error:
 
 YEARS = 5
 AUTHORITY, SERVER, COORDINATOR, SITE = "authority", "server", "coordinator", "site"
+UNUSED = (
+    *("content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
+    *("crl_sign", "encipher_only", "decipher_only"),
+)
 SITE_NAME = re.compile(r"\w[\w -]{0,59}(?<! )")
 ADDRESS = r"^(\[[0-9a-fA-F:]+\]|[A-Za-z0-9.-]+):[0-9]{1,5}$"
 Address = Annotated[str, Field(pattern=ADDRESS)]
@@ -180,7 +184,9 @@ def _issue(folder: Path, stem: Path, name: str | None) -> None:
     )
     extensions: list[Any] = [
         x509.BasicConstraints(ca=not name, path_length=None),
-        x509.KeyUsage(True, *[False] * 4, not name, *[False] * 3),  # signs, and signs certificates
+        x509.KeyUsage(
+            **dict.fromkeys(UNUSED, False), digital_signature=True, key_cert_sign=not name
+        ),
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     ]

@@ -60,7 +60,7 @@ class Link:
             patience,
         )
         self._client: Any = None
-        self._closed, self._connecting = asyncio.Event(), asyncio.Lock()
+        self._connecting = asyncio.Lock()
 
     async def next_letter(self) -> tuple[bytes, bytes, bytes]:
         """Its id, header and payload."""
@@ -100,21 +100,17 @@ class Link:
     async def _request(self, verb: str, data: bytes, seconds: float = CHUNK_SECONDS) -> bytes:
         """Raises Gone for anything but a reply. Polling again then finds what is wanted now."""
         await self.connect()
-        request = asyncio.ensure_future(
-            self._client.request(f"up.{self.kit.user}.{verb}", data, seconds)
-        )
-        closed = asyncio.ensure_future(self._closed.wait())
+        client, subject = self._client, f"up.{self.kit.user}.{verb}"
+        request = asyncio.ensure_future(client.request(subject, data, seconds))
         try:
-            await asyncio.wait([request, closed], return_when=asyncio.FIRST_COMPLETED)
-            if request.done() and (reply := request.result().data) != GONE:
+            while client.is_connected and not request.done():  # a broken line ends no request
+                await asyncio.wait([request], timeout=0.5)
+            answered = request.done() and not (request.cancelled() or request.exception())
+            if answered and (reply := request.result().data) != GONE:
                 return reply
-        except (nats.errors.Error, OSError, aiohttp.ClientError, asyncio.CancelledError):
-            if not request.done():  # this very task is being cancelled
-                raise
-            await asyncio.sleep(0.2)
         finally:
             request.cancel()
-            closed.cancel()
+        await asyncio.sleep(0.2)
         raise Gone
 
     async def connect(self) -> None:
@@ -135,11 +131,6 @@ class Link:
                     await asyncio.sleep(1)
 
     async def _dial(self) -> None:
-        self._closed = closed = asyncio.Event()
-
-        async def on_close(*_: object) -> None:
-            closed.set()
-
         async def quietly(_: Exception) -> None:
             pass
 
@@ -152,7 +143,6 @@ class Link:
             connect_timeout=CONNECT_SECONDS,
             ping_interval=PING_SECONDS,
             max_outstanding_pings=3,
-            disconnected_cb=on_close,
             error_cb=quietly,
         )
 

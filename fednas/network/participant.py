@@ -77,11 +77,8 @@ class Participant:
         assert seat is not None
         classes, index_of = merge_classes([seat.classes, own.classes])
         labels = np.array([index_of[name] for name in own.classes])
-        shards = {
-            x: Shard(getattr(own, x).rows, labels[getattr(own, x).labels])
-            for x in ("train", "val", "test")
-        }
-        images = replace(own, classes=classes, **shards)
+        train, val, test = (Shard(x.rows, labels[x.labels]) for x in (own.train, own.val, own.test))
+        images = replace(own, classes=classes, train=train, val=val, test=test)
         shares = settings.val_share, settings.test_share
         self.client = client = split_site(images, seat.index, self.name, settings.seed, *shares)
         federation = Federation(images, (client,), Shard.empty())

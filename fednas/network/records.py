@@ -62,10 +62,14 @@ class Records:
         """Show the terms. Once its study has begun, a folder serves no other."""
         if terms.settings != self._shown:
             self._shown = terms.settings
-            pairs = (f"{k}={json.dumps(v, separators=',:')}" for k, v in terms.settings.items())
+            pairs = (
+                f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in terms.settings.items()
+            )
             leaves = LEAVES.format(fewest=self.rules.fewest, log=self.folder / MESSAGES)
             for text in (printable("The study's settings: " + " ".join(pairs)), leaves):
-                console.print(textwrap.fill(text, 100, break_long_words=False) + "\n")
+                console.print(
+                    textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) + "\n"
+                )
         if self.has_begun:
             before = stored_study(self.folder)[0].settings
             keys = (before.keys() | terms.settings.keys()) - {*EXTENDABLE}

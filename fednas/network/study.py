@@ -226,11 +226,11 @@ def _decoding(profile: Profile) -> Decoding | None:
 
 def require_agreement(profiles: Mapping[str, Profile], settings: Settings) -> None:
     def require_one(what: str, values: Mapping[str, Any], fix: str) -> None:
-        if len(set(values.values())) > 1:
-            holders = {value: holder for holder, value in reversed(values.items())}
-            found = some_of(
-                [f"{holder} has {value}" for value, holder in reversed(holders.items())]
-            )
+        holders: dict[Any, str] = {}
+        for holder, value in values.items():
+            holders.setdefault(value, holder)
+        if len(holders) > 1:
+            found = some_of([f"{holder} has {value}" for value, holder in holders.items()])
             raise Disagreement(f"The {what} differ: {found}. {fix}")
 
     def of_sites(value: Any) -> dict[str, Any]:

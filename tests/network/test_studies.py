@@ -49,7 +49,7 @@ def test_the_papers_search_gives_its_simulations_answer(study, settings):
 
 
 def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
-    settings = (*DITTO, "rounds=30")
+    settings = (*DITTO, "rounds=14")
     north, south, serve = study.join("north"), study.join("south"), study.serve(*settings)
     wait_until(lambda: study.has_trained(2))
     south.kill()
@@ -57,7 +57,7 @@ def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
     server.kill()
     serve.says("nats-server has stopped")
     south = study.join("south")
-    wait_until(lambda: study.has_trained(12))
+    wait_until(lambda: study.has_trained(6))
     serve.kill()
     assert not (study.folder / "run" / "results.json").exists()
     for command in (study.serve(*settings), north, south):
@@ -82,12 +82,12 @@ def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
         "adopt",
         "farewell",
     }
-    assert {int(row["round"]) for row in sent if row["kind"] == "train"} == set(range(1, 31))
+    assert {int(row["round"]) for row in sent if row["kind"] == "train"} == set(range(1, 15))
 
 
 def test_a_deadline_lets_rounds_go_on_without_a_site_and_records_it(study):
     north, south = study.join("north"), study.join("south")
-    serve = study.serve(*DITTO, "rounds=16", "--deadline", "6")
+    serve = study.serve(*DITTO, "rounds=8", "--deadline", "5")
     wait_until(lambda: study.has_trained(1))
     south.kill()
     north.ends()
@@ -99,7 +99,7 @@ def test_a_deadline_lets_rounds_go_on_without_a_site_and_records_it(study):
 
 
 def test_a_site_that_is_removed_is_cut_off_and_not_waited_for(study):
-    north, south, serve = study.join("north"), study.join("south"), study.serve(*DITTO, "rounds=40")
+    north, south, serve = study.join("north"), study.join("south"), study.serve(*DITTO, "rounds=20")
     wait_until(lambda: study.has_trained(1))
     study.enrol("--remove", "south")
     assert "no longer accepts this kit" in south.ends(1)

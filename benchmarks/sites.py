@@ -1,0 +1,130 @@
+"""What real sites cost on top of their simulation: `python -m benchmarks.sites`.
+
+It needs nats-server, and for the delayed line root and iproute2. That line joins two network
+namespaces of its own, so nothing listens on this machine's addresses.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from fednas.config import HOME
+from fednas.network.kits import enrol
+from fednas.store.stored import StoredRun
+from tests.network.studies import QUIET, Study, wait_until, write_scans
+
+SUPERNET = "mode=personalized model.channels=16 model.cells=8 batch_size=32 dataset.image_size=32"
+IMAGES = 366  # a site's, of which 256 train: four steps a round, where the paper's clients take 27
+ROUNDS, CUT_AFTER, CUT_SECONDS, DELAY = 6, 4, 90, "50ms"
+ADDRESSES = ("10.213.0.1", "10.213.0.2")  # of the coordinator, and of the sites
+CROWD = "mode=personalized baseline=fedavg model=cnn dataset.image_size=32 rounds=3 eval_every=3"
+
+Row = tuple[str, str]
+
+
+def shell(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def delayed_line() -> Iterator[list[str]]:
+    """Gives the two namespaces. Each has the interface `line`."""
+    spaces = [f"fednas-{os.getpid()}-{end}" for end in range(2)]
+    try:
+        for space in spaces:
+            shell(f"ip netns add {space}")
+        shell(f"ip -n {spaces[0]} link add line type veth peer name line netns {spaces[1]}")
+        for space, address in zip(spaces, ADDRESSES, strict=True):
+            shell(f"ip -n {space} address add {address}/30 dev line")
+            shell(f"ip -n {space} link set lo up")
+            shell(f"ip -n {space} link set line up")
+            shell(f"tc -n {space} qdisc add dev line root netem delay {DELAY} limit 100000")
+        yield spaces
+    finally:
+        for space in spaces:
+            subprocess.run(["ip", "netns", "delete", space], check=False)
+
+
+def started(space: str, *arguments: object) -> subprocess.Popen[bytes]:
+    command = ["ip", "netns", "exec", space, sys.executable, HOME / "run.py", *arguments]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+
+
+def delay(folder: Path) -> Iterator[Row]:
+    sites = dict.fromkeys(("north", "south"), "abcd")
+    study = Study(folder, write_scans(folder / "scans", sites, IMAGES, side=32))
+    settings = (*SUPERNET.split(), *QUIET, f"rounds={ROUNDS}", "eval_every=100")
+    enrol(study.kits, f"{ADDRESSES[0]}:443", list(sites))
+    with delayed_line() as (hub, far):
+        own = "dataset=folder", f"dataset.root={study.scans}", "executor=processes", "device=cpu"
+        started(hub, *settings, *own, f"out={folder / 'simulated'}").wait()
+        commands = [started(hub, "serve", study.kits, *settings, f"out={folder / 'run'}")]
+        for site in sites:
+            places = f"dataset.root={study.scans / site}", f"out={folder / site}"
+            commands.append(started(far, "join", study.kits / site, *places, "device=cpu"))
+        wait_until(lambda: study.has_trained(CUT_AFTER), 3600)
+        shell(f"tc -n {far} qdisc change dev line root netem loss 100%")  # without a word to anyone
+        time.sleep(CUT_SECONDS)
+        shell(f"tc -n {far} qdisc change dev line root netem delay {DELAY} loss 0% limit 100000")
+        for command in commands:
+            command.wait()
+
+    real, simulated = StoredRun(folder / "run"), StoredRun(folder / "simulated")
+    ours, its = (
+        median(run.times["search", round]["seconds"] for round in range(2, CUT_AFTER + 1))
+        for run in (real, simulated)
+    )
+    yield "A round of the paper's supernet", f"{ours / its:.2f}× ({ours:.1f} s against {its:.1f} s)"
+    after = real.times["search", CUT_AFTER + 1]["seconds"] - CUT_SECONDS
+    yield f"A round with the line cut for {CUT_SECONDS} s", f"ends {after:.0f} s after it is back"
+    same = real.results["state_sha256"] == simulated.results["state_sha256"]
+    yield "That study's bits against its simulation's", "equal" if same else "different"
+
+
+def peak_of_coordinator(folder: Path, count: int) -> int:
+    sites = {f"site{number}": "ab" for number in range(count)}
+    study = Study(folder, write_scans(folder / "scans", sites, side=32))
+    enrol(study.kits, f"127.0.0.1:{study.port}", list(sites))
+    serve, peak = study.serve(*CROWD.split(), *QUIET), 0
+    joined = [study.join(site, "--wait", "600") for site in sites]
+    process = psutil.Process(serve.process.pid)
+    while serve.process.is_alive():
+        with suppress(psutil.Error):
+            peak = max(peak, sum(x.memory_info().rss for x in (process, *process.children())))
+        time.sleep(0.05)
+    for command in (serve, *joined):
+        command.ends()
+    assert len(json.loads((folder / "run" / "results.json").read_bytes())["clients"]) == count
+    return peak
+
+
+def memory(folder: Path) -> Iterator[Row]:
+    few, many = (peak_of_coordinator(folder / str(count), count) for count in (5, 50))
+    result = f"{many / few:.2f}× ({many / 1e6:.0f} MB against {few / 1e6:.0f} MB)"
+    yield "Peak memory of the coordinator and its server, 50 sites against 5", result
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (delay, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    print("| Measure | Result |\n|---|---|")
+    for name in [only] if only else parts:
+        with TemporaryDirectory() as folder:
+            for row in parts[name](Path(folder)):
+                print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
