@@ -93,13 +93,9 @@ dry_run: false
 report: true # report.html and its figures, when the run ends
 
 hydra:
-  run:
-    dir: .
   sweep: # FedNAS makes the folders: `out`, and in it one for each job
     dir: .
     subdir: .
-  callbacks:
-    sweep: { _target_: fednas.cli.sweep.launch.Start }
   output_subdir: null
   job:
     chdir: false

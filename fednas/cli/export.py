@@ -1,12 +1,12 @@
 """`fednas export DIR`: write a run's model as safetensors and ONNX."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from fednas.cli.model_options import chosen_model, model_parser
 from fednas.console import printable
+from fednas.store.identity import checksum
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -30,6 +30,5 @@ def _default_out(run: Path, client: str | None) -> Path:
         return run / "export"
     # An id may hold a slash, or differ from another only in case, which some systems ignore.
     name = re.sub(r"[^a-z0-9_-]", "_", client.lower())[:40]
-    if name != client:
-        name += "-" + hashlib.sha256(ascii(client).encode()).hexdigest()[:8]
-    return run / "export" / f"client-{name}"
+    suffix = "" if name == client else f"-{checksum(ascii(client))}"
+    return run / "export" / f"client-{name}{suffix}"

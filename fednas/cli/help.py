@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -33,16 +32,14 @@ Settings, changed as key=value:
 {settings}"""
 
 
-def show_help(arguments: Sequence[str]) -> int:
-    words = [word for each in arguments for word in each.split("=", 1)]
-    own = [Path(value) for flag, value in pairwise(words) if flag in ("--config-dir", "-cd")]
+def show_help(overrides: Sequence[str], own_choices: Path | None) -> int:
     choices: dict[str, set[str]] = defaultdict(set)
-    for path in (path for folder in (config.CONF, *own) for path in folder.glob("*/*.yaml")):
-        choices[path.parent.name].add(path.stem)
+    for folder in filter(None, (config.CONF, own_choices)):
+        for path in folder.glob("*/*.yaml"):
+            choices[path.parent.name].add(path.stem)
     choices["experiment"] |= {path.stem for path in config.EXPERIMENTS.glob("*.yaml")}
     choices["baseline_model"] = choices["model"] - {"supernet", "derived"}
     groups = "".join(f"{group}: {', '.join(sorted(choices[group]))}\n" for group in sorted(choices))
-    overrides = [each for each in arguments if "=" in each and not each.startswith("-")]
-    settings = yaml.safe_dump(config.composed(overrides, *own[:1]), sort_keys=False)
+    settings = yaml.safe_dump(config.composed(overrides, own_choices), sort_keys=False)
     print(HELP.format(groups=groups, settings=settings), end="")
     return 0

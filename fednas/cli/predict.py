@@ -31,17 +31,14 @@ def main(arguments: Sequence[str]) -> int:
     paths = [path for given in options.images for path in _files(given)]
     with redirect_stdout(sys.stderr):  # the output is for predictions alone
         model = chosen_model(options)
-    import torch
+    from fednas.on_device import thread_count
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(options.threads)  # on a busy machine, more than are free is far slower
     try:
-        return 0 if _print_predictions(model, paths, options.top) == len(paths) else 1
+        with thread_count(options.threads):  # on a busy machine, more than are free is far slower
+            return 0 if _print_predictions(model, paths, options.top) == len(paths) else 1
     except BrokenPipeError:  # as after `| head`; Python would trip on the pipe again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _print_predictions(model: "Classifier", paths: list[Path], top: int) -> int:
@@ -76,12 +73,8 @@ def _files(given: str) -> list[Path]:
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
-        found = [
-            each
-            for each in path.rglob("*")
-            if not any(part.startswith(".") for part in each.relative_to(path).parts)
-            and is_image(each)
-        ]
+        shown = glob.glob("**", root_dir=path, recursive=True)  # which passes over hidden files
+        found = [path / name for name in shown if is_image(path / name)]
     else:  # Windows' shells leave patterns to the program
         found = [Path(name) for name in glob.glob(str(path), recursive=True)]
     if files := sorted(filter(os.path.isfile, found)):

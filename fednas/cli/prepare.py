@@ -25,21 +25,16 @@ def main(arguments: Sequence[str]) -> int:
     # Imported here, so that a mistyped key need not wait for torch.
     from fednas.config.combinations import refuse_nonsense
     from fednas.config.settings import Settings
-    from fednas.planning.blueprints import pretrained_weights
+    from fednas.planning.blueprints import weights_file
+    from fednas.running.preview import show_download
 
     settings = Settings.checked(config)
     dataset = settings.dataset
     if settings.pretrained:
         refuse_nonsense(settings)
-        weights, own = pretrained_weights(settings)
-        console.print(f"Pretrained weights: {weights and weights.file(own)}")
+        console.print(f"Pretrained weights: {weights_file(settings)}")
     if forecast := dataset.forecast():
-        console.print(
-            f"This will download about {size(forecast.download_bytes)}, "
-            f"and take about {size(forecast.disk_bytes)} of disk."
-        )
-        if forecast.advice:
-            console.print(forecast.advice)
+        show_download(settings, forecast)
     with activity(lambda: "Reading the data"):
         images = dataset.load()
     count = len(images.train) + len(images.val) + len(images.test)

@@ -16,13 +16,6 @@ from fednas.store.stored import FAILED, StoredRun
 
 def conclude(run: StoredRun) -> int:
     """Print the result, and give the exit code."""
-    print_summary(run)
-    if failure := FAILED.get(run.results["status"]):
-        raise FedNASError(f"Training {failure}")
-    return 0
-
-
-def print_summary(run: StoredRun) -> None:
     results = run.results
     unsearched = results.get("unsearched_cells", ())
     console.print()
@@ -32,6 +25,9 @@ def print_summary(run: StoredRun) -> None:
         _print_network(results["genotype"], unsearched)
     for label, value in _facts(run):
         console.print(Text.assemble((f"{label:16}", "bold"), value))
+    if failure := FAILED.get(results["status"]):
+        raise FedNASError(f"Training {failure}")
+    return 0
 
 
 def _print_budgets(clients: Sequence[Mapping[str, Any]], unsearched: Sequence[str]) -> None:
@@ -85,24 +81,16 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
 
 
 def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield (
-        "Test accuracy",
-        f"{results['test_accuracy']:.2%} at round {results['selected_round']} of "
-        f"{results['rounds']} (validation {results['val_accuracy']:.2%})",
-    )
+    shown = {name: f"{value:.2%}" for name, value in results.items() if isinstance(value, float)}
+    rounds = f"at round {results['selected_round']} of {results['rounds']}"
+    yield "Test accuracy", f"{shown['test_accuracy']} {rounds} (validation {shown['val_accuracy']})"
     auroc = "" if results["auroc"] is None else f", AUROC {results['auroc']:.3f}"
-    yield (
-        "Balanced",
-        f"{results['test_balanced_accuracy']:.2%}{auroc}; "
-        f"the majority class scores {results['majority_accuracy']:.2%}",
-    )
+    majority = f"the majority class scores {shown['majority_accuracy']}"
+    yield "Balanced", f"{shown['test_balanced_accuracy']}{auroc}; {majority}"
     if "test_deviation" in results:
-        yield (
-            "Over clients",
-            f"weighted mean {results['test_weighted_accuracy']:.2%}, deviation "
-            f"{results['test_deviation']:.2%}, worst tenth {results['test_worst_tenth']:.2%}",
-        )
+        spread = f"deviation {shown['test_deviation']}, worst tenth {shown['test_worst_tenth']}"
+        yield "Over clients", f"weighted mean {shown['test_weighted_accuracy']}, {spread}"
     if "unseen_test_accuracy" in results:
-        yield "Unseen clients", f"{results['unseen_test_accuracy']:.2%}"
+        yield "Unseen clients", shown["unseen_test_accuracy"]
     if "adaptation_gain" in results:
         yield "Adaptation", f"{100 * results['adaptation_gain']:+.2f} points over the global model"

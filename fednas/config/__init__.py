@@ -2,13 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -41,11 +43,12 @@ TOO_DEEP = (
 NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain ValueError
 
 
-def register() -> None:
-    """Teach Hydra our presets and resolvers. It is safe to call again."""
+def _register(overrides: Sequence[str]) -> None:
+    """Teach Hydra our resolvers, and our presets if one is asked for: they are slow to read."""
     store = ConfigStore.instance().store
-    for preset in EXPERIMENTS.glob("*.yaml"):
-        store(preset.stem, OmegaConf.load(preset), group="experiment", package="_global_")
+    if any("experiment" in each.partition("=")[0] for each in overrides):
+        for preset in EXPERIMENTS.glob("*.yaml"):
+            store(preset.stem, OmegaConf.load(preset), group="experiment", package="_global_")
     for model in {path.stem for path in CONF.glob("model/*.yaml")} - {"supernet", "derived"}:
         node = {"defaults": [{"override /model@_global_.model": model}]}
         store(model, node, group="baseline_model", package="_global_")
@@ -59,24 +62,32 @@ def _by(choice: str, table: Mapping[str, Any]) -> Any:
 
 
 def composed(overrides: Sequence[str], folder: Path | None = None) -> dict[str, Any]:
-    """The resolved configuration that the command line would make of these overrides."""
-    if folder is not None:  # as --config-dir
-        if not folder.is_dir():
-            raise FedNASError(f"config_dir={folder} is not a folder. Check the path.")
-        overrides = [*overrides, f"hydra.searchpath=[{_literal(f'file://{folder.absolute()}')}]"]
-    register()
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            return resolved(compose("config", [quoted(override) for override in overrides]))
-    except Exception as error:
-        if is_config_error(error):
-            raise explained(error) from error
-        raise
+    """The resolved configuration that the command line makes of these overrides."""
+    return resolved(unresolved(for_hydra(overrides, folder)))
+
+
+def for_hydra(overrides: Sequence[str], folder: Path | None, sweeping: bool = False) -> list[str]:
+    """`folder` holds choices of the user's own."""
+    if folder and not folder.is_dir():
+        raise FedNASError(f"There is no folder {folder} of your own choices. Check the path.")
+    search = [f"hydra.searchpath=[{literal(f'file://{folder.absolute()}')}]"] if folder else []
+    return [*(quoted(each, sweeping) for each in overrides), *search]
+
+
+def parsed(written: Sequence[str]) -> list[Override]:
+    with explained():
+        return OverridesParser.create().parse_overrides(list(written))
+
+
+def unresolved(written: list[str], with_hydra: bool = False) -> DictConfig:
+    _register(written)
+    with explained(), initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose("config", written, return_hydra_config=with_hydra)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return shallow(plain)
+    with explained():
+        return shallow(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
 def quoted(argument: str, sweeping: bool = False) -> str:
@@ -91,7 +102,7 @@ def quoted(argument: str, sweeping: bool = False) -> str:
         return f"{key}={','.join(map(_texts, lists))}"
     is_list = sweeping and key != "out" and not re.search(r"Genotype|^\s*\{", value)
     values = value.split(",") if is_list and not Path(value).expanduser().exists() else [value]
-    return f"{key}={','.join(map(_literal, values))}"
+    return f"{key}={','.join(map(literal, values))}"
 
 
 def _texts(written: str) -> str:
@@ -99,55 +110,55 @@ def _texts(written: str) -> str:
     entries = [each.strip() for each in written[1:-1].split(",")]
     if any(each.startswith(("'", '"')) for each in entries):
         return written
-    return f"[{','.join(map(_literal, filter(None, entries)))}]"
+    return f"[{','.join(map(literal, filter(None, entries)))}]"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     # OmegaConf would read `${` as a reference, and the backslashes before it as escapes.
     text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def is_config_error(error: BaseException) -> bool:
-    from_hydra = isinstance(error, HydraException | OmegaConfBaseException | RecursionError)
-    return from_hydra or str(error).startswith(NOT_A_CHOICE)
+@contextmanager
+def explained() -> Iterator[None]:
+    """Hydra's errors, without their search paths and links."""
+    try:
+        yield
+    except Exception as error:
+        from_hydra = isinstance(error, HydraException | OmegaConfBaseException | RecursionError)
+        if from_hydra or str(error).startswith(NOT_A_CHOICE):
+            raise FedNASError(_advice(error)) from error
+        raise
 
 
-def explained(error: BaseException) -> FedNASError:
-    """Hydra's error, without its search paths and links."""
-    message = str(error).strip()
+def _advice(error: Exception) -> str:
+    message = str(error).strip() or type(error).__name__
+    first_line = message.splitlines()[0]
     if isinstance(error, RecursionError) or "maximum recursion depth" in message:
-        return FedNASError(TOO_DEEP)
-    first_line = message.splitlines()[0] if message else type(error).__name__
+        return TOO_DEEP
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and choice.startswith(("joblib", "submitit")):
-            return FedNASError(f"That launcher is an optional install. {_install_hint()}")
-        return FedNASError(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
+            what = '"fednas[launchers]"' if HOME == PACKAGE else "-r requirements/launchers.txt"
+            return f"That launcher is an optional install. Run: pip install {what}"
+        return f"There is no {group}={choice}. Choose from {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
-        return FedNASError(
+        return (
             f"Cannot read {error.override!r:.200}. Write settings as key=value, "
             "and quote a value with spaces or brackets: \"key='a value'\"."
         )
     if unknown := re.match(r"Could not override '([^']+)'", message):
         close = difflib.get_close_matches(unknown[1], _known_keys(), n=1, cutoff=0.75)
         hint = f"Did you mean {close[0]}? " if close and close[0] != unknown[1] else ""
-        return FedNASError(
-            f"{unknown[1]} is not a setting of this run. {hint}--cfg job lists the settings."
-        )
+        return f"{unknown[1]} is not a setting of this run. {hint}--cfg job lists the settings."
     if message.startswith(NOT_A_CHOICE):
-        return FedNASError(
+        return (
             "A group takes a choice's name, such as logger=none, and not null or a number. "
             "--help lists the choices."
         )
     if message.startswith("Ambiguous value"):
-        return FedNASError(f"{first_line}. To run once for each value, add -m.")
-    return FedNASError(f"{first_line.rstrip('.')}. --cfg job lists the settings.")
-
-
-def _install_hint() -> str:
-    what = '"fednas[launchers]"' if HOME == PACKAGE else "-r requirements/launchers.txt"
-    return f"Run: pip install {what}"
+        return f"{first_line}. To run once for each value, add -m."
+    return f"{first_line.rstrip('.')}. --cfg job lists the settings."
 
 
 def _known_keys() -> list[str]:

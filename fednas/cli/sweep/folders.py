@@ -3,24 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from fednas.errors import FedNASError
-from fednas.store.identity import (
-    EXTENDABLE,
-    NEUTRAL,
-    checksum,
-    computed_settings,
-    flattened,
-    shortened,
-)
-from fednas.store.stored import CONFIG, StoredRun
+from fednas.store import migrate
+from fednas.store.identity import EXTENDABLE, checksum, computed_settings, flattened, shortened
+from fednas.store.stored import StoredRun
 
 # Windows allows a path 260 characters, and a run's own files take up to 110 of them.
 LONGEST_VALUE, LONGEST_NAME = 40, 80
-LONGEST_EARLIER_NAME = 160  # which the folders of stored sweeps may have
 
 
 def job_name(values: Mapping[str, Any], longest: int = LONGEST_NAME) -> str:
@@ -31,7 +23,7 @@ def job_name(values: Mapping[str, Any], longest: int = LONGEST_NAME) -> str:
 
 def job_folder(sweep: Path, values: Mapping[str, Any], config: Mapping[str, Any]) -> Path:
     """The folder that holds this run already, under whatever name, or else its own."""
-    own = sweep / job_name(values, LONGEST_EARLIER_NAME)
+    own = sweep / job_name(values, migrate.LONGEST_JOB_NAME)
     if not os.path.isdir(own):
         own = sweep / job_name(values)
     if _holds(own, values, config):
@@ -54,10 +46,11 @@ def _plain(text: str) -> str:
 
 def _holds(folder: Path, axes: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
     """Whether it has these settings. It may have fewer rounds, unless the sweep varies them."""
-    before = _stored_config(folder)
-    if not before:
+    try:
+        before = StoredRun(folder).config
+    except FedNASError:
         return False
-    old, new = (NEUTRAL | flattened(each) | computed_settings(each) for each in (before, config))
+    old, new = migrate.NEUTRAL | flattened(before), migrate.NEUTRAL | flattened(config)
     # An axis such as `threads` changes no result, and its jobs are still to be kept apart.
     varied = {key for key in new if key in axes or key.removesuffix(".name") in axes}
     return all(
@@ -68,19 +61,5 @@ def _holds(folder: Path, axes: Mapping[str, Any], config: Mapping[str, Any]) -> 
 
 
 def _lengths(folder: Path) -> list[int]:
-    settings = flattened(_stored_config(folder))
+    settings = flattened(StoredRun(folder).config)
     return [settings[key] for key in EXTENDABLE]
-
-
-def _stored_config(folder: Path) -> Mapping[str, Any]:
-    try:
-        written = (folder / CONFIG).stat()
-        return _parsed(folder.absolute(), written.st_mtime_ns, written.st_size)
-    except (OSError, FedNASError):
-        return {}
-
-
-@lru_cache(maxsize=4096)
-def _parsed(folder: Path, *version: int) -> Mapping[str, Any]:
-    """Every new job looks at all the others, and YAML is slow to read."""
-    return StoredRun(folder).config

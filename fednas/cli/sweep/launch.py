@@ -1,21 +1,22 @@
-"""The command's side of a sweep: planning it before Hydra launches, and summing it up after."""
+"""The command's side of a sweep: planning it, having Hydra launch it, and summing it up."""
 
 import math
 import os
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
 
+import hydra
 import psutil
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, read_write
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import env_override
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
+from fednas import config
 from fednas.cli.sweep.job import Sweep
 from fednas.console import console, errors, printable
 from fednas.errors import FedNASError
@@ -25,66 +26,71 @@ from fednas.store.stored import CONFIG
 
 MOST_JOBS = 10_000
 
-on_start: ContextVar[Callable[[DictConfig], None]] = ContextVar("on_start")
 
+def planned(overrides: Sequence[str], own_choices: Path | None, multirun: bool) -> Sweep | None:
+    """None for a single run. A preset may be a sweep without -m."""
+    if not (multirun or any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)):
+        return None
+    written = config.for_hydra(overrides, own_choices, sweeping=True)
+    constant = [str(x.input_line) for x in config.parsed(written) if not x.is_sweep_override()]
+    common = config.unresolved(constant, with_hydra=True)
+    if not (multirun or common.hydra.mode == RunMode.MULTIRUN):
+        return None
 
-class Carried(BaseException):
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-@contextmanager
-def past_hydra() -> Iterator[None]:
-    """Hydra makes a warning of a callback's Exception, and prints a line of its own on a job's."""
-    try:
-        yield
-    except Exception as error:
-        raise Carried(error) from None
-
-
-class Start(Callback):
-    """Hydra shows the sweep's own configuration to callbacks, and to nothing else of ours."""
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with past_hydra():
-            on_start.get()(config)
-
-
-def planned(master: DictConfig) -> Sweep:
-    """Read the axes, and point Hydra at the sweep's folder."""
-    hydra = master.hydra
-    preset_axes = dict(hydra.sweeper.get("params") or {})
-    lines = [*(f"{key}={values}" for key, values in preset_axes.items()), *hydra.overrides.task]
-    overrides = OverridesParser.create().parse_overrides(lines)
-    latest = {override.key_or_group: override for override in overrides}
-    swept = {key: each for key, each in latest.items() if each.is_sweep_override()}
+    presets = common.hydra.sweeper.get("params") or {}
+    parsed = config.parsed([*(f"{key}={values}" for key, values in presets.items()), *written])
     # A preset's axis stays in the names when it is narrowed, so that its parts can share a folder.
-    axes = tuple(dict.fromkeys(each.key_or_group for each in overrides if each.is_sweep_override()))
-    size = math.prod(_length(each) for each in swept.values())
+    axes = tuple(dict.fromkeys(each.key_or_group for each in parsed if each.is_sweep_override()))
+    latest = {each.key_or_group: each for each in parsed if not each.is_hydra_override()}
+    size = math.prod(map(_length, latest.values()))
     if size > MOST_JOBS:
         raise FedNASError(
             f"This sweep has more than {MOST_JOBS:,} jobs, which is the limit. Give fewer values "
-            f"for {', '.join(swept)}, or run it in parts with the same out=."
+            f"for {', '.join(axes)}, or run it in parts with the same out=."
         )
-
-    # More rounds, more values or another launcher lead to the same folder.
-    fixed = {key for key in latest if key.partition(".")[0] not in FREE} - {*axes, *EXTENDABLE}
-    fixed -= {key for key in fixed if _is_neutral(key, latest[key].value())}
-    folder = _folder(master, sorted(str(latest[key].input_line) for key in fixed))
-    launcher = hydra.launcher._target_.rpartition(".")[2]
-    if launcher == "SlurmLauncher" and master.overwrite:
+    folder = _folder(common, [each for key, each in latest.items() if key not in axes])
+    launcher = common.hydra.launcher._target_.rpartition(".")[2]
+    if launcher == "SlurmLauncher" and common.overwrite:
         raise FedNASError(
             "With overwrite=true, a job would start over each time SLURM requeues it. "
             f"Delete {folder}, or choose another out=."
         )
-    with read_write(hydra):
-        hydra.sweep.dir = str(folder).replace("${", r"\${")
-    at_once = _jobs_at_once(launcher, hydra.launcher, size)
-    console.print(f"A sweep of {size:,} job{'s' * (size != 1)}, in {printable(str(folder))}.")
-    return Sweep(folder, axes, size, preset_axes, launcher, at_once, uuid4().hex, os.getpid())
+    return Sweep(written, common, folder, axes, size, launcher)
 
 
-def concluded(sweep: Sweep, master: DictConfig) -> int:
+def carry_out(sweep: Sweep) -> int:
+    jobs = f"{sweep.size:,} job{'s' * (sweep.size != 1)}"
+    console.print(f"A sweep of {jobs}, in {printable(str(sweep.folder))}.")
+    children = set(psutil.Process().children())
+    try:
+        with activity(sweep.progress), config.explained():
+            _launch(sweep)
+    except BaseException as error:
+        _abandon(sweep, children)
+        if type(error).__module__.startswith(("joblib", "submitit")):
+            raise FedNASError(
+                f"The launcher lost a job: {error}\nRun the same command again to continue the "
+                "sweep."
+            ) from error
+        raise
+    return _concluded(sweep)
+
+
+def _launch(sweep: Sweep) -> None:
+    """Hydra reads sys.argv, and prints errors itself unless told to let them through."""
+    # submitit's jobs must find a clone's code.
+    paths = [os.environ.get("PYTHONPATH"), config.HOME != config.PACKAGE and str(config.HOME)]
+    importable = os.pathsep.join(path for path in paths if path)
+    folder = f"hydra.sweep.dir={config.literal(str(sweep.folder))}"
+    argv, sys.argv = sys.argv, [sys.argv[0], "--multirun", *sweep.overrides, folder]
+    try:
+        with env_override({"HYDRA_FULL_ERROR": "1", "PYTHONPATH": importable}):
+            hydra.main(str(config.CONF), "config", version_base="1.3")(sweep.run_job)()
+    finally:
+        sys.argv = argv
+
+
+def _concluded(sweep: Sweep) -> int:
     """Report on the jobs, and give the exit code. To diverge is a result, not a failure."""
     outcomes = sweep.outcomes()
     counts = Counter(outcome["status"] for outcome in outcomes)
@@ -93,11 +99,11 @@ def concluded(sweep: Sweep, master: DictConfig) -> int:
     for outcome in outcomes:
         if outcome["status"] == "failed":
             errors.print(f"Failed: {outcome['job']}: {outcome['detail']}")
-    if master.report and counts["finished"] + counts["diverged"]:
+    if sweep.common.report and counts["finished"] + counts["diverged"]:
         from fednas.cli.report import after_sweep
 
         with activity(lambda: "Writing the report"):
-            after_sweep(sweep.folder, OmegaConf.select(master, "logger.name") == "wandb")
+            after_sweep(sweep.folder, sweep.common.logger.name == "wandb")
     if counts["failed"]:
         raise FedNASError(
             f"{counts['failed']} of {len(outcomes)} jobs failed. Mend the cause and run the same "
@@ -108,7 +114,7 @@ def concluded(sweep: Sweep, master: DictConfig) -> int:
     return 0
 
 
-def abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
+def _abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
     """End the jobs that submitit started on this machine. Those on a cluster go on."""
     if sweep.launcher == "SlurmLauncher":
         errors.print("Submitted jobs stay on the cluster: squeue lists them, scancel ends them.")
@@ -119,20 +125,17 @@ def abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
                     process.kill()
 
 
-def _is_neutral(key: str, value: Any) -> bool:
-    return any(name in NEUTRAL and NEUTRAL[name] == value for name in (key, f"{key}.name"))
-
-
-def _length(override: Any) -> int:
+def _length(override: Override) -> int:
     """Counts no further than the limit, since a range may be endless in effect."""
     values = override.sweep_iterator() if override.is_discrete_sweep() else [None]
     return len(list(islice(values, MOST_JOBS + 1)))
 
 
-def _folder(master: DictConfig, fixed_overrides: list[str]) -> Path:
-    chosen = master.hydra.sweep.dir if master.out is None else master.out
-    if master.out is None and chosen == ".":
-        chosen = Path("runs", f"sweep-{checksum(repr(fixed_overrides))}")
+def _folder(common: DictConfig, constant: list[Override]) -> Path:
+    chosen = common.hydra.sweep.dir if common.out is None else common.out
+    if common.out is None and chosen == ".":
+        lines = sorted(str(each.input_line) for each in constant if _names_a_sweep(each))
+        chosen = Path("runs", f"sweep-{checksum(repr(lines))}")
     if chosen == "":
         raise FedNASError("out is empty. Name a folder for the sweep, or leave it out.")
     folder = Path(str(chosen)).expanduser()
@@ -141,9 +144,8 @@ def _folder(master: DictConfig, fixed_overrides: list[str]) -> Path:
     return folder
 
 
-def _jobs_at_once(launcher: str, options: DictConfig, size: int) -> int:
-    if launcher == "JoblibLauncher":
-        from joblib import effective_n_jobs
-
-        return min(size, effective_n_jobs(options.n_jobs))
-    return size if launcher == "LocalLauncher" else 1
+def _names_a_sweep(override: Override) -> bool:
+    """More rounds, another executor or a key at its neutral value lead to the same folder."""
+    key, value = override.key_or_group, override.value()
+    neutral = any(name in NEUTRAL and NEUTRAL[name] == value for name in (key, f"{key}.name"))
+    return not (neutral or key in EXTENDABLE or key.partition(".")[0] in FREE)
