@@ -11,7 +11,7 @@ OUT_OF_MEMORY = (
     "or use search=partial or search=sampled."
 )
 RETRAIN = (
-    "Restore it, or delete the run's results.json and run its command again, which trains again "
+    "Restore it, or delete the run's results.json and use `fednas resume`, which trains again "
     "what is lost."
 )
 

@@ -54,10 +54,8 @@ def _method_problems(settings: Settings) -> Iterator[str]:
             yield "mode=retrain needs a genotype, such as genotype=FedNAS_V1 or genotype=RUN_DIR."
         if searches and model not in ("supernet", "derived"):
             yield f"mode=retrain trains the genotype's network. Remove model={model}."
-        own_supernet = (
-            settings.model.model_extra or locate(settings.model.target) is not SearchNetwork
-        )
-        if model == "supernet" and own_supernet:
+        is_own = settings.model.model_extra or locate(settings.model.target) is not SearchNetwork
+        if model == "supernet" and is_own:
             yield "mode=retrain builds no supernet. Remove its settings, or use model=derived."
         return
 
@@ -220,21 +218,15 @@ def _sharing_problems(settings: Settings) -> Iterator[str]:
     for key in filter(needing_a_server.get, needing_a_server):
         if not learner.has_global_model:
             yield f"baseline={name} has no global model, so {key} would do nothing. Remove it."
-    if settings.unseen_clients and not (
-        learner.serves_new_clients and settings.retrain.share_weights
-    ):
+    serves_unseen = learner.serves_new_clients and settings.retrain.share_weights
+    if settings.unseen_clients and not serves_unseen:
         alone = "retrain.share_weights=false" if learner.serves_new_clients else f"baseline={name}"
         yield f"With {alone}, a client that never trains has no model. Remove unseen_clients."
 
 
 def _ending_problems(settings: Settings) -> Iterator[str]:
     """A run that the clock ends must equal a run of that many rounds."""
-    planned_for_all_rounds = {
-        "schedule=cosine_rounds": settings.schedule == "cosine_rounds",
-        "search=sampled's temperature": settings.search.name == "sampled",
-        "retrain.ramp_drop_path": settings.retrain.ramp_drop_path and settings.retrain.drop_path,
-        "privacy.epsilon": settings.privacy.epsilon,
-    }
-    for what in filter(planned_for_all_rounds.get, planned_for_all_rounds):
-        if settings.max_seconds:
-            yield f"{what} is planned over all rounds, which max_seconds cuts short. Remove one."
+    planned = settings.schedules(searching=True, retraining=True)
+    planned += ["privacy.epsilon"] * bool(settings.privacy.epsilon)
+    for what in planned if settings.max_seconds else ():
+        yield f"{what} is planned over all rounds, which max_seconds cuts short. Remove one."

@@ -107,10 +107,8 @@ class SpaceChoice(Component):
 
     @model_validator(mode="after")
     def _is_a_space(self) -> Self:
-        if (
-            not hasattr(self.space_class, "network")
-            or self.space_class.decisions is Space.decisions
-        ):
+        space = self.space_class
+        if not hasattr(space, "network") or space.decisions is Space.decisions:
             raise ValueError(f"{self.target} must give `network` and `decisions`")
         return self
 
@@ -247,6 +245,12 @@ class Settings(PlainSettings, _Groups):
         return issubclass(self.space.space_class, Darts)
 
     @property
+    def limited_size(self) -> str:
+        """The group whose channels and cells make the network that an α's limits hold for."""
+        as_model = self.mode.name == "personalized" and self.model.name == "derived"
+        return "model" if as_model else "retrain"
+
+    @property
     def timm_architecture(self) -> str | None:
         if self.uses_space or locate(self.model.target) is not timm_network:
             return None
@@ -258,6 +262,16 @@ class Settings(PlainSettings, _Groups):
         if self.uses_space:
             return issubclass(self.space.space_class, ResNets)
         return locate(self.model.target) in (resnet18, timm_network)
+
+    def schedules(self, searching: bool, retraining: bool) -> list[str]:
+        """Those that are stretched over all of such a stage's rounds."""
+        ramps = self.retrain.ramp_drop_path and self.retrain.drop_path
+        used = {
+            "schedule=cosine_rounds": self.schedule == "cosine_rounds",
+            "search=sampled's temperature": searching and self.search.name == "sampled",
+            "retrain.ramp_drop_path": retraining and ramps,
+        }
+        return [name for name in used if used[name]]
 
     def as_config(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

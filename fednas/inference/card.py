@@ -1,6 +1,5 @@
 """A model's card: all that it takes to rebuild the network and feed it, without the data."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,7 +16,8 @@ from fednas.models.spec import NetworkSpec
 from fednas.options import Count, CountOrZero, Options, Positive
 from fednas.seeding import seeded_torch, stream
 from fednas.spaces.network import Network
-from fednas.store import doubts
+from fednas.store import sanity
+from fednas.store.sanity import Scores
 
 if TYPE_CHECKING:  # it brings in Lightning, which predicting does not need
     from fednas.site.blueprint import Blueprint
@@ -91,34 +91,20 @@ class Card(Options):
             return network.build(NetworkSpec(*shape, network.norm, bool(network.pretrained)))
 
 
-def card_of(blueprint: "Blueprint", roster: Roster, **facts: Any) -> Card:
+def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: Any) -> Card:
     channels, (height, width), augment = roster.channels, roster.image_size, blueprint.augment
     steps: dict[str, Any] = asdict(roster.decoding or Decoding())
-    steps |= {
-        "decoding": steps.pop("version"),
-        "channels": channels,
-        "height": height,
-        "width": width,
-    }
+    steps |= {"decoding": steps.pop("version"), "height": height, "width": width}
     mean, std = (each * (channels // len(each)) for each in (augment.mean, augment.std))
-    preprocessing = Preprocessing(**steps, mean=mean, std=std)
-    return Card(
-        classes=roster.classes, preprocessing=preprocessing, network=blueprint.network, **facts
-    )
+    facts["preprocessing"] = Preprocessing(**steps, channels=channels, mean=mean, std=std)
+    facts |= {"round": results["selected_round"], "origin": results["origin"]}
+    return Card(classes=roster.classes, network=blueprint.network, **facts)
 
 
-def client_card(
-    blueprint: "Blueprint", roster: Roster, results: Mapping[str, Any], index: int
-) -> Card:
+def client_card(blueprint: "Blueprint", roster: Roster, results: Scores, index: int) -> Card:
     """Of the model that serves that client."""
-    client = results["clients"][index]
-    own = "test_accuracy" in client
-    return card_of(
-        blueprint,
-        roster,
-        client=client["id"] if own else None,
-        round=results["selected_round"],
-        test_accuracy=(client if own else results)["test_accuracy"],
-        warnings=tuple(doubts.of_model(results, index if own else None)),
-        origin=results["origin"],
-    )
+    own = "test_accuracy" in (client := results["clients"][index])
+    facts = {"client": client["id"] if own else None}
+    facts["test_accuracy"] = (client if own else results)["test_accuracy"]
+    facts["warnings"] = tuple(sanity.of_model(results, index if own else None))
+    return card_of(blueprint, roster, results, **facts)

@@ -6,18 +6,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.numpy
-import torch
+import safetensors.torch
 from torch import Tensor, nn
 
 from fednas.atomic import write_bytes
 from fednas.errors import Damaged, FedNASError
 from fednas.inference.card import FORMAT, Card
-from fednas.store.files import require_format, write_json
+from fednas.site.storage import CARD, WEIGHTS
+from fednas.store import migrate
+from fednas.store.files import reading, write_json
 from fednas.tensors import Tensors
 
-CARD, WEIGHTS, ONNX = "model.json", "model.safetensors", "model.onnx"
+ONNX = "model.onnx"
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +26,11 @@ log = logging.getLogger(__name__)
 def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
     from fednas.inference.export_onnx import to_onnx  # takes seconds to import
 
-    refuse_foreign_files(folder)
+    _refuse_foreign_files(folder)
     arrays = Tensors.of(network.state_dict()).arrays()
     # The weights may be copied alone, and given as `pretrained`.
-    weights = safetensors.numpy.save(
-        arrays, {"origin": json.dumps(card.origin)} if card.origin else None
-    )
-    head = card.stored()
+    metadata = {"origin": json.dumps(card.origin)} if card.origin else None
+    weights, head = safetensors.numpy.save(arrays, metadata), card.stored()
     files = {WEIGHTS: weights, ONNX: to_onnx(card, network, json.dumps(head))}
     # The card goes first: it marks the folder as ours, and its checksums expose a write cut short.
     checksums = {name: _sha256(content) for name, content in files.items()}
@@ -44,25 +43,17 @@ def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
 
 
 def read_export(folder: Path) -> tuple[Card, dict[str, Tensor]]:
-    fields = _card_fields(folder)
-    if fields is None:
+    if (fields := _card_fields(folder)) is None:
         raise Damaged(folder / CARD, "If it is from FedNAS, export it again.")
-    require_format(fields.get("format"), FORMAT, folder / CARD)
-    card = Card.from_json(
-        {k: v for k, v in fields.items() if k in Card.model_fields}, folder / CARD
-    )
-    path = folder / WEIGHTS
-    try:
-        content = path.read_bytes()
-        if _sha256(content) != fields["sha256"][WEIGHTS]:
+    migrate.require_format(fields.get("format"), [FORMAT], folder / CARD)
+    known = {name: value for name, value in fields.items() if name in Card.model_fields}
+    with reading(folder / WEIGHTS, "Copy or export it again."):
+        if _sha256(content := (folder / WEIGHTS).read_bytes()) != fields["sha256"][WEIGHTS]:
             raise ValueError("another checksum")
-        arrays = safetensors.numpy.load(content)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
-        raise Damaged(path, "Copy or export it again.") from None
-    return card, {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return Card.from_json(known, folder / CARD), safetensors.torch.load(content)
 
 
-def refuse_foreign_files(folder: Path) -> None:
+def _refuse_foreign_files(folder: Path) -> None:
     """An earlier export may be replaced, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise FedNASError(f"{folder} is a file, and an export is a folder. Choose another --out.")

@@ -10,7 +10,8 @@ from fednas.inference import export
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
 from fednas.site.storage import simulated_folder
-from fednas.store import doubts, stored
+from fednas.store import sanity, stored
+from fednas.store.files import reading
 from fednas.store.folder import RunFolder
 from fednas.store.stored import StoredRun
 
@@ -53,17 +54,12 @@ def _exported(folder: Path, client: str | None, trust: bool) -> Classifier:
 def _of_run(
     run: StoredRun, client: str | None, data: str | os.PathLike[str] | None, trust: bool
 ) -> Classifier:
-    try:
+    with reading(run.folder / stored.RESULTS, stored.REWRITE):
         scored, shared = run.results["test_accuracy"] is not None, run.results["global_model"]
         ids = [each["id"] for each in run.results["clients"]]
         personalized = any("test_accuracy" in each for each in run.results["clients"])
-        shelf = shared and RunFolder(run.folder).checkpoints(Path(shared["checkpoint"]).name)
+        checkpoints = shared and RunFolder(run.folder).checkpoints(Path(shared["checkpoint"]).name)
         card = shared and Card.from_json(shared["card"], run.folder / stored.RESULTS)
-    except (KeyError, TypeError) as error:
-        raise FedNASError(
-            f"{run.folder / stored.RESULTS} does not describe a model. Delete it and run the "
-            "same command, which writes it again."
-        ) from error
     if not scored:
         raise FedNASError(f"{run.folder} has no model: it {stored.FAILED[run.results['status']]}")
     choices = choose_from(ids)
@@ -75,8 +71,8 @@ def _of_run(
     if client is None:
         if personalized:
             log.warning("This is the global model. For a client's own, add --client: %s.", choices)
-        card = card.model_copy(update={"warnings": tuple(doubts.of_model(run.results, None))})
-        return Classifier(card, shelf.load_round(run.results["selected_round"]).shared, trust)
+        card = card.model_copy(update={"warnings": tuple(sanity.of_model(run.results, None))})
+        return Classifier(card, checkpoints.load_round(run.results["selected_round"]).shared, trust)
     if shared and not personalized:
         raise FedNASError(
             f"{run.folder} has one model for all clients. Remove --client, or train with "
@@ -84,14 +80,11 @@ def _of_run(
         )
     if client not in ids:
         raise FedNASError(f"{run.folder} has no client {client!r}. Choose from {choices}.")
-    site = simulated_folder(run.folder, ids.index(client)).path
-    if (site / export.CARD).is_file():
-        with suppress(Damaged):
-            return Classifier(*export.read_export(site), trust)
+    with suppress(Damaged):
+        site = simulated_folder(run.folder, ids.index(client))
+        return Classifier(*export.read_export(site.path), trust)
     if run.results.get("simulated") is False:
-        raise FedNASError(
-            f"Client {client!r} holds its own model, in the out= of its `fednas join`."
-        )
+        raise FedNASError(f"{client!r} holds its own model, in the out= of its `fednas join`.")
     from fednas.inference.replay import client_model  # brings in Lightning, which takes seconds
 
     return client_model(run, ids.index(client), data, trust)

@@ -29,20 +29,24 @@ from fednas.spaces.budget import Cost
 from fednas.spaces.network import CODE, RELAXATIONS, Network, name_of
 from fednas.spaces.space import Space
 
-FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}
-
 log = logging.getLogger(__name__)
 
 
+def weights_file(settings: Settings) -> Path:
+    """Of pretrained weights: the user's own, or those that are fetched, once."""
+    return own_weights(settings) or pretrained.fetched(pretrained.repository_of(_name(settings)))
+
+
 def pretrained_weights(settings: Settings) -> tuple[Weights | None, Path | None]:
-    """With the user's own file of them. Others are fetched, once."""
+    """With the user's own file of them."""
     if not settings.pretrained:
         return None, None
-    if own := own_weights(settings):
-        return Weights(sha256=file_sha256(own)), own
-    name = settings.timm_architecture or pretrained.RESNET18
-    path = pretrained.fetched(pretrained.repository_of(name))
-    return Weights(sha256=file_sha256(path), architecture=name), None
+    own, sha256 = own_weights(settings), file_sha256(weights_file(settings))
+    return Weights(sha256=sha256, architecture=None if own else _name(settings)), own
+
+
+def _name(settings: Settings) -> str:
+    return settings.timm_architecture or pretrained.RESNET18
 
 
 @dataclass
@@ -64,8 +68,8 @@ class Blueprints:
         """The dataset's, with the mean and deviation that any pretrained weights expect."""
         augment, channels = self.settings.dataset.augment, self.spec.in_channels
         if self.spec.pretrained:
-            name = self.settings.timm_architecture or pretrained.RESNET18
-            augment = augment.model_copy(update=pretrained.normalisation(name, channels))
+            expected = pretrained.normalisation(_name(self.settings), channels)
+            augment = augment.model_copy(update=expected)
         augment.require_channels(channels)
         return augment
 
@@ -74,17 +78,14 @@ class Blueprints:
         """At the size of the network that is trained."""
         settings, choice = self.settings, self.settings.space
         as_model = settings.picks_networks or settings.mode.name == "personalized"
-        size, candidates = (
-            settings.model if as_model else settings.retrain,
-            settings.search.candidates,
-        )
+        size = settings.model if as_model else settings.retrain
+        candidates = settings.search.candidates
         return choice.space_class(choice.name, self.spec, size.channels, size.cells, candidates)
 
     @cached_property
     def searching(self) -> Searching:
         settings, search = self.settings, self.settings.search
-        as_model = settings.mode.name == "personalized" and settings.model.name == "derived"
-        size = settings.model if as_model else settings.retrain
+        size = getattr(settings, settings.limited_size)
         rules = search.model_dump(include={each.name for each in fields(SearchRules)})
         return Searching(
             rules=rules | {"alpha_lr": settings.alpha_lr},
@@ -104,20 +105,7 @@ class Blueprints:
 
     def plain(self, genotype: Any, training: Training, given: Handover) -> Blueprint:
         """Under FedAvg's learner, whatever the baseline."""
-        return self._blueprint(
-            self._network(genotype), training, Method(), weights=given.pretrained
-        )
-
-    def final(
-        self, genotype: Any, training: Training, given: Handover, retraining: bool
-    ) -> Blueprint:
-        """Under the baseline's learner, less any search."""
-        options = self.settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
-        options = options if retraining and self.settings.in_darts else {}
-        plain = self.plain(genotype, training, given).model_copy(update={"for_training": options})
-        if "_method" not in vars(self):
-            self._method = self._without_search(plain.model_copy(update={"weights": None}))
-        return plain.model_copy(update={"method": self._method})
+        return self._blueprint(self._network(genotype), training, Method(), given.pretrained)
 
     def _network(self, genotype: Any) -> Network:
         settings, space = self.settings, self.space
@@ -135,22 +123,21 @@ class Blueprints:
         return self._described(name_of(model.target), arguments=model.model_extra or None, **shape)
 
     def _described(self, name: str, **shape: Any) -> Network:
-        return Network(
-            name=name, norm=self.spec.norm, pretrained=self.spec.pretrained or None, **shape
-        )
+        spec = self.spec
+        return Network(name=name, norm=spec.norm, pretrained=spec.pretrained or None, **shape)
 
     def _blueprint(
-        self, network: Network, training: Training, method: Method, **more: Any
+        self, network: Network, training: Training, method: Method, weights: Weights | None = None
     ) -> Blueprint:
-        common = {"spec": self.spec, "augment": self.augment, "seed": self.settings.seed}
-        return Blueprint(network=network, training=training, method=method, **common | more)
+        own: Any = {"network": network, "training": training, "method": method, "weights": weights}
+        return Blueprint(spec=self.spec, augment=self.augment, seed=self.settings.seed, **own)
 
     def _baseline(self, **more: Any) -> Method:
         baseline = self.settings.baseline
         return Method(target=baseline.target, arguments=baseline.model_extra or {}, **more)
 
-    def _without_search(self, blueprint: Blueprint) -> Method:
-        """A subclass of SearchLearner goes on if it changes more than the search, as the loss."""
+    def without_search(self, blueprint: Blueprint) -> Method:
+        """The baseline's. A subclass of SearchLearner goes on if it changes more, as the loss."""
         kind, together = self.settings.baseline.learner_class, self.settings.retrain.share_weights
         if not issubclass(kind, SearchLearner):
             return self._baseline()

@@ -1,16 +1,15 @@
 """The genotypes that a run starts with, and the limits that they must keep."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from fednas.errors import FedNASError
 from fednas.models.space import CELL_KINDS, EDGES
 from fednas.planning.blueprints import Blueprints
+from fednas.planning.origin import run_behind
 from fednas.seeding import stream
 from fednas.spaces import genotype_text, picking
 from fednas.spaces.budget import UNITS
-from fednas.store.stored import RESULTS, StoredRun
+from fednas.store.stored import GENOTYPE
 
 
 def random_genotype(blueprints: Blueprints) -> Any:
@@ -29,8 +28,7 @@ def given_genotypes(blueprints: Blueprints) -> list[Any]:
     prices, key = limits.prices, f"search.max_{measure}"
     if settings.genotype is None:
         if prices and (least := limits.least_cost(prices, searching.candidates)) > limits.most:
-            as_model = settings.mode.name == "personalized" and settings.model.name == "derived"
-            size = "model" if as_model else "retrain"
+            size = settings.limited_size
             raise FedNASError(
                 f"{key}={limits.most} cannot be met: the smallest network has {least:,} "
                 f"{UNITS[measure]}. Use {key}={least} or more, or lower {size}.channels or "
@@ -58,15 +56,12 @@ def given_genotypes(blueprints: Blueprints) -> list[Any]:
 
 def _clients_own(given: str, ids: list[str]) -> list[Any]:
     """Each client's genotype, if `given` is a personalized search's folder or results file."""
-    path = os.path.expanduser(given)
-    folder = os.path.dirname(path) if os.path.basename(path) == RESULTS else path
-    if not os.path.isfile(os.path.join(folder, RESULTS)):
-        return []
-    results = StoredRun(Path(folder)).results
-    found = {each["id"]: each["genotype"] for each in results["clients"] if "genotype" in each}
-    if found and (missing := [each for each in ids if each not in found]):
+    run = None if given.endswith(GENOTYPE) else run_behind(given)
+    clients = run.results["clients"] if run else ()
+    found = {each["id"]: each["genotype"] for each in clients if "genotype" in each}
+    if run and found and (missing := [each for each in ids if each not in found]):
         raise FedNASError(
-            f"{folder} has no genotype for client {missing[0]!r}. Use that run's dataset and "
-            f"partition, or give every client its global one with {Path(folder, 'genotype.json')}."
+            f"{run.folder} has no genotype for client {missing[0]!r}. Use that run's dataset and "
+            f"partition, or give every client its global one with {run.folder / GENOTYPE}."
         )
     return [genotype_text.from_json(found[each]) for each in ids if found]

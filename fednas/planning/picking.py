@@ -46,19 +46,16 @@ def within_budgets(plan: "Plan") -> tuple[list[Cost], list[Any], list["Maker"]]:
             "network would never be trained. Lower it, or give that budget more clients."
         )
     rule: picking.Control = "random" if search.pick == "best" else search.pick
-    points = {
-        x: picking.control(space, rule, x, stream(settings.seed, "control", x)) for x in {*allowed}
-    }
-    # A control inherits from the shared weights too, or it would have had less training.
-    makers = [_shared] * bool(search.shared_rounds_of(settings)) + [_evolution] * (
-        search.pick == "best"
-    )
-    genotypes = [space.genotype(points[most]) for most in allowed]
-    return (
-        [Cost(macs=x) for x in macs],
-        genotypes,
-        [partial(x, plan, search, allowed) for x in makers],
-    )
+    picked = {}
+    for most in set(allowed):
+        point = picking.control(space, rule, most, stream(settings.seed, "control", most))
+        picked[most] = space.genotype(point)
+    makers: list[Maker] = []
+    if search.shared_rounds_of(settings):  # for a control too, or it would have had less training
+        makers.append(partial(_shared, plan, search, allowed))
+    if search.pick == "best":
+        makers.append(partial(_evolution, plan, search, allowed))
+    return [Cost(macs=each) for each in macs], [picked[most] for most in allowed], makers
 
 
 def _shared(plan: "Plan", search: Evolving, allowed: list[int], given: Handover) -> Stage:
@@ -94,14 +91,13 @@ def _evolution(plan: "Plan", search: Evolving, allowed: list[int], given: Handov
         clients = [client for client in plan.members if allowed[client.index] == most]
         order = stream(settings.seed, "judges", most).permutation(len(clients))
         tiers.append(Tier(most, largest_first(clients[x] for x in order[: plan.clients_per_round])))
-    trial = True, search.images, search.trial_epochs_of(settings)
+    epochs, judges = search.trial_epochs_of(settings), sum(len(tier.clients) for tier in tiers)
+    trial = True, search.images, epochs
     return Evolution(
         name="evolution",
         rounds=search.generations,
         given=given,
-        tasks_per_round=sum(len(tier.clients) for tier in tiers)
-        * search.population
-        * (1 + trial[2]),
+        tasks_per_round=judges * search.population * (1 + epochs),
         max_seconds=settings.max_seconds,
         summary="search=evolution",
         chooses=True,
@@ -111,5 +107,5 @@ def _evolution(plan: "Plan", search: Evolving, allowed: list[int], given: Handov
         space=plan.blueprints.space,
         budgets=allowed,
         tiers=tiers,
-        probing=lambda genotype, judges: plan.probing("evolution", given, genotype, judges, *trial),
+        probing=lambda network, clients: plan.probing("evolution", given, network, clients, *trial),
     )

@@ -22,10 +22,11 @@ from fednas.planning import picking
 from fednas.planning.blueprints import Blueprints, pretrained_weights
 from fednas.planning.given_genotypes import given_genotypes, random_genotype
 from fednas.planning.simulation import unseen_clients
-from fednas.site.blueprint import Blueprint
+from fednas.site.blueprint import Blueprint, Method
 from fednas.spaces.budget import Cost
 from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_settings
 
+FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` keys
 Maker = Callable[[Handover], Stage]  # a stage is made once the one before it has ended
 
 
@@ -66,6 +67,10 @@ class Plan:
         """As they can be foreseen: with stand-ins for a search's result, and random weights."""
         return [make(Handover(self._by_client(self._genotypes))) for make in self.makers]
 
+    @property
+    def training_stages(self) -> list[Federated]:
+        return [stage for stage in self.stages if isinstance(stage, Federated)]
+
     @cached_property
     def first_handover(self) -> Handover:
         return Handover(self._by_client(self._genotypes), *pretrained_weights(self.settings))
@@ -85,44 +90,49 @@ class Plan:
             return None
         settings = computed_settings(self.settings.as_config())
         own = {key: settings[key] for key in settings.keys() - {*EXTENDABLE, *BY_CONTENT}}
-        parts = [
-            self.roster.facts.get("splits_sha256"),
-            self.noise,
-            own,
-            list(map(str, self.given)),
-        ]
+        parts = self.roster.facts.get("splits_sha256"), self.noise, own, list(map(str, self.given))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def _method(self) -> Method:
+        """Of the last stage, if that is no search."""
+        sample = self.blueprints.plain(self._genotypes[0], self.settings.training(), Handover(()))
+        return self.blueprints.without_search(sample)
 
     def _search(self, given: Handover, is_last: bool) -> Stage:
         settings, training = self.settings, self.settings.training()
         blueprints = self._by_client([self.blueprints.supernet(training)])
         fields = self.federated("search", given, blueprints, training, settings.mode.personalized)
-        fields["stretched"] += ["search=sampled's temperature"] * (
-            settings.search.name == "sampled"
-        )
         fields["stores"] &= is_last
-        size = f"C={settings.model.channels} L={settings.model.cells}"
-        return Search(**fields, summary=f"{settings.model.name} ({size})", rounds_key="rounds")
+        return Search(
+            **fields,
+            summary=f"{settings.model.name} (C={settings.model.channels} L={settings.model.cells})",
+            rounds_key="rounds",
+            stretched=settings.schedules(searching=True, retraining=False),
+        )
 
     def _training(self, given: Handover, retraining: bool) -> Stage:
         settings, training = self.settings, self.settings.training(retraining)
-        distinct = dict.fromkeys(given.genotypes)
-        by_genotype = {x: self.blueprints.final(x, training, given, retraining) for x in distinct}
-        blueprints = [by_genotype[each] for each in given.genotypes]
+        of_darts = retraining and settings.in_darts
+        options = settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
+        changes = {"method": self._method, "for_training": options if of_darts else {}}
+        distinct = {
+            genotype: self.blueprints.plain(genotype, training, given).model_copy(update=changes)
+            for genotype in dict.fromkeys(given.genotypes)
+        }
+        blueprints = [distinct[each] for each in given.genotypes]
         name = folder = "retrain" if retraining else "train"
         if settings.trains_alpha:  # a longer search leads to another retraining, beside the first
             folder = f"retrain-after-{given.searched_rounds or settings.rounds}"
-        fields = self.federated(name, given, blueprints, training, True, folder)
-        if retraining and settings.retrain.ramp_drop_path and settings.retrain.drop_path:
-            fields["stretched"].append("retrain.ramp_drop_path")
         # DARTS's cells share all that they have in common, unless each gets a head of its own.
-        alike = retraining and settings.in_darts and not settings.closed_form_head
+        share_all = len(distinct) == 1 or (of_darts and not settings.closed_form_head)
         return Federated(
-            **fields,
-            marks={} if alike or len(distinct) == 1 else {x: checksum(str(x)) for x in distinct},
+            **self.federated(name, given, blueprints, training, True, folder),
+            marks={} if share_all else {each: checksum(str(each)) for each in distinct},
             networks=_checksum_of(given.genotypes),
             summary=self._in_words(blueprints[0], len(distinct)),
             rounds_key="retrain.rounds" if retraining else "rounds",
+            stretched=settings.schedules(searching=False, retraining=retraining),
         )
 
     def _heads(self, given: Handover) -> Stage:
@@ -145,9 +155,8 @@ class Plan:
     ) -> Probing:
         once = {"local_epochs": 1, "schedule": "constant", "proximal": 0.0}
         training = self.settings.training().model_copy(update=once)
-        return Probing(
-            stage, self.blueprints.plain(genotype, training, given), given, clients, *more
-        )
+        blueprint = self.blueprints.plain(genotype, training, given)
+        return Probing(stage, blueprint, given, clients, *more)
 
     def federated(
         self,
@@ -168,7 +177,6 @@ class Plan:
             "rounds": training.rounds,
             "given": given,
             "tasks_per_round": self.clients_per_round,
-            "stretched": ["schedule=cosine_rounds"] * (settings.schedule == "cosine_rounds"),
             "eval_every": settings.eval_every,
             "select": settings.select if selects else "last",
             "patience": settings.patience,

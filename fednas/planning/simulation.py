@@ -34,13 +34,10 @@ class Simulation:
         dealing = settings.partition, settings.seed, settings.mode.personalized
         self.settings, self.federation = settings, make_federation(images, *dealing, *held_out)
         clients, test, nothing = self.federation.clients, self.federation.test, Shard.empty()
-        pieces = (
-            test[x : x + TEST_IMAGES_PER_TASK] for x in range(0, len(test), TEST_IMAGES_PER_TASK)
-        )
-        testers = (
-            Client(at, "test set", nothing, nothing, x) for at, x in enumerate(pieces, len(clients))
-        )
-        self._sites = (*clients, *testers)
+        self._sites = list(clients)
+        for start in range(0, len(test), TEST_IMAGES_PER_TASK):
+            piece = test[start : start + TEST_IMAGES_PER_TASK]
+            self._sites.append(Client(len(self._sites), "test set", nothing, nothing, piece))
 
     @cached_property
     def roster(self) -> Roster:
@@ -80,10 +77,8 @@ class Simulation:
         return [each for each in given if each.may_have_met_tests(self.origin, self.federation)]
 
     def holdings(self, run: Path) -> Holdings:
-        clients = dict(enumerate(self._sites))
-        return Holdings(
-            self.federation.images.pixels, clients, run.absolute(), own_weights(self.settings)
-        )
+        pixels, clients = self.federation.images.pixels, dict(enumerate(self._sites))
+        return Holdings(pixels, clients, run.absolute(), own_weights(self.settings))
 
     def start(
         self, run: Path, device: torch.device, tasks_per_round: int, seconds: float
@@ -109,13 +104,10 @@ def own_weights(settings: Settings) -> Path | None:
 
 
 def split_in_words(settings: Settings) -> str:
-    keys = ("seed", "val_share", "test_share", "unseen_clients")
-    words = [
-        f"dataset={settings.dataset.name}",
-        f"dataset.limit={settings.dataset.limit or 'null'}",
-    ]
-    words += [f"partition={settings.partition.name}", f"mode={settings.mode.name}"]
-    return " ".join(words + [f"{key}={getattr(settings, key)}" for key in keys])
+    words = {group: getattr(settings, group).name for group in ("dataset", "partition", "mode")}
+    words["dataset.limit"] = settings.dataset.limit or "null"
+    words |= settings.model_dump(include={"seed", "val_share", "test_share", "unseen_clients"})
+    return " ".join(f"{key}={value}" for key, value in words.items())
 
 
 def unseen_clients(settings: Settings, clients: int) -> frozenset[int]:

@@ -5,7 +5,7 @@ from fednas.federation.federated import Federated
 from fednas.learners.sharing import matched
 from fednas.models import timm_models
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
-from fednas.planning import origin
+from fednas.planning.origin import unsearched_cells
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation, own_weights
 from fednas.site.origin import Origin
@@ -13,17 +13,23 @@ from fednas.site.origin import Origin
 
 def require_sound(plan: Plan, sites: Simulation, given: dict[str, list[Origin]]) -> None:
     """`given` holds the origins of the given genotype and weights."""
-    settings = plan.settings
+    settings, stage = plan.settings, plan.training_stages[0]
     for key, origins in given.items():
-        for leak in sites.leaking(origins) if origins else ():
+        for leak in sites.leaking(origins):
             raise FedNASError(
                 f"{key}={getattr(settings, key)!s:.200} comes from a run that split these images "
-                f"differently, and so saw some of this run's test images or unseen clients. That "
-                f"run had {leak.split:.200}. Use its data and its settings for the split, or make "
-                "a new one with these."
+                "differently, and so may have seen some of this run's test images or unseen "
+                f"clients. That run had {leak.split:.200}. Use its data and its settings for the "
+                "split, or make a new one with these."
             )
-    _require_searched_cells(plan)
-    stage = next(each for each in plan.stages if isinstance(each, Federated))
+    searches_too_few = stage.chooses and settings.model.cells < FEWEST_WITH_NORMAL_CELL
+    unsearched = searches_too_few or unsearched_cells(settings.genotype)
+    if unsearched and (cells := plan.blueprints.space.cells) >= FEWEST_WITH_NORMAL_CELL:
+        raise FedNASError(
+            "A search of one or two cells has only reduction cells, so the normal cell of a "
+            f"network of {cells} cells would be a random one. Search with model.cells="
+            f"{FEWEST_WITH_NORMAL_CELL} or more, or train a network of 2 cells or 1."
+        )
     if architecture := settings.timm_architecture:
         timm_models.require_size(plan.blueprints.spec, architecture)
     if path := own_weights(settings):
@@ -39,29 +45,13 @@ def require_sound(plan: Plan, sites: Simulation, given: dict[str, list[Origin]])
         _refuse_noisy_statistics(stage, bool(settings.pretrained))
 
 
-def _require_searched_cells(plan: Plan) -> None:
-    settings, cells = plan.settings, plan.blueprints.space.cells
-    searched = settings.model.cells if settings.trains_alpha and len(plan.makers) > 1 else cells
-    if origin.genotype_fields(settings.genotype).get("unsearched_cells"):
-        searched = FEWEST_WITH_NORMAL_CELL - 1
-    if settings.in_darts and (search := origin.search_behind(settings.genotype)):
-        searched = search.config["model"]["cells"]
-    if searched < FEWEST_WITH_NORMAL_CELL <= cells:
-        raise FedNASError(
-            f"A search with model.cells={searched} has only reduction cells, so the normal "
-            f"cell of a network of {cells} cells would be a random one. Search with "
-            f"model.cells={FEWEST_WITH_NORMAL_CELL} or more, or train a network of 2 cells or 1."
-        )
-
-
 def _refuse_noisy_statistics(stage: Federated, pretrained: bool) -> None:
     """They describe clients' images, and noise would drive a variance below zero."""
-    if variances := [
-        name for name in stage.learner.travelling.names if name.endswith("running_var")
-    ]:
-        fix = "Build the network's norms with fednas.models.spec.make_norm, which gives GroupNorm"
-        raise FedNASError(
-            f"privacy=dp cannot add noise to BatchNorm's statistics, such as {variances[0]}. "
-            f"{'Add freeze_backbone=true' if pretrained else fix}, or keep them on the clients "
-            "with mode=personalized keep_local=[norms]."
-        )
+    fix = "Build the network's norms with fednas.models.spec.make_norm, which gives GroupNorm"
+    for name in stage.part(0).on_client.names:
+        if name.endswith("running_var"):
+            raise FedNASError(
+                f"privacy=dp cannot add noise to BatchNorm's statistics, such as {name}. "
+                f"{'Add freeze_backbone=true' if pretrained else fix}, or keep them on the clients "
+                "with mode=personalized keep_local=[norms]."
+            )

@@ -1,8 +1,9 @@
 """The settings that a run stored, checked. Its folder may have moved, or come from a stranger."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import yaml
@@ -12,35 +13,32 @@ from fednas.config.settings import Settings
 from fednas.data.files.scale import NEWEST
 from fednas.errors import FedNASError, Untrusted
 from fednas.learners.sharing import is_code
+from fednas.spaces import genotype_text
 from fednas.store import stored
+from fednas.store.files import reading
 from fednas.store.folder import RunFolder
 from fednas.store.identity import flattened
-from fednas.store.stored import StoredRun
 
-DEALING = ("dataset", "partition", "mode", "seed", "val_share", "test_share", "official_test")
+# The settings that decide which images are trained on.
+DEALING = {"dataset", "partition", "mode", "seed", "unseen_clients"}
+DEALING |= {"val_share", "test_share", "official_test"}
 
 
 def stored_settings(
     folder: RunFolder,
-    changes: Mapping[str, Any] | None = None,
+    changes: Mapping[str, Any],
     trust: bool = False,
     data_only: Settings | None = None,
 ) -> Settings:
-    """`changes` go by dotted keys. With `data_only`, all else comes from those settings."""
-    run, began = StoredRun(folder.path), folder.identity()
-    config: dict[str, Any] = run.config | {
-        "out": str(folder.path),
-        "overwrite": False,
-        "dry_run": False,
-    }
+    """`changes` go by dotted keys. With `data_only`, all but the data comes from those settings."""
+    began, ours = folder.identity(), data_only.as_config() if data_only else {}
+    config = {**began.config, "out": str(folder.path), "overwrite": False, "dry_run": False}
     if data_only:
-        kept = config.keys() & {*DEALING, "unseen_clients"}
-        config = data_only.as_config() | {"unseen_clients": 0} | {key: config[key] for key in kept}
-    places: list[Any] = [*filter(None, [began.working_folder]), ".", *folder.path.resolve().parents]
-
-    decoding = int(began.environment.get("decoding", NEWEST))
+        config = ours | {"unseen_clients": 0} | {x: config[x] for x in config.keys() & DEALING}
+    decoding = int(began.environment["decoding"])
     if decoding > NEWEST:
         raise FedNASError(f"{folder.path} read its images with a newer FedNAS. Upgrade this one.")
+    places: list[Any] = [began.working_folder or "", "", *folder.path.resolve().parents]
 
     def found(path: Any) -> Any:
         if isinstance(path, list):
@@ -48,38 +46,47 @@ def stored_settings(
         there = (os.path.join(place, path) for place in places if isinstance(path, str))
         return next(filter(os.path.exists, there), path)
 
-    config |= {key: found(config[key]) for key in config.keys() & {"pretrained", "genotype"}}
-    if isinstance(dataset := config.get("dataset"), dict):
-        paths = {key: found(dataset[key]) for key in dataset.keys() & {"root", "images"}}
-        config["dataset"] = dataset | paths | {"decoding": decoding}
+    with reading(folder.path / stored.CONFIG, "Restore it."):
+        dataset = config["dataset"] = config["dataset"] | {"decoding": decoding}
+        for group, keys in ((config, ("pretrained", "genotype")), (dataset, ("root", "images"))):
+            group |= {key: found(group[key]) for key in keys if key in group}
         if not trust:  # CIFAR-10 comes from its own host, if need be
-            config["dataset"].pop("url", None)
-    if config.get("genotype") and folder.finished and not data_only:  # its source may be gone
-        for_all = run.results["genotype"]
-        config["genotype"] = json.dumps(for_all) if for_all else str(folder.path.absolute())
-    for key, value in (changes or {}).items():
-        group, _, name = key.rpartition(".")
-        config |= {group: config[group] | {name: value}} if group else {name: value}
+            dataset.pop("url", None)
+        if config["genotype"] and not data_only:
+            config["genotype"] = _own_genotype(folder, config["genotype"])
+        for key, value in changes.items():
+            name, _, inner = key.partition(".")
+            config[name] = config[name] | {inner: value} if inner else value
     if not trust:
-        require_trusted(config, data_only.as_config() if data_only else {})
+        require_trusted(config, ours)
     try:
         return Settings.checked(config)
     except FedNASError as error:
         raise FedNASError(f"Cannot use {folder.path / stored.CONFIG}: {error}") from None
 
 
+def _own_genotype(folder: RunFolder, given: str) -> str:
+    """Where its source has changed or is gone, a run that has once ended gives it itself."""
+    ended = [folder.path] if folder.finished else [each.folder for each in folder.earlier()]
+    with suppress(FedNASError):
+        if not ended or genotype_text.load(given) == genotype_text.load(str(ended[0])):
+            return given
+    return str(ended[0].absolute())
+
+
 def choice(name: str) -> dict[str, Any]:
     return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
 
 
-def require_trusted(config: Mapping[str, Any], *trusted: Mapping[str, Any]) -> None:
+def require_trusted(config: Mapping[str, Any], trusted: Mapping[str, Any]) -> None:
     """Checking settings imports what they name, and importing a module runs it."""
-    known = known_targets() + [target for each in trusted for target in targets(each)]
+    known = known_targets() + list(targets(trusted))
     for target in targets(config):
         if target not in known:
             raise Untrusted(target)
 
 
+@cache
 def known_targets() -> list[Any]:
     """Those that `conf/` names."""
     ours = (yaml.safe_load(path.read_text(encoding="utf-8")) for path in CONF.rglob("*.yaml"))

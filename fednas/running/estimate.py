@@ -3,21 +3,26 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from fednas.console import size
 from fednas.data.images import Pixels, Shard
 from fednas.data.splits import Client
+from fednas.errors import OUT_OF_MEMORY, FedNASError
+from fednas.federation.executors import resources
 from fednas.federation.federated import Federated
 from fednas.federation.stage import Load, Stage
+from fednas.models.skeleton import Cell
+from fednas.on_device import numbered
 from fednas.planning.plan import Plan
-from fednas.running.footprint import refuse_oversized
-from fednas.seeding import stream
-from fednas.site.messages import Probe, Score, Train, Work
+from fednas.seeding import seeded_torch, stream
+from fednas.site.messages import Score, Train
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
 
@@ -25,6 +30,9 @@ NOISE_IMAGES = 64
 FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
+# Copies of the weights. A client also has their gradients, and the server two sums in float64.
+ON_CLIENT, ON_SERVER = 3, 8
+FUSED_SHARE = 0.2  # of level 1's activations: less than level 2 was ever measured to keep
 
 
 class Estimate(NamedTuple):
@@ -34,78 +42,97 @@ class Estimate(NamedTuple):
 
 
 def estimates(plan: Plan, device: torch.device) -> Iterator[Estimate]:
-    spec = plan.blueprints.spec
-    for stage in plan.stages:
-        if isinstance(stage, Federated):
-            refuse_oversized(stage, device)
+    for trained in plan.training_stages:
+        _refuse_oversized(trained, device)
+    shape = NOISE_IMAGES, plan.roster.channels, *plan.roster.image_size
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path, shape = Path(folder, "noise.npy"), (NOISE_IMAGES, spec.in_channels, *spec.image_size)
-        np.save(path, stream(0, "noise").integers(256, size=shape, dtype=np.uint8))
+        np.save(path := Path(folder, "noise.npy"), stream(0).integers(256, size=shape, dtype="u1"))
         worker = Worker(Holdings(Pixels(path, ""), {}, Path(folder)), device)
         for stage in plan.stages:
-            costs = [
-                _cost(load, stage, worker) for load in stage.loads() if load.times and load.sites
-            ]
-            sent, seconds = np.sum(costs, 0)
+            loads = [load for load in stage.loads() if load.times and load.sites]
+            sent, seconds = np.sum([_cost(load, stage, worker) for load in loads], 0)
             yield Estimate(stage, sent / max(1, stage.rounds), seconds)
 
 
 def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
     """Bytes and seconds. The timed site is a small likeness of the load's mean one."""
-    task = load.question.task
-    assert isinstance(task, Work)
-    training, spec = task.blueprint.training, task.blueprint.spec
-    once = task.blueprint.model_copy(
-        update={"training": training.model_copy(update={"local_epochs": 1})}
-    )
-    task = task.model_copy(
-        update={"blueprint": once, "round": max(1, stage.rounds)}
-    )  # past a warm-up
-    sizes = np.mean([np.minimum(each.sizes, task.sample or math.inf) for each in load.sites], 0)
+    task: Any = load.question.task
+    training, classes = task.blueprint.training, task.blueprint.spec.classes
+    # The images that a task meets, by split.
+    met = np.mean([np.minimum(each.sizes, task.sample or math.inf) for each in load.sites], 0)
     if isinstance(task, Score):
-        sizes *= task.personalize, 1, task.images != "val"
+        met *= task.personalize, 1, task.images != "val"
+    elif isinstance(task, Train):
+        met *= training.local_epochs, 0, 0
     else:
-        sizes *= (
-            (training.local_epochs, 0, 0) if isinstance(task, Train) else (1, bool(task.sample), 0)
-        )
-    message, sent = load.question._replace(task=task).message, []
+        met *= 1, bool(task.sample), 0
+    one_epoch = training.model_copy(update={"local_epochs": 1})
+    blueprint = task.blueprint.model_copy(update={"training": one_epoch})
+    past_warm_up = task.model_copy(update={"blueprint": blueprint, "round": max(1, stage.rounds)})
+    message = load.question._replace(task=past_warm_up).message
 
-    def work(images: int) -> None:
-        counts = np.maximum(np.ceil(sizes * images / sizes.sum()), (2, 0, 0)).astype(int)
-        shards = (Shard(np.arange(x) % NOISE_IMAGES, np.arange(x) % spec.classes) for x in counts)
+    def work(images: int) -> int:
+        counts = np.maximum(np.ceil(met * images / met.sum()), (2, 0, 0)).astype(int)
+        shards = (Shard(np.arange(x) % NOISE_IMAGES, np.arange(x) % classes) for x in counts)
         worker.holdings.clients[task.site] = Client(0, "noise", *shards)
-        sent.append(message.nbytes + worker.perform(message).nbytes)
+        return message.nbytes + worker.perform(message).nbytes
 
-    work(2)  # builds the network, and compiles its kernels
-    fixed, per_image = _pace(
-        work, 2 * training.batch_size, sizes.sum(), worker.device.type != "cpu"
-    )
-    tasks = load.times * len(load.sites)
-    return tasks * sent[0] * isinstance(task, Train | Probe), tasks * (
-        fixed + per_image * sizes.sum()
-    )
+    sent, tasks = work(2), load.times * len(load.sites)  # it also builds and compiles the network
+    seconds = _seconds(work, met.sum(), 2 * training.batch_size, worker.device.type != "cpu")
+    return tasks * sent * (not isinstance(task, Score)), tasks * seconds
 
 
-def _pace(
-    work: Callable[[int], None], batches: int, most: float, warms_up: bool
-) -> tuple[float, float]:
-    """A task's fixed seconds, and those of each image. A GPU warms up for each size of batch."""
+def _seconds(work: Callable[[int], Any], images: float, batches: int, warms_up: bool) -> float:
+    """For that many images, on the line through two timings. A GPU warms up for each size."""
 
-    def timed(images: int, tries: int = 1 + warms_up) -> float:
-        started = time.perf_counter()
-        work(images)
-        seconds = time.perf_counter() - started
-        return min(seconds, timed(images, tries - 1)) if tries > 1 else seconds
+    def timed(count: int) -> float:
+        seconds = []
+        for _ in range(1 + warms_up):
+            started = time.perf_counter()
+            work(count)
+            seconds.append(time.perf_counter() - started)
+        return min(seconds)
 
     if (least := timed(FEWEST_IMAGES)) > SLOW_SECONDS:
-        return 0, least / FEWEST_IMAGES
+        return least * images / FEWEST_IMAGES
     if least < ENOUGH_SECONDS:
         least = min(least, timed(FEWEST_IMAGES))
-    images, enough = (
-        max(min(batches, int(most)), 2 * FEWEST_IMAGES),
-        max(ENOUGH_SECONDS, 1.5 * least),
-    )
-    while (seconds := timed(images)) < enough and images < most:
-        images *= 4
-    per_image = max(0, seconds - least) / (images - FEWEST_IMAGES)
-    return max(0, seconds - images * per_image), per_image
+    count = max(min(batches, int(images)), 2 * FEWEST_IMAGES)
+    while (most := timed(count)) < max(ENOUGH_SECONDS, 1.5 * least) and count < images:
+        count *= 4
+    per_image = max(0, most - least) / (count - FEWEST_IMAGES)
+    return max(0, most - count * per_image) + images * per_image
+
+
+def _refuse_oversized(stage: Federated, device: torch.device) -> None:
+    """A real step might get this process killed. On the `meta` device, tensors take no memory."""
+    blueprint, parameters, kept = stage.blueprints[0], 0, {}
+    # A search takes its batches from half of a client's images.
+    images = min(blueprint.training.batch_size, max(client.train for client in stage.members) // 2)
+    shape, share = (max(2, images), blueprint.spec.in_channels, *blueprint.spec.image_size), 1.0
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        whole = tensor if tensor._base is None else tensor._base
+        kept[id(whole)] = whole
+        return tensor
+
+    with suppress(Exception), seeded_torch(stream(0)):  # if it cannot be sized, its steps will tell
+        with torch.device("meta"):
+            network = blueprint.new_network()
+        parameters = sum(weight.numel() for weight in network.parameters())
+        if device.type == "cpu" and any(isinstance(each, Cell) for each in network.modules()):
+            share = FUSED_SHARE
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            network(torch.empty(shape, device="meta"))
+    activations = sum(x.nbytes for x in kept.values() if not isinstance(x, torch.nn.Parameter))
+    client, server = 4 * ON_CLIENT * parameters + share * activations, 4 * ON_SERVER * parameters
+    needs = [("memory", max(server, client * (device.type != "cuda")), resources.free_memory())]
+    if (gpu := numbered(device)).type == "cuda":
+        free = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
+        needs.append(("GPU memory", client, free))
+    for kind, needed, free in needs:
+        if needed > free:
+            raise FedNASError(
+                f"This run will not fit. Its {stage.name} phase has {parameters:,} parameters, and "
+                f"needs at least {size(needed)} of {kind}; {size(free)} is free. {OUT_OF_MEMORY}"
+            )

@@ -13,8 +13,7 @@ from fednas.config.settings import Settings
 from fednas.data.files.cache import only_a_sample
 from fednas.errors import FedNASError
 from fednas.federation.executors.devices import choose_device
-from fednas.federation.stage import FAILURES, Stage
-from fednas.federation.state import State
+from fednas.federation.stage import FAILURES
 from fednas.heartbeat import activity
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
@@ -24,12 +23,9 @@ from fednas.planning.soundness import require_sound
 from fednas.report import ensure_report
 from fednas.running import conclusions, preview, privacy, provenance
 from fednas.running.driver import Driver
-from fednas.running.opening import show_opening
 from fednas.stopping import stop_on_signals
-from fednas.store import stored
-from fednas.store.files import write_json
 from fednas.store.folder import RunFolder
-from fednas.store.identity import Identity, folder_name
+from fednas.store.identity import folder_name
 from fednas.store.stored import StoredRun
 from fednas.store.tables import write_partition
 
@@ -45,9 +41,9 @@ def run_experiment(
     """
     refuse_nonsense(settings)
     folder = out_folder(settings)
-    # Once before the data is read, so that a refusal is quick.
-    folder.refuse_another_run(Identity(settings.as_config()), settings.overwrite)
-    privacy.refuse_overspending(settings, folder)
+    identity = replace(provenance.of_settings(settings), code_changed=changed_code)
+    folder.refuse_another_run(identity, settings.overwrite)  # before the data is read: it is quick
+    privacy.refuse_extension(settings, folder)
     with (
         stop_on_signals() as check_stop,
         thread_count(settings.threads),
@@ -60,19 +56,35 @@ def run_experiment(
             _dry_run(settings, folder, device, downloads=bool(forecast))
             return StoredRun(folder.path)
 
-        sites = sites_of(settings)
-        plan = Plan(settings, sites.roster)
-        identity, faults = _vetted(plan, sites, folder, device)
-        identity = replace(identity, code_changed=changed_code)
-        if not settings.overwrite and folder.reuse(identity):
+        began = folder.identity() if folder.has_progress and not settings.overwrite else None
+        try:
+            sites = sites_of(settings)
+        except FedNASError as error:
+            if began and began.environment["decoding"] != str(settings.dataset.version):
+                hint = f"`{folder.resume_command}` reads the data as that run did."
+                raise FedNASError(f"{error}\n{hint}") from error
+            raise
+        plan, faults = Plan(settings, sites.roster), []
+        if began:
+            plan.noise_key = began.noise_key
+        try:
+            require_sound(plan, sites, origins := given_origins(settings))
+        except FedNASError as fault:
+            if not began:
+                raise
+            origins, faults = {}, [str(fault)]  # a stored run stays open, and its results say so
+        identity = provenance.completed(identity, plan, device, origins)
+
+        if began and folder.reuse(identity):
             log.info("%s is finished already. overwrite=true starts it over.", folder.path)
-            _report(settings, folder)
-            return StoredRun(folder.path)
-        with folder.locked():
-            folder.claim(identity, settings.overwrite)
-            if not folder.finished:  # another process may just have finished it
-                _carry_out(plan, sites, folder, device, check_stop, faults)
-            _report(settings, folder)
+        else:
+            with folder.locked():
+                folder.claim(identity, settings.overwrite)
+                if not folder.finished:  # another process may just have finished it
+                    _carry_out(plan, sites, folder, device, check_stop, faults)
+        if settings.report:
+            with activity(lambda: "Writing the report"):
+                ensure_report(StoredRun(folder.path))
     return StoredRun(folder.path)
 
 
@@ -84,65 +96,39 @@ def _carry_out(
     check_stop: Callable[[], None],
     faults: list[str],
 ) -> None:
-    settings, origins = plan.settings, sites.origins()
     write_partition(folder.path, plan.roster)
-    show_opening(plan, device, folder.path)
+    preview.show_opening(plan, device, folder)
     privacy.announce(plan)
     for fault in faults:
         log.warning("%s", fault)
     seconds = preview.show_time_ahead(plan, device, folder)
 
-    with settings.logger.track(folder.path, settings.as_config()) as tracker:
+    with plan.settings.logger.track(folder.path, plan.settings.as_config()) as tracker:
         with sites.start(folder.path, device, plan.clients_per_round, seconds) as execute:
-            driver = Driver(plan, folder, execute, tracker, check_stop, time_told=bool(seconds))
-            ended: list[tuple[Stage, State]] = []
+            driver, ended = Driver(plan, folder, execute, tracker, check_stop), []
+            given = plan.first_handover
             for make in plan.makers:
-                if ended and ended[-1][0].ended_by(ended[-1][1]) in FAILURES:
+                stage = make(given)
+                ended.append((stage, state := driver.run(stage)))
+                if stage.ended_by(state) in FAILURES or make is plan.makers[-1]:
                     break
-                stage = make(ended[-1][0].hand_over(ended[-1][1]) if ended else plan.first_handover)
-                ended.append((stage, driver.run(stage)))
+                given = stage.hand_over(state)
             with activity(lambda: "Writing the results"):
-                results = conclusions.results_of(plan, ended, folder, origins, faults)
-                driver.adopt(*ended[-1], results)
-        if results["genotype"]:
-            write_json(folder.path / stored.GENOTYPE, results["genotype"])
-        write_json(folder.path / stored.RESULTS, results)  # last: it marks the run as finished
+                results = conclusions.results_of(plan, ended, folder, sites.origins(), faults)
+                driver.adopt(stage, state, results)
+        conclusions.write(folder.path, ended, results)
         tracker.log_result(StoredRun(folder.path))
 
 
 def out_folder(settings: Settings) -> RunFolder:
+    """By default, each version of the user's own code has a run of its own."""
     if settings.out:
         return RunFolder(Path(settings.out).expanduser())
     folder = RunFolder(Path("runs", folder_name(settings.as_config())))
-    code, aliases = provenance.own_code(settings)
-    is_taken = code and folder.holds_a_run and folder.has_progress
-    if is_taken and folder.identity().code not in (code, *aliases):  # each version has its own run
-        return RunFolder(folder.path.with_name(f"{folder.path.name}-{code[:8]}"))
+    ours = provenance.of_settings(settings)
+    if ours.code and folder.has_progress and not ours.has_code_of(folder.identity()):
+        return RunFolder(folder.path.with_name(f"{folder.path.name}-{ours.code[:8]}"))
     return folder
-
-
-def _vetted(
-    plan: Plan, sites: Simulation, folder: RunFolder, device: torch.device
-) -> tuple[Identity, list[str]]:
-    """A run that has begun is not refused. Its results say what a new one would have been told."""
-    settings = plan.settings
-    begun = folder.holds_a_run and folder.has_progress and not settings.overwrite
-    if begun:
-        plan.noise_key = folder.identity().noise_key
-    origins, faults = {}, []
-    try:
-        require_sound(plan, sites, origins := given_origins(settings))
-    except FedNASError as fault:
-        if not begun:
-            raise
-        faults.append(str(fault))
-    return provenance.identity_of(plan, device, origins), faults
-
-
-def _report(settings: Settings, folder: RunFolder) -> None:
-    if settings.report:
-        with activity(lambda: "Writing the report"):
-            ensure_report(StoredRun(folder.path))
 
 
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downloads: bool) -> None:
@@ -152,8 +138,8 @@ def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downlo
     with only_a_sample():
         sites = Simulation(settings)
         plan = Plan(settings, sites.roster)
-        require_sound(plan, sites, {})
-    show_opening(plan, device, folder.path)
+        require_sound(plan, sites, given_origins(settings))
+    preview.show_opening(plan, device, folder)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.roster)
     preview.show_dry_run(plan, device, len(sites.federation.images.pixels.open()))

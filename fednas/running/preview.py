@@ -1,18 +1,19 @@
-"""Telling the user what a run will take: in a dry run, before a long download, and as it starts."""
+"""What a run says before it trains: where, on what, and for how long."""
 
 import gc
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
 import torch
+from rich.table import Table
 
 from fednas.config.settings import Settings
 from fednas.console import console, duration, printable, size
 from fednas.data.reader import Forecast
-from fednas.errors import FedNASError
+from fednas.errors import FedNASError, some_of
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import room
 from fednas.federation.federated import Federated
@@ -21,31 +22,70 @@ from fednas.heartbeat import activity
 from fednas.on_device import numbered
 from fednas.planning.plan import Plan
 from fednas.running.estimate import Estimate, estimates
-from fednas.running.opening import show_time
+from fednas.site.drivers import device_name, each_of
 from fednas.store.folder import RunFolder
 
-LISTED_CLIENTS = 30
+LISTED_CLIENTS = LONGEST_NAME = 30
+LONG_SECONDS = 3 * 3600
 # Pixels met in all of a run's training. Below this, its own first rounds tell the time soon enough.
 WORTH_TIMING = 10**8
 
 log = logging.getLogger(__name__)
 
 
+def show_opening(plan: Plan, device: torch.device, folder: RunFolder) -> None:
+    settings, roster, (height, width) = plan.settings, plan.roster, plan.roster.image_size
+    if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
+        log.warning(
+            "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower, "
+            "except that a ResNet gains where the CPU has bfloat16 instructions."
+        )
+    elsewhere = getattr(settings.executor, "device", None)
+    workers = f"; the workers use {elsewhere}" if elsewhere else ""
+    train, val, test = np.sum([each.sizes for each in (*roster.clients, *roster.testers)], 0)
+    images = f"{train + val + test:,} images of {height}×{width} px"
+    splits = f"{train:,} training, {val:,} validation, {test:,} test"
+    models = ", then ".join(stage.summary for stage in plan.stages if stage.summary)
+    rounds = ", then ".join(map(_rounds_in_words, plan.training_stages))
+    _say("Device", f"{device} ({', '.join(map(device_name, each_of(device)))}){workers}")
+    _say("Data", f"{settings.dataset.name}: {images} ({splits})")
+    _say("Classes", _listed(roster.classes))
+    _say("Clients", _listed([client.id for client in roster.clients]))
+    _say("Model", f"{models}; baseline={settings.baseline.name}, mode={settings.mode.name}")
+    _say("Rounds", f"{rounds}; {plan.clients_per_round:,} of the clients in each")
+    _say("Folder", str(folder.path))
+
+
 def show_dry_run(plan: Plan, device: torch.device, decoded: int) -> None:
+    clients, testers = plan.roster.clients, plan.roster.testers
     console.print("\nA dry run: nothing is trained.")
-    if decoded < sum(each.counts.sum() for each in (*plan.roster.clients, *plan.roster.testers)):
+    if decoded < sum(each.counts.sum() for each in (*clients, *testers)):
         console.print(f"It decoded {decoded} of the images. The run itself checks them all.")
-    console.print("", *_client_lines(plan.roster), "", sep="\n")
+    table = Table("client", "train", "val", "test", "classes", box=None)
+    for client in clients[:LISTED_CLIENTS]:
+        counts = *client.sizes, np.count_nonzero(client.counts.sum(0))
+        table.add_row(printable(client.id), *(f"{count:,}" for count in counts))
+    console.print(table)
+    sizes, central = [client.train for client in clients], sum(x.sizes[2] for x in testers)
+    console.print(
+        f"partition.csv has all {len(clients):,} clients, with {min(sizes):,} to {max(sizes):,} "
+        f"training images (median {median(sizes):,.0f}) in {len(plan.roster.classes)} classes."
+        f"{f' There are {central:,} central test images.' if central else ''}\n"
+    )
     _show_costs(plan, device)
 
 
-def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) -> None:
+def show_download(settings: Settings, forecast: Forecast) -> None:
     console.print(
         f"dataset={settings.dataset.name} is not on this machine yet: about "
-        f"{size(forecast.download_bytes)} to download, and {size(forecast.disk_bytes)} of disk."
+        f"{size(forecast.download_bytes)} to download, and {size(forecast.disk_bytes)} of disk.\n"
+        f"{forecast.advice}".rstrip()
     )
-    if forecast.advice:
-        console.print(forecast.advice)
+
+
+def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) -> None:
+    """The costs of a run whose data is still to come. Equal clients stand in for its own."""
+    show_download(settings, forecast)
     console.print("Timing a few steps to estimate the run itself:")
     clients = getattr(settings.partition, "clients", None) or forecast.clients
     counts = np.zeros((3, forecast.classes), int)
@@ -65,14 +105,10 @@ def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) 
 def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> float:
     """For a large run whose clients work on this machine. Gives its seconds on one worker, or 0."""
     images = plan.sampling_rate * sum(client.train for client in plan.members)
-    trained = (each for each in plan.stages if isinstance(each, Federated))
-    epochs = sum(each.rounds * each.blueprints[0].training.local_epochs for each in trained)
+    epochs = sum(x.rounds * x.blueprints[0].training.local_epochs for x in plan.training_stages)
+    is_small = images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
-    if (
-        elsewhere
-        or not plan.roster.simulated
-        or images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
-    ):
+    if is_small or elsewhere or not plan.roster.simulated:
         return 0
     seconds = 0.0
     try:
@@ -89,6 +125,23 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
     return seconds
 
 
+def _show_costs(plan: Plan, device: torch.device) -> None:
+    found, stand_in = _timed(plan, device), ""
+    for stage, sent, seconds in found:
+        taken = duration(seconds / _workers(plan, device))
+        _say(stage.name, f"{stage.rounds:,} rounds, {size(sent)} sent a round, about {taken}")
+        if isinstance(stage, Federated):
+            _say("", f"{stage.summary}{stand_in}: {stage.cost(0)}")
+        stand_in = " (a random genotype stands in)" if stage.chooses else stand_in
+    _show_time(plan, device, sum(each.seconds for each in found))
+    memory = size(resources.peak_memory())
+    if device.type == "cuda":
+        memory += f" and {size(torch.cuda.max_memory_reserved(numbered(device)))} of its GPU"
+    _say("Memory", f"about {memory} for each worker; {size(resources.free_memory())} is free")
+    if plan.settings.privacy.private:
+        _say("Privacy", f"noise multiplier {plan.noise:.3g}")
+
+
 def _timed(plan: Plan, device: torch.device) -> list[Estimate]:
     with activity(lambda: "Timing a few steps"):
         return list(estimates(plan, device))
@@ -96,51 +149,10 @@ def _timed(plan: Plan, device: torch.device) -> list[Estimate]:
 
 def _show_time(plan: Plan, device: torch.device, seconds: float) -> None:
     workers = _workers(plan, device)
-    show_time(
-        plan.settings, seconds / workers, f"on {device}, with {workers} of the clients at a time"
-    )
-
-
-def _client_lines(roster: Roster) -> Iterator[str]:
-    clients = roster.clients
-    names = [printable(client.id) for client in clients[:LISTED_CLIENTS]]
-    width = max(map(len, ["client", *names]))
-    yield f"{'client':{width}}   train     val    test classes"
-    for name, client in zip(names, clients, strict=False):
-        counts = *client.sizes, np.count_nonzero(client.counts.sum(0))
-        yield f"{name:{width}}" + "".join(f"{count:8,}" for count in counts)
-    if len(clients) > LISTED_CLIENTS:
-        yield f"and {len(clients) - LISTED_CLIENTS:,} more, all in partition.csv"
-    sizes, central = [client.train for client in clients], sum(x.sizes[2] for x in roster.testers)
-    yield (
-        f"{len(clients):,} clients with {min(sizes):,} to {max(sizes):,} training images "
-        f"(median {median(sizes):,.0f}) in {len(roster.classes)} classes"
-        f"{f', and {central:,} central test images' if central else ''}."
-    )
-
-
-def _show_costs(plan: Plan, device: torch.device) -> None:
-    found, guessed = _timed(plan, device), False
-    for stage, sent, seconds in found:
-        network = ""
-        if isinstance(stage, Federated):
-            stand_in = " (a random genotype stands in)" * guessed
-            cost = stage.cost(0)
-            network = f"{stage.summary}{stand_in}: {cost.parameters:,} parameters, {cost.macs:,} "
-            network += f"multiply-accumulates an image\n{'':9}"
-        guessed |= stage.chooses
-        console.print(
-            f"{stage.name:8} {network}{stage.rounds:,} rounds, {size(sent)} sent a round, "
-            f"about {duration(seconds / _workers(plan, device))}"
-        )
-    _show_time(plan, device, sum(each.seconds for each in found))
-    on_gpu = ""
-    if device.type == "cuda":
-        on_gpu = f" and {size(torch.cuda.max_memory_reserved(numbered(device)))} of its GPU"
-    memory, free = size(resources.peak_memory()), size(resources.free_memory())
-    console.print(f"Memory   about {memory}{on_gpu} for each worker; {free} is free")
-    if plan.settings.privacy.private:
-        console.print(f"Privacy  noise multiplier {plan.noise:.3g}")
+    at_once = f"with {workers} of the clients at a time"
+    _say("Time", f"about {duration(seconds / workers)} on {device}, {at_once}")
+    if seconds / workers > LONG_SECONDS:
+        _say("", plan.settings.dataset.quicker())
 
 
 def _workers(plan: Plan, device: torch.device) -> int:
@@ -148,7 +160,20 @@ def _workers(plan: Plan, device: torch.device) -> int:
     if executor.name == "inline":
         return 1
     most = room(device, plan.settings.threads, plan.clients_per_round)
-    wanted = executor.workers or max(
-        1, min(most, resources.free_memory() // resources.peak_memory())
-    )
+    fitting = min(most, resources.free_memory() // resources.peak_memory())
+    wanted = executor.workers or max(1, fitting)
     return min(wanted, plan.clients_per_round if executor.name == "dask" else most)
+
+
+def _say(label: str, text: str) -> None:
+    console.print(f"{label:8} {printable(text)}")
+
+
+def _rounds_in_words(stage: Federated) -> str:
+    epochs = stage.blueprints[0].training.local_epochs
+    return f"{stage.rounds:,} to {stage.name} ({epochs} local epoch{'s' * (epochs > 1)})"
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [x if len(x) <= LONGEST_NAME else f"{x[:LONGEST_NAME]}…" for x in names]
+    return f"{len(names):,}: {some_of(shown)}"

@@ -3,13 +3,12 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from fednas.config.settings import Settings
-from fednas.models.space import is_own
-from fednas.options import locate
+from fednas.planning.origin import ORIGINS
 from fednas.planning.plan import Plan
 from fednas.planning.stored import targets
 from fednas.running.own_code import checksum_of
@@ -22,12 +21,27 @@ from fednas.store.identity import FREE, Identity
 NUMERICS, HEAD_NUMERICS = 2, 3
 
 
-def identity_of(plan: Plan, device: torch.device, origins: Mapping[str, list[Origin]]) -> Identity:
+def of_settings(settings: Settings) -> Identity:
+    """All that is known before the data is read. A reader and a partition count by that data."""
+    config, dataset = settings.as_config(), settings.dataset
+    computing = {key: config[key] for key in config.keys() - {*FREE, "dataset", "partition"}}
+    paths = dataset.root, settings.pretrained, settings.genotype, *getattr(dataset, "images", ())
+    relative = any(isinstance(p, str) and os.path.exists(p) and not os.path.isabs(p) for p in paths)
+    return Identity(
+        config,
+        code=checksum_of(targets(computing)),
+        released_code=migrate.released_code(settings),
+        working_folder=os.getcwd() if relative else None,
+    )
+
+
+def completed(
+    identity: Identity, plan: Plan, device: torch.device, origins: Mapping[str, list[Origin]]
+) -> Identity:
     settings, weights = plan.settings, plan.first_handover.pretrained
     has_heads = settings.closed_form_head or settings.keep_better or plan.budgets
-    code, aliases = own_code(settings)
-    return Identity(
-        settings.as_config(),
+    return replace(
+        identity,
         content={
             "data": plan.roster.facts["splits_sha256"],
             "genotype": hashlib.sha256("\n".join(map(str, plan.given)).encode()).hexdigest(),
@@ -41,34 +55,6 @@ def identity_of(plan: Plan, device: torch.device, origins: Mapping[str, list[Ori
             "decoding": str(settings.dataset.version),
         },
         totals={each.rounds_key: each.stretched for each in plan.stages if each.rounds_key},
-        code=code,
-        aliases=aliases,
         noise_key=plan.noise_key,
-        origin={
-            key: [x.model_dump(mode="json") for x in each] for key, each in origins.items() if each
-        },
-        working_folder=os.getcwd() if _has_relative_paths(settings) else None,
+        origin={key: ORIGINS.dump_python(x, mode="json") for key, x in origins.items() if x},
     )
-
-
-def own_code(settings: Settings) -> tuple[str, tuple[str, ...]]:
-    """A checksum of the user's code, with those that stored runs may have for it.
-
-    A reader and a partition count by the data that they give.
-    """
-    config = settings.as_config()
-    computing = {key: config[key] for key in config.keys() - {*FREE, "dataset", "partition"}}
-    space, operations = settings.space.space_class, filter(is_own, settings.search.candidates)
-    parts: dict[str, list[Any]] = {
-        "learner code": [settings.baseline.learner_class],
-        "server code": [type(settings.server)],
-        "network code": [locate(settings.model.target), locate(settings.search.target)],
-        "space code": [space, space.network, *map(locate, operations)],
-    }
-    return checksum_of(map(locate, sorted(targets(computing)))), (migrate.released_code(parts),)
-
-
-def _has_relative_paths(settings: Settings) -> bool:
-    dataset = settings.dataset
-    paths = dataset.root, settings.pretrained, settings.genotype, *getattr(dataset, "images", ())
-    return any(isinstance(p, str) and os.path.exists(p) and not os.path.isabs(p) for p in paths)

@@ -63,11 +63,12 @@ class Origin(Options):
         if self.tests == ours.tests:
             return False
         rows = np.concatenate([federation.test.rows, *(x.test.rows for x in federation.clients)])
-        other_part = self.reading == ours.reading and (
-            self.limit != ours.limit or not self.own_test
-        )
-        declared = bool(np.isin(rows, federation.images.test.rows).all())
-        return not (declared and (self.own_test == ours.own_test or other_part))
+        if not np.isin(rows, federation.images.test.rows).all():
+            return True
+        # Ours are of the data's own test set. Another limit takes another part of the same one.
+        if self.reading == ours.reading and (self.limit != ours.limit or not self.own_test):
+            return False
+        return self.own_test != ours.own_test
 
 
 def _pairs(federation: Federation, paired: Any) -> list[str]:

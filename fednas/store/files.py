@@ -3,20 +3,25 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import yaml
+from safetensors import SafetensorError
+
 from fednas.atomic import cannot_write, write_bytes
-from fednas.errors import FedNASError
+from fednas.errors import Damaged
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 DEEPEST, WIDEST = 20, 5_000_000
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, _encoded(text))
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -31,7 +36,7 @@ def append_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     """Not atomic: for a file that is written whole again after a crash."""
     try:
         with path.open("ab") as file:
-            file.write(_encoded(_csv_text(rows)))
+            file.write(_csv_text(rows).encode(errors="backslashreplace"))
     except OSError as error:
         raise cannot_write(path, error) from error
 
@@ -42,12 +47,13 @@ def read_csv(path: Path) -> list[list[str]]:
         return [[cell.removeprefix("'") for cell in row] for row in csv.reader(file)]
 
 
-def require_format(found: object, known: int, path: Path) -> None:
-    if found != known:
-        raise FedNASError(
-            f"{path} has format {found!r:.20}, and this FedNAS reads format {known}. "
-            "Upgrade FedNAS."
-        )
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Whatever goes wrong inside is that file's fault."""
+    try:
+        yield
+    except (OSError, csv.Error, yaml.YAMLError, SafetensorError, *UNREADABLE) as error:
+        raise Damaged(path, remedy) from error
 
 
 def shallow(content: Any) -> Any:
@@ -61,10 +67,6 @@ def shallow(content: Any) -> Any:
         if len(level) > WIDEST:
             break
     raise RecursionError("nested too deeply")
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode("utf-8", errors="backslashreplace")
 
 
 def _csv_text(rows: Iterable[Sequence[Any]]) -> str:

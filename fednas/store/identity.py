@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from fednas.store.migrate import FIRST_NAMES
 from fednas.store.migrate import NEUTRAL as NEUTRAL
@@ -18,6 +18,10 @@ BY_CONTENT = (
     *("dataset.decoding", "genotype", "pretrained"),
 )
 EXTENDABLE = ("rounds", "retrain.rounds")
+# The fields of an `Identity` that run.json holds.
+RECORDED = (
+    *("content", "environment", "code", "code_changed", "noise_key", "origin", "working_folder"),
+)
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -69,23 +73,18 @@ class Identity:
     # The numbers of rounds that this run uses, each with the schedules that are stretched over it.
     totals: Mapping[str, Sequence[str]] = field(default_factory=dict)
     code: str = ""  # a checksum of the user's own
-    aliases: tuple[str, ...] = ()  # other checksums of that same code
+    released_code: str | None = None  # the one that an earlier release took of that same code
+    code_changed: bool = False  # whether it goes on with other code than it began with
     noise_key: str | None = None  # of a repeatable private run
     origin: Mapping[str, Any] = field(default_factory=dict)  # of its given genotype and weights
-    code_changed: bool = False  # whether it went on with other code than it began with
-    working_folder: str | None = None  # that its relative paths began from
+    working_folder: str | None = None  # that its relative paths start from
 
-    def setting(self, key: str) -> Any:
-        return flattened(self.config).get(key)
-
-    def differences_from(self, before: "Identity") -> list[str]:
+    def differences_from(self, before: Self) -> list[str]:
         """The changes that would make this a different run. More rounds do not."""
-        if not before.config:
-            return []
         old, new = computed_settings(before.config), computed_settings(self.config)
         differences = []
         for key in {**old, **new}:
-            was, now = (each.get(key, NEUTRAL.get(key)) for each in (old, new))
+            was, now = old.get(key, NEUTRAL.get(key)), new.get(key, NEUTRAL.get(key))
             if was == now or key in BY_CONTENT:
                 continue
             if key not in EXTENDABLE or not isinstance(was, int):
@@ -96,23 +95,38 @@ class Identity:
         changed = (name for name in names if before.content.get(name) != self.content.get(name))
         return differences or [f"the {name} changed" for name in changed]
 
-    def has_code_of(self, before: "Identity") -> bool:
-        return not (before.config and self.content) or before.code in (self.code, *self.aliases)
+    def has_code_of(self, before: Self) -> bool:
+        return before.code in (self.code, self.released_code)
 
-    def raised_from(self, before: "Identity") -> list[str]:
-        return [key for key in EXTENDABLE if self.setting(key) != before.setting(key)]
+    def extends(self, before: Self) -> bool:
+        return any(key in self.totals for key in self._raised(before))
 
-    def stretched_from(self, before: "Identity") -> Sequence[str]:
-        """The schedules that an extension bends. After a longer search, retraining starts anew."""
-        return next((self.totals[k] for k in self.raised_from(before) if k in self.totals), ())
+    def cautions_after(self, before: Self) -> Iterator[str]:
+        for name, now in self.environment.items():
+            if (was := before.environment.get(name, now)) != now and name != "decoding":
+                yield f"This run began with {name} {was} and now has {now}, so its bits may differ."
+        raised = self._raised(before)
+        for key in (each for each in raised if each not in self.totals):
+            yield f"Raising {key} changes nothing: this run goes by {' and '.join(self.totals)}."
+        # After a longer search, retraining starts anew.
+        for schedule in next((self.totals[key] for key in raised if key in self.totals), ()):
+            yield (
+                f"{schedule} depends on the number of rounds. Rounds that have run followed the "
+                "shorter schedule, so the result will differ from that of a new run of this length."
+            )
 
-    def environment_changes_from(self, before: "Identity") -> list[str]:
-        earlier = before.environment
-        return [
-            f"{name} {earlier[name]} and now has {now}"
-            for name, now in self.environment.items()
-            if earlier.get(name, now) != now and name != "decoding"
-        ]
+    def continuing(self, before: Self) -> Self:
+        """What the folder records once this command goes on with that run."""
+        return replace(
+            self,
+            environment=before.environment,
+            code_changed=before.code_changed or not self.has_code_of(before),
+            origin=before.origin or self.origin,
+        )
+
+    def _raised(self, before: Self) -> list[str]:
+        old, new = flattened(before.config), flattened(self.config)
+        return [key for key in EXTENDABLE if old.get(key) != new.get(key)]
 
 
 def _shown(value: Any) -> str:

@@ -7,13 +7,14 @@ only when a run goes on. Their ways of reading images stay in `data/`, chosen by
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from fednas.errors import FedNASError
-from fednas.store import doubts
+from fednas.options import locate
+from fednas.store import sanity
 
 FORMAT, RELEASED = 3, 1
 # Keys that the first release lacked, each with the value at which it changes nothing.
@@ -52,18 +53,21 @@ MOVED = {
     "fednas.outputs.wandb_logger.WandbLogger": "fednas.tracking.wandb_logger.WandbLogger",
 }
 FIRST_NAMES = {now: first for first, now in MOVED.items()}  # which default folders' names hold
-CODE_KINDS = ("learner code", "server code", "network code", "space code")
+LONGEST_JOB_NAME = 160  # in bytes, of the folders in the first release's sweeps
 LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
 
 
-def is_released(content: Mapping[str, Any], path: Path) -> bool:
-    """Refuses a format that this version does not know."""
-    if (found := content["format"]) not in (RELEASED, FORMAT):
+def require_format(found: object, known: Sequence[int], path: Path) -> None:
+    if found not in known:
         raise FedNASError(
-            f"{path} has format {found!r:.20}, and this FedNAS reads formats up to {FORMAT}. "
+            f"{path} has format {found!r:.20}, and this FedNAS reads formats up to {max(known)}. "
             "Upgrade FedNAS."
         )
-    return found == RELEASED
+
+
+def is_released(content: Mapping[str, Any], path: Path) -> bool:
+    require_format(content["format"], (RELEASED, FORMAT), path)
+    return content["format"] == RELEASED
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
@@ -89,8 +93,8 @@ def results(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     nominal = {"nominal_epsilon": stored["epsilon"]} if "epsilon" in stored else {}
     # The first release did not store what its scores say against it.
     warnings = stored.get("warnings", [])
-    doubted = [] if "image_size" in stored else list(doubts.of_run(stored))
-    return stored | nominal | {"warnings": list(dict.fromkeys([*warnings, *doubted]))}
+    failed = [] if "image_size" in stored else list(sanity.of_run(stored))
+    return stored | nominal | {"warnings": list(dict.fromkeys([*warnings, *failed]))}
 
 
 def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -100,11 +104,11 @@ def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     environment = {"decoding": "2" if "numerics" in stored["environment"] else "1", "numerics": "1"}
     environment |= stored["environment"]
     environment.pop("learner source", None)
-    code = {kind: environment.pop(kind) for kind in CODE_KINDS if kind in environment}
+    code = {kind: environment.pop(kind) for kind in list(environment) if kind.endswith(" code")}
     return stored | {"environment": environment, "code": _joined(code)}
 
 
-def released_code(parts: Mapping[str, list[Any]]) -> str:
+def released_code(settings: Any) -> str:
     """The checksum of the user's code as the second release took it: of whole modules' text."""
 
     def text(each: Any) -> str:
@@ -113,11 +117,18 @@ def released_code(parts: Mapping[str, list[Any]]) -> str:
         except (OSError, TypeError):
             return getattr(each, "__qualname__", "")
 
-    texts = {}
-    for kind in CODE_KINDS:
-        bases = (each for code in parts[kind] for each in getattr(code, "__mro__", [code]))
-        texts[kind] = "".join(text(x) for x in bases if x.__module__.split(".")[0] not in LIBRARIES)
-    digests = {kind: hashlib.sha256(x.encode()).hexdigest()[:12] for kind, x in texts.items() if x}
+    space, search = settings.space.space_class, settings.search
+    parts = {
+        "learner code": [settings.baseline.learner_class],
+        "server code": [type(settings.server)],
+        "network code": [locate(settings.model.target), locate(search.target)],
+        "space code": [space, space.network, *(locate(x) for x in search.candidates if ":" in x)],
+    }
+    digests = {}
+    for kind, named in parts.items():
+        bases = (each for code in named for each in getattr(code, "__mro__", [code]))
+        if own := "".join(text(x) for x in bases if x.__module__.split(".")[0] not in LIBRARIES):
+            digests[kind] = hashlib.sha256(own.encode()).hexdigest()[:12]
     return _joined(digests)
 
 
@@ -132,14 +143,19 @@ def personal(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {f"kept:{name}" if name in alpha else name: tensors[name] for name in tensors}
 
 
+def round_of_personal(reference: str) -> int | None:
+    """Personal tensors lay beside the global ones, in files such as client-0-round-3-…."""
+    return int(reference.split("-")[3]) if reference.startswith("client-") else None
+
+
 def manifest(body: dict[str, Any], hand_over: Callable[[int, int, str], str]) -> dict[str, Any]:
-    """Personal tensors lay beside the global ones. `hand_over` gives a file to its site."""
-    for entry in filter(None, (body["latest"], body["selected"])):
-        entry["personal"] = {
-            client: hand_over(int(client), int(name.split("-")[3]), name)
-            for client, name in entry["personal"].items()
-        }
-    return body
+    """`hand_over` gives such a file to its site, and returns the site's reference."""
+    new = deepcopy(body)
+    for entry in filter(None, (new["latest"], new["selected"])):
+        for client, name in entry["personal"].items():
+            if round := round_of_personal(name):
+                entry["personal"][client] = hand_over(int(client), round, name)
+    return new
 
 
 def private_rounds(earlier_results: list[dict[str, Any]]) -> dict[str, int]:

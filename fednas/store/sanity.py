@@ -1,4 +1,4 @@
-"""What a model's scores say against it. It needs only results.json, so it serves any run."""
+"""Sanity checks of a model's scores. They need only results.json, so they serve any run."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""metrics.csv, times.csv and partition.csv."""
+"""metrics.csv and partition.csv."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -52,12 +52,3 @@ def flat_row(row: Row) -> Row:
         for name, x in row.items()
         if name not in (SECONDS, MACS, CANDIDATES)
     }
-
-
-def write_times(folder: Path, histories: Mapping[str, Sequence[Row]]) -> None:
-    rows = (
-        [phase, row["round"], row.get(SECONDS), row.get(MACS)]
-        for phase in histories
-        for row in histories[phase]
-    )
-    write_csv(folder / stored.TIMES, [["phase", "round", "seconds", "macs"], *rows])
