@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import socket
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fednas.store.stored import StoredRun
 from tests import support
 from tests.runs import warnings_given
 
@@ -71,3 +73,22 @@ def run(tmp_path):
         return support.run(tmp_path / out, *overrides)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """As `run`, but all tests that ask for the same settings share one run. Never write to it."""
+    runs = {}
+
+    def finished(*overrides):
+        if (key := frozenset(support.tiny(*overrides))) not in runs:
+            runs[key] = support.run(tmp_path_factory.mktemp("finished") / "run", *overrides)
+        return runs[key]
+
+    return finished
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    """A copy of such a run, in the folder that `run` uses."""
+    return lambda *each: StoredRun(shutil.copytree(finished(*each).folder, tmp_path / "run"))

@@ -94,3 +94,8 @@ def outcome(run):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def stamps(folder):
+    """Any write changes these, even of a file that is removed again."""
+    return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}

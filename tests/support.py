@@ -1,12 +1,18 @@
 """Tiny runs, in this process or through the real command."""
 
+import re
 import subprocess
 import sys
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
-from fednas.config import composed
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fednas import config
 from fednas.config.settings import Settings
+from fednas.errors import FedNASError
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
 from fednas.running.experiment import run_experiment
@@ -32,9 +38,28 @@ def tiny(*overrides):
     return list({each.partition("=")[0]: each for each in (*TINY, *overrides)}.values())
 
 
-@cache  # Hydra takes longer than many a tiny run
+@cache
+def _chosen(*groups):
+    return config.unresolved(config.for_hydra(groups, None))
+
+
+@cache
 def _composed(*overrides):
-    return composed(tiny(*overrides))
+    """Hydra takes longer than many a tiny run, so it composes each choice of groups once."""
+    overrides = tiny(*overrides)
+    values = [each for each in overrides if re.match(r"[\w.]+=", each) and not _is_group(each)]
+    try:
+        composed = deepcopy(_chosen(*(each for each in overrides if each not in values)))
+        for each in config.parsed(config.for_hydra(values, None)):
+            OmegaConf.update(composed, each.key_or_group, each.value())
+        return config.resolved(composed)
+    except (FedNASError, OmegaConfBaseException):  # for the command's own message
+        return config.composed(overrides)
+
+
+def _is_group(override):
+    key = override.partition("=")[0]
+    return key in ("experiment", "baseline_model") or (config.CONF / key).is_dir()
 
 
 def settings(*overrides):

@@ -90,7 +90,7 @@ def test_own_tensors_resume_after_ctrl_c_by_their_content(tmp_path, monkeypatch)
     def save_then_interrupt(self, state):
         save(self, state)
         saved.append(state.round)
-        if state.round == 2:
+        if saved == [1, 1, 2]:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Checkpoints, "save", save_then_interrupt)

@@ -132,6 +132,17 @@ def test_run_py_says_how_to_install_what_is_missing(missing):
     assert "pip install -r requirements.txt" in message
 
 
-def test_a_bad_value_is_refused_without_torch():
-    message = run_py("sys.modules['torch'] = None; sys.argv.append('lr=-1')")
-    assert "lr=-1: should be greater than 0" in message
+def test_help_and_a_bad_value_need_no_torch():
+    program = """if True:
+        import contextlib, sys
+        from fednas.cli import main
+        for arguments in ("--help", "lr=-1", "round=1", "resume --help", "resume run lr=1"):
+            with contextlib.suppress(SystemExit):
+                main(arguments.split())
+        sys.exit("torch" in sys.modules)
+    """
+    done = python("-c", program, cwd=support.REPOSITORY)
+    assert done.returncode == 0
+    assert done.stdout.count("fednas resume") == 2
+    for refusal in ("lr=-1: should be greater than 0", "Did you mean rounds", "another run"):
+        assert refusal in done.stderr

@@ -67,12 +67,13 @@ def run_experiment(
         plan, faults = Plan(settings, sites.roster), []
         if began:
             plan.noise_key = began.noise_key
+        origins = given_origins(settings)
         try:
-            require_sound(plan, sites, origins := given_origins(settings))
+            require_sound(plan, sites, origins)
         except FedNASError as fault:
             if not began:
                 raise
-            origins, faults = {}, [str(fault)]  # a stored run stays open, and its results say so
+            faults = [str(fault)]  # a stored run stays open, and its results say so
         identity = provenance.completed(identity, plan, device, origins)
 
         if began and folder.reuse(identity):

@@ -5,10 +5,11 @@ import logging
 import os
 
 import pytest
+import yaml
 
 from fednas.cli import main
+from fednas.data.digits import Digits
 from fednas.errors import FedNASError
-from fednas.running import experiment
 from fednas.store.folder import RunFolder
 from tests import support
 from tests.runs import FEDAVG
@@ -109,7 +110,7 @@ def failing_with(monkeypatch, error):
     def fail(_):
         raise error
 
-    monkeypatch.setattr(experiment, "Simulation", fail)
+    monkeypatch.setattr(Digits, "read", fail)
 
 
 @pytest.mark.parametrize(
@@ -135,3 +136,10 @@ def test_a_fault_of_ours_keeps_its_traceback_and_so_does_any_error_on_request(fe
     monkeypatch.setenv("FEDNAS_TRACEBACK", "1")
     with pytest.raises(FedNASError):
         fednas(*tiny("rounds=0"))
+
+
+def test_cfg_shows_the_settings_and_runs_nothing(fednas):
+    plain, resolved = (fednas("model.cells=7", "--cfg", "job", *x)[1] for x in ([], ["--resolve"]))
+    assert yaml.safe_load(plain)["retrain"]["cells"] == "${model.cells}"
+    assert yaml.safe_load(resolved)["retrain"]["cells"] == 7
+    assert not os.listdir()

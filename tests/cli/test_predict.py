@@ -135,12 +135,12 @@ def test_deep_images_that_have_moved_are_read_as_in_training(run, predict, tmp_p
     np.testing.assert_allclose(prepared, trained_on / 127.5 - 1, atol=1e-6)
 
     command = (stored.folder, files[0], "--client", "site1")
-    scored = predict(*command)
+    scored = predict(*command)[:2]  # its data is not where it was, and is not needed
     shutil.rmtree(stored.folder / "sites")
     code, _, err = predict(*command)
     assert code == 1
     assert "--data PATH" in err
-    assert predict(*command, "--data", moved) == scored
+    assert predict(*command, "--data", moved)[:2] == scored
     files[-1].write_bytes(files[-2].read_bytes())
     assert "are not those of the run" in predict(*command, "--data", moved)[2]
 

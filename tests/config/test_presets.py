@@ -19,7 +19,7 @@ from tests.data.test_gld23k import local_copy
 PRESETS = sorted(path.stem for path in EXPERIMENTS.glob("*.yaml"))
 SHRUNK = ("dataset.image_size=8", "rounds=1", "retrain.rounds=1", "search.warmup_rounds=0")
 SHRUNK += ("local_epochs=1", "retrain.local_epochs=1", "retrain.channels=4", "retrain.cells=1")
-SHRUNK += ("clients_per_round=1", "dataset.limit=60")
+SHRUNK += ("clients_per_round=1", "dataset.limit=60", "search.candidates=[none,dil_conv_3x3]")
 QUICK_SEARCH = (
     "search.budgets=0.005",
     "search.shared_rounds=0",
@@ -68,6 +68,7 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
             refuse_nonsense(settings_of(preset, *narrowed, f"{key}={value}"))
 
     narrowed += ["pretrained=false", *QUICK_SEARCH] if full.pretrained else []
+    narrowed += ["model=cnn"] if full.model.name in ("densenet201", "resnet18") else []
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")
     if full.partition.name == "natural":
         shrunk.remove("partition.clients=3")

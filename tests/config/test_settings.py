@@ -2,7 +2,6 @@ import re
 
 import pytest
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
@@ -124,7 +123,6 @@ def test_any_path_survives_hydras_parser(text):
     assert OmegaConf.create({"out": override.value()}).out == path
 
 
-def test_hydra_alone_still_composes_the_defaults(monkeypatch):
-    monkeypatch.delitem(ConfigStore.instance().repo, "server", raising=False)
+def test_hydra_alone_still_composes_the_defaults():
     with initialize_config_dir(str(CONF), version_base="1.3"):
         assert compose("config").server.name == "fedavg"

@@ -11,33 +11,14 @@ from torch import nn
 
 import fednas
 from fednas.cli import main
+from fednas.data.digits import Digits
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
 from tests import support
+from tests.methods import METHODS
 
-PERSONAL = "mode=personalized"
-FEW = "search.candidates=[none,avg_pool_3x3,dil_conv_3x3]"
-DERIVED = ("model=derived", "genotype=FedNAS_V1")
-# Settings, and whether the server ends with a whole model.
-KINDS = {
-    "search": ((FEW, "rounds=1", "retrain.auxiliary=true", "retrain.drop_path=0.2"), True),
-    "retrain": (("mode=retrain", "genotype=DARTS_V2", "retrain.cells=3"), True),
-    "random": (("baseline=random",), True),
-    "fedavg": (("baseline=fedavg", "rounds=3"), True),
-    "adapted": ((PERSONAL, "baseline=fedavg", "rounds=3"), True),
-    "ditto": ((PERSONAL, "baseline=ditto", "clients_per_round=2", "rounds=3"), True),
-    "local": ((PERSONAL, "baseline=local"), False),
-    "perfedavg": ((PERSONAL, "baseline=perfedavg"), True),
-    "maml": ((PERSONAL, "baseline=maml", *DERIVED), True),
-    "supernet": ((PERSONAL, FEW, "rounds=1"), True),
-    "partial": ((PERSONAL, FEW, "rounds=1", "search=partial"), True),
-    "sampled": ((PERSONAL, FEW, "rounds=1", "search=sampled"), True),
-    "private": ((PERSONAL, FEW, "rounds=1", "privacy=dp", "privacy.noise=0.01"), True),
-    "local alpha": ((PERSONAL, FEW, "rounds=1", "privacy.local_alpha=true"), False),
-    "transfer": (("mode=transfer", FEW, "rounds=1"), False),
-    "alone": (("mode=transfer", "genotype=FedNAS_V1", "retrain.share_weights=false"), False),
-}
+WITHOUT_A_GLOBAL_MODEL = ("local", "local alpha", "transfer", "alone")
 
 
 def onnx_logits(folder, pixels):
@@ -61,12 +42,11 @@ def assert_all_forms_agree(model, folder, pixels):
     np.testing.assert_allclose(onnx_logits(folder, pixels[:1]), logits[:1], atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_exported_model_has_the_reported_accuracy(run, kind, monkeypatch):
+@pytest.mark.parametrize("kind", METHODS)
+def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
     monkeypatch.delattr("fednas.inference.export_onnx._captured")  # it takes minutes on a supernet
-    overrides, has_global = KINDS[kind]
-    stored = run(*overrides)
-    federation = support.federation(*overrides)
+    stored, federation = copied(*METHODS[kind]), support.federation(*METHODS[kind])
+    monkeypatch.setattr(Digits, "read", None)  # an export needs no data
     pixels, results = federation.images.pixels.open(), stored.results
 
     def hits(predict, client):
@@ -83,7 +63,7 @@ def test_an_exported_model_has_the_reported_accuracy(run, kind, monkeypatch):
         folder = model.export(stored.folder / "own")
         accuracy = hits(lambda x: onnx_logits(folder, x), client).mean()
         reported = results["clients"][1]["test_accuracy"]
-        if has_global:
+        if kind not in WITHOUT_A_GLOBAL_MODEL:
             shared = fednas.load_model(stored)
             unadapted = np.mean([hits(shared.probabilities, c).mean() for c in federation.clients])
             assert unadapted == pytest.approx(results["unadapted_test_accuracy"])
@@ -214,3 +194,18 @@ def test_an_export_replaces_only_an_export(folder, tmp_path):
         assert [path.read_text() for path in theirs.iterdir()] == ["{}"]
     with pytest.raises(FedNASError, match="is a file"):
         model.export(folder / "model.json")
+
+
+@pytest.mark.parametrize("kind", [x for x in METHODS if "mode=personalized" in METHODS[x]])
+def test_a_lost_or_damaged_model_is_made_again_bit_for_bit(copied, kind, warnings):
+    stored = copied(*METHODS[kind])
+    scored = [fednas.load_model(stored, each) for each in "01"]
+    (stored.folder / "sites/0/model.json").unlink()
+    (stored.folder / "sites/1/model.safetensors").write_bytes(b"damaged")
+    warnings.clear()
+    for model in scored:
+        again = fednas.load_model(stored, model.card.client)
+        weights = again.network.state_dict(), model.network.state_dict()
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+        assert again.card == model.card
+    assert not warnings

@@ -12,7 +12,8 @@ from fednas.data.digits import Digits
 from fednas.data.reader import Forecast
 from fednas.errors import FedNASError
 from fednas.spaces.genotype import PUBLISHED
-from tests import support
+from tests.methods import METHODS
+from tests.runs import FEDAVG, SMALL_SEARCH
 
 IMAGES = np.random.default_rng(0).integers(256, size=(5, 1, 8, 8), dtype=np.uint8)
 OWN_CODE = """
@@ -23,10 +24,9 @@ def network(spec):
 """
 
 
-@pytest.fixture(scope="module")
-def personalized(tmp_path_factory):
-    out = tmp_path_factory.mktemp("personalized") / "run"
-    return support.run(out, "mode=personalized", "baseline=fedavg").folder
+@pytest.fixture
+def personalized(finished):
+    return finished(*METHODS["adapted fedavg"]).folder
 
 
 @pytest.fixture
@@ -98,10 +98,10 @@ def test_a_score_that_does_not_come_out_again_is_said_so(folder, monkeypatch):
     assert "98.70%" in warnings[0]
 
 
-def test_models_come_from_the_selected_round(run):
+def test_models_come_from_the_selected_round(finished):
     # Steps too small to change a prediction, so validation keeps the first round.
-    settings = ("mode=personalized", "baseline=ditto", "lr=1e-6")
-    first, longer = run(*settings, "rounds=1", out="a"), run(*settings, "rounds=2", out="b")
+    settings = (*FEDAVG, "mode=personalized", "baseline=ditto", "lr=1e-6")
+    first, longer = finished(*settings, "rounds=1"), finished(*settings, "rounds=3")
     assert longer.results["selected_round"] == 1
     assert longer.results["state_sha256"] != first.results["state_sha256"]
     for client in (None, 0):
@@ -109,11 +109,11 @@ def test_models_come_from_the_selected_round(run):
         torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_the_run_that_gave_the_clients_genotypes_may_be_gone(run):
-    few = ("search.candidates=[max_pool_3x3,dil_conv_3x3]", "rounds=1", "retrain.rounds=1")
-    search = run("mode=personalized", *few, out="search").folder
-    stored = run("mode=transfer", *few, f"genotype={search}")
+def test_the_run_that_gave_the_clients_genotypes_may_be_gone(run, copied):
+    search = copied(*METHODS["personalized fednas"]).folder
+    stored = run("mode=transfer", *SMALL_SEARCH, f"genotype={search}", out="transfer")
     shutil.rmtree(search)
+    shutil.rmtree(stored.folder / "sites")
     assert stored.results["genotype"] is None
     own = stored.results["clients"][2]
     model = fednas.load_model(stored, own["id"])
@@ -125,6 +125,7 @@ def test_the_genotype_file_may_be_gone(run, tmp_path):
     (genotype := tmp_path / "cells.txt").write_text(str(PUBLISHED["DARTS_V2"]))
     stored = run("mode=personalized", "baseline=fedavg", "model=derived", f"genotype={genotype}")
     genotype.unlink()
+    shutil.rmtree(stored.folder / "sites")
     assert fednas.load_model(stored, 0).card.network.genotype == stored.results["genotype"]
 
 
@@ -154,7 +155,7 @@ def test_a_network_of_ones_own_loads_with_trust(run, own_code):
     assert len(fednas.load_model(exported, trust=True).predict(IMAGES)) == len(IMAGES)
 
 
-def test_a_folder_without_that_model_says_why(folder, run, tmp_path):
+def test_a_folder_without_that_model_says_why(folder, run, finished, tmp_path):
     def refusal(*arguments):
         with pytest.raises(FedNASError) as caught:
             fednas.load_model(*arguments)
@@ -164,7 +165,7 @@ def test_a_folder_without_that_model_says_why(folder, run, tmp_path):
     assert "There is no folder" in refusal(tmp_path / "absent")
     assert f"such as {folder}" in refusal(tmp_path)
     assert "export of the global model" in refusal(fednas.load_model(folder).export(tmp_path), 0)
-    assert "one model for all clients" in refusal(run("baseline=fedavg"), 0)
+    assert "one model for all clients" in refusal(finished(*FEDAVG), 0)
     assert "diverged" in refusal(run("baseline=fedavg", "lr=1e30", "clip=null", out="diverged"))
     for path in folder.rglob("*.safetensors"):
         path.write_bytes(b"")

@@ -10,41 +10,44 @@ import torch
 import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
+from fednas.federation.evolution import winner
 from fednas.models.size import count_macs, count_parameters
-from fednas.site.messages import Probe
 from fednas.site.worker import Worker
+from fednas.spaces import picking
 from fednas.store.checkpoint import Checkpoints
 from tests import support
-from tests.runs import Crash, change_tests, models_met, outcome, tasks_performed
+from tests.methods import CELLS, EVOLUTION
+from tests.runs import change_tests, models_met, tasks_performed
 
-SEARCH = (
-    *("search=evolution", "search.generations=2", "search.population=2", "search.shared_rounds=2"),
-    *(
-        "mode=personalized",
-        "dataset.limit=90",
-        "partition=iid",
-        "eval_every=2",
-        "search.trial_epochs=1",
-    ),
-)
-CELLS = (*SEARCH, "space=nasbench201", "search.budgets=[1,0.4]", "closed_form_head=true")
+BRIEF = ("rounds=1", "search.shared_rounds=1", "search.generations=1", "dataset.limit=45")
 SPACES = {
     "nasbench201": CELLS,
-    "darts": (*SEARCH, "search.budgets=[1,0.6]", "rounds=1"),
-    "resnet": (*SEARCH, "space=resnet", "search.budgets=[0.02,0.005]", "rounds=1"),
+    "darts": (*EVOLUTION, "search.budgets=[1,0.6]", *BRIEF),
+    "resnet": (*EVOLUTION, "space=resnet", "search.budgets=[0.02,0.005]", *BRIEF),
 }
 
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    with models_met() as tasks:
-        return support.run(tmp_path_factory.mktemp("evolution"), *CELLS), tasks
+    """With the model of each task, and the bytes of each stage's training."""
+    perform, up, down = Worker.perform, Counter(), Counter()
+
+    def counted(worker, message):
+        task, answer = json.loads(message.header), perform(worker, message)
+        if task["kind"] in ("train", "probe"):
+            down[task["stage"]] += len(message.header) + len(message.payload)
+            up[task["stage"]] += len(answer.header) + len(answer.payload)
+        return answer
+
+    with pytest.MonkeyPatch.context() as patch, models_met() as met:
+        patch.setattr(Worker, "perform", counted)
+        return support.run(tmp_path_factory.mktemp("evolution"), *CELLS), met, up, down
 
 
 @pytest.mark.parametrize("space", SPACES)
 def test_no_client_meets_a_network_above_its_budget(run, searched, space):
     with models_met() as met:
-        stored, met = searched if space == "nasbench201" else (run(*SPACES[space]), met)
+        stored, met = searched[:2] if space == "nasbench201" else (run(*SPACES[space]), met)
     assert {task.kind for task, _ in met} == {"train", "probe", "score"}
     clients = stored.results["clients"]
     blueprints = {task.blueprint.key: task.blueprint for task, _ in met}
@@ -67,18 +70,9 @@ def test_each_budget_gets_its_candidate_of_least_error(searched):
         assert client["genotype"]["text"] == min(its, key=lambda each: each["error"])["network"]
 
 
-def test_all_of_the_search_is_counted(run, monkeypatch):
-    perform, up, down = Worker.perform, Counter(), Counter()
-
-    def counted(worker, message):
-        task, answer = json.loads(message.header), perform(worker, message)
-        if task["kind"] in ("train", "probe"):
-            down[task["stage"]] += len(message.header) + len(message.payload)
-            up[task["stage"]] += len(answer.header) + len(answer.payload)
-        return answer
-
-    monkeypatch.setattr(Worker, "perform", counted)
-    results = run(*CELLS).results
+def test_all_of_the_search_is_counted(searched):
+    stored, _, up, down = searched
+    results = stored.results
     phases = results["phases"]
     assert list(phases) == ["shared", "evolution", "head", "train"]
     assert {name: each["bytes_up"] for name, each in phases.items()} == up
@@ -94,7 +88,7 @@ def test_different_networks_share_weights_but_no_head_or_statistics(searched):
 
 
 def test_candidates_and_winners_inherit_the_shared_weights(searched):
-    stored, met = searched
+    stored, met = searched[:2]
     store = Checkpoints(stored.folder / "checkpoint/shared").load_final().latest.shared
 
     def inherits(stage, kind):
@@ -117,33 +111,33 @@ def test_test_images_steer_nothing(searched, run, monkeypatch):
     ]
 
 
-def test_it_resumes_to_the_same_bits_from_every_phase(searched, run, monkeypatch):
-    answer, done, crashes = Worker.answer, [], [4, 17, 13, 6]
-
-    def failing(worker, task, arrays):
-        if crashes and len(done) == crashes[0]:
-            raise Crash
-        done.append(task)
-        return answer(worker, task, arrays)
-
-    monkeypatch.setattr(Worker, "answer", failing)
-    while crashes:
-        with pytest.raises(Crash):
-            run(*CELLS)
-        crashes.pop(0)
-        done.clear()
-    assert outcome(run(*CELLS)) == outcome(searched[0])
-    assert not any(isinstance(task, Probe) for task in done)
+def test_a_control_that_picks_the_searchs_networks_trains_to_the_same_bits(
+    searched, run, monkeypatch
+):
+    winners = Checkpoints(searched[0].folder / "checkpoint/evolution").load_final()
+    monkeypatch.setattr(picking, "control", lambda _, __, budget, ___: winner(winners, budget))
+    ours, control = searched[0].results, run(*CELLS, "search.pick=random").results
+    assert list(control["phases"]) == ["shared", "head", "train"]
+    assert (control["state_sha256"], control["clients"]) == (ours["state_sha256"], ours["clients"])
 
 
-def test_a_worker_process_gives_the_same_bits(searched, run):
-    assert outcome(run(*CELLS, "executor=processes", "executor.workers=1")) == outcome(searched[0])
+def test_max_seconds_ends_every_phase(run):
+    long = "search.shared_rounds=50", "search.generations=50", "rounds=50"
+    phases = run(*CELLS, *long, "max_seconds=1e-9").results["phases"]
+    ends = {name: (each["rounds"], each["ended_by"]) for name, each in phases.items()}
+    cut = 1, "max_seconds"
+    assert ends == {"shared": cut, "evolution": cut, "head": (1, "rounds"), "train": cut}
 
 
 def test_it_combines_with_the_other_choices(run):
     choices = "server=fedadam", "keep_local=[head]", "proximal=0.1", "client_dropout=0.2"
     stored = run(
-        *CELLS, *choices, "unseen_clients=0.2", "partition.clients=4", "class_weights=true"
+        *CELLS,
+        *choices,
+        "unseen_clients=0.2",
+        "partition.clients=4",
+        "class_weights=true",
+        *BRIEF[:3],
     )
     (unseen,) = (client for client in stored.results["clients"] if client.get("unseen"))
     assert fednas.load_model(stored, unseen["id"]).card.test_accuracy == unseen["test_accuracy"]
@@ -153,7 +147,7 @@ def test_more_rounds_keep_the_search(searched, run, tmp_path):
     shutil.copytree(searched[0].folder, tmp_path / "run")
     with tasks_performed() as tasks:
         run(*CELLS, "rounds=3")
-    assert {(type(task).__name__, task.round) for task in tasks} == {("Train", 3), ("Score", 3)}
+    assert {(task.kind, task.round) for task in tasks} == {("train", 3), ("score", 3)}
 
 
 def test_a_clients_export_holds_its_own_network_alone(searched, tmp_path):
@@ -173,7 +167,7 @@ def test_a_clients_export_holds_its_own_network_alone(searched, tmp_path):
 
 
 def test_a_global_network_suits_the_weakest_client_and_can_be_retrained(run):
-    stored = run(*CELLS, "mode=global", "rounds=1")
+    stored = run(*CELLS, "mode=global", *BRIEF[:3])
     results = stored.results
     assert results["macs"] <= min(client["budget_macs"] for client in results["clients"])
     assert len({client["budget_macs"] for client in results["clients"]}) == 2
@@ -187,7 +181,7 @@ def test_a_global_network_suits_the_weakest_client_and_can_be_retrained(run):
 def test_the_report_sets_the_search_beside_a_control_and_a_baseline(searched, run, tmp_path):
     control = run(*CELLS, "search.pick=uniform", out="control")
     assert list(control.results["phases"]) == ["shared", "head", "train"]
-    drawn = run(*SEARCH, "space=nasbench201", "baseline=random", out="random")
+    drawn = run(*EVOLUTION, "space=nasbench201", "baseline=random", out="random")
     folders = [str(each.folder) for each in (searched[0], control, drawn)]
     assert main(["report", *folders, "--out", str(tmp_path / "report")]) == 0
     rows = (tmp_path / "report/tables/budgets.csv").read_text(encoding="utf-8").splitlines()
@@ -228,6 +222,7 @@ def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
         (["search.budgets={clinic:0.5}"], "names 'clinic', which is no client. Choose from '0'"),
         (["search.budgets=[1,1,1,1]"], "4 budgets for 3 clients"),
         (["search.budgets=[0.01]"], r"cannot be met.*search.budgets of 0\.\d+ or more"),
+        (["search.population=1000000000"], "population=1000000000: should be less than"),
         (["search.budgets=[2]"], "above 0 and up to 1"),
         (["search.budgets=[1,0.5,0.4]", "unseen_clients=0.3"], "never be trained"),
         (["baseline=fedavg"], "search.budgets needs baseline=fednas"),
@@ -240,7 +235,7 @@ def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
     ],
 )
 def test_refusals(run, overrides, says):
-    with pytest.raises(FedNASError, match=says):
+    with pytest.raises(FedNASError, match=says), tasks_performed(crash_at=0):
         run(*CELLS, *overrides)
 
 

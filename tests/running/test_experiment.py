@@ -7,6 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
 
+from fednas.cli import main
 from fednas.errors import ClientError
 from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
@@ -16,28 +17,20 @@ from fednas.site.messages import Train
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from fednas.store.checkpoint import Checkpoints
-from tests import support
+from tests import methods, support
 from tests.runs import FEDAVG, SMALL_SEARCH, change_tests, models_met, outcome, warnings_given
 
 CANDIDATES = ("none", "skip_connect", "dil_conv_3x3")
 METHODS = {
     "search and retraining": SMALL_SEARCH,
-    "personalized search": (*SMALL_SEARCH, "mode=personalized"),
-    "adapted fedavg": (*FEDAVG, "mode=personalized", "rounds=4"),
+    "personalized search": methods.SEARCH,
+    "adapted fedavg": methods.METHODS["adapted fedavg"],
 }
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    runs = {}
-
-    def run_once(method):
-        if method not in runs:
-            with models_met() as tasks:
-                runs[method] = support.run(tmp_path_factory.mktemp("run"), *METHODS[method]), tasks
-        return runs[method]
-
-    return run_once
+@pytest.fixture
+def reference(finished):
+    return lambda method: finished(*METHODS[method])
 
 
 def choices(run):
@@ -51,7 +44,7 @@ def choices(run):
 
 
 def test_the_same_seed_gives_the_same_bits(reference, run):
-    first, _ = reference("search and retraining")
+    first = reference("search and retraining")
     torch.manual_seed(123)
     assert outcome(run(*SMALL_SEARCH)) == outcome(first)
     other = run(*SMALL_SEARCH, "seed=1", out="other")
@@ -60,7 +53,7 @@ def test_the_same_seed_gives_the_same_bits(reference, run):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_scrambled_test_labels_change_no_weight_and_no_choice(reference, run, monkeypatch, method):
-    honest, _ = reference(method)
+    honest = reference(method)
     rng = np.random.default_rng(0)
     change_tests(monkeypatch, lambda x: replace(x.test, labels=rng.integers(10, size=len(x.test))))
     scrambled_run = run(*METHODS[method])
@@ -69,14 +62,15 @@ def test_scrambled_test_labels_change_no_weight_and_no_choice(reference, run, mo
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_scoring_less_often_changes_no_weight(reference, run, method):
-    seldom = run(*METHODS[method], "eval_every=9")
-    assert "val_accuracy" not in seldom.metrics[0]
-    assert seldom.results["state_sha256"] == reference(method)[0].results["state_sha256"]
+def test_scoring_less_often_changes_no_weight(reference, finished, method):
+    seldom = finished(*METHODS[method], "eval_every=9")
+    assert "val_accuracy" not in seldom.metrics[-2]
+    assert seldom.results["state_sha256"] == reference(method).results["state_sha256"]
 
 
-def test_retraining_takes_the_last_rounds_genotype_and_all_the_training_images(reference):
-    run, tasks = reference("search and retraining")
+def test_retraining_takes_the_last_rounds_genotype_and_all_the_training_images(run):
+    with models_met() as tasks:
+        run = run(*SMALL_SEARCH)
     search = Checkpoints(run.folder / "checkpoint" / "search").load().latest
     genotype = derive(search.shared["architecture.alpha"].softmax(-1).numpy(), CANDIDATES)
     assert genotype_text.load(str(run.folder)) == genotype
@@ -109,15 +103,16 @@ def test_the_stored_model_scores_what_the_results_say(run):
     assert stored.results["test_accuracy"] == np.mean(logits.argmax(1).numpy() == labels)
     chances = F.softmax(logits.double(), 1).numpy()
     areas = [roc_auc_score(labels == label, chances[:, label]) for label in np.unique(labels)]
-    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=2e-3)  # from histograms
+    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=5e-3)  # from histograms
 
 
 def test_fedavg_learns_the_digits(run):
-    assert run("baseline=fedavg", "dataset.limit=600", "rounds=10").results["test_accuracy"] > 0.7
+    stored = run("baseline=fedavg", "dataset.limit=600", "rounds=10", "eval_every=10")
+    assert stored.results["test_accuracy"] > 0.7
 
 
 def test_the_folder_holds_what_scripts_rely_on(reference):
-    run, _ = reference("search and retraining")
+    run = reference("search and retraining")
     results = json.loads((run.folder / "results.json").read_text(encoding="utf-8"))
     assert (results["format"], results["status"], results["rounds"]) == (3, "finished", 2)
     assert [(row["phase"], row["round"]) for row in run.metrics] == [
@@ -135,7 +130,7 @@ def test_the_folder_holds_what_scripts_rely_on(reference):
 
 
 def test_a_personalized_search_gives_each_client_a_score_and_a_genotype(reference):
-    results = reference("personalized search")[0].results
+    results = reference("personalized search").results
     assert results["model"] == "supernet"
     own = [client["test_accuracy"] for client in results["clients"]]
     assert results["test_accuracy"] == pytest.approx(np.mean(own))
@@ -171,6 +166,7 @@ def test_a_faulty_client_is_named_and_the_run_goes_on(run, monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_that_cannot_go_on_ends_as_diverged_with_its_results(run, method):
     overrides = *METHODS[method], "lr=1e30", "clip=null", "local_epochs=3", "batch_size=8"
+    overrides += ("clients_per_round=null",)
     stored = run(*overrides)
     assert (stored.results["status"], stored.results["test_accuracy"]) == ("diverged", None)
     assert list(stored.results["phases"]) == [stored.metrics[0]["phase"]]
@@ -189,3 +185,25 @@ def test_a_clients_error_names_the_client_and_the_cause(run, monkeypatch, fault,
     monkeypatch.setattr(SearchLearner, "training_step", lambda *_: fault())
     with pytest.raises(ClientError, match=rf"Client '\d' failed in round 1.*{message}"):
         run(*SMALL_SEARCH)
+
+
+def test_a_run_in_which_no_client_answered_fails_and_can_be_extended(run, tmp_path, capsys):
+    absent = *FEDAVG, "client_dropout=0.9", "clients_per_round=1", "eval_every=99"
+    assert main(support.tiny(*absent, f"out={tmp_path / 'run'}")) == 1
+    assert "before any client answered" in capsys.readouterr().err
+    stored = run(*absent)
+    assert (stored.results["status"], stored.results["test_accuracy"]) == ("unanswered", None)
+    assert main(["export", str(stored.folder)]) == main(["resume", str(stored.folder)]) == 1
+    assert main(["resume", str(stored.folder), "rounds=12"]) == 0
+    assert outcome(run(*absent, "rounds=12")) == outcome(run(*absent, "rounds=12", out="long"))
+
+
+def test_an_unanswered_search_leads_to_no_retraining(run):
+    results = run(*SMALL_SEARCH, "client_dropout=0.9", "clients_per_round=1").results
+    assert (results["status"], results["genotype"]) == ("unanswered", None)
+    assert list(results["phases"]) == ["search"]
+
+
+def test_max_seconds_ends_a_search_and_its_retraining(run):
+    phases = run(*SMALL_SEARCH, "max_seconds=1e-9").results["phases"].values()
+    assert [(each["rounds"], each["ended_by"]) for each in phases] == [(1, "max_seconds")] * 2

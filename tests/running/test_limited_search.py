@@ -7,9 +7,15 @@ import pytest
 from fednas.errors import FedNASError
 from fednas.models.space import CELL_KINDS
 from fednas.spaces import genotype_text
+from tests.runs import SMALL_SEARCH
 
-SHORT = ("rounds=1", "retrain.rounds=1")
+SHORT = ("rounds=1", "retrain.rounds=1", "dataset.limit=60")
 CONVOLUTIONS = "search.candidates=[skip_connect,sep_conv_3x3,dil_conv_5x5]"
+
+
+def training(run):
+    """Its metrics, less the sizes of tasks, which spell the settings out."""
+    return [{k: v for k, v in row.items() if "bytes_down" not in k} for row in run.metrics]
 
 
 @pytest.mark.parametrize(("measure", "search"), [("parameters", "partial"), ("macs", "sampled")])
@@ -34,7 +40,7 @@ def test_a_budget_steers_alpha_and_a_loose_one_changes_nothing(run):
     free = run(*settings, out="free")
     loose = run(*settings, "search.max_parameters=1e6", out="loose")
     tight = run(*settings, "search.max_parameters=900", out="tight")
-    assert loose.metrics == free.metrics
+    assert training(loose) == training(free)
     assert tight.results["parameters"] <= 900 < free.results["parameters"]
     assert tight.metrics[1]["reduce/sep_conv_5x5"] < free.metrics[1]["reduce/sep_conv_5x5"] - 0.005
 
@@ -46,8 +52,8 @@ def test_a_random_genotype_keeps_the_budget_too(run):
 
 
 def test_alpha_waits_for_the_warm_up(run):
-    warmed = run("rounds=2", "retrain.rounds=1", "search.warmup_rounds=1").metrics
-    frozen = run(*SHORT, "alpha_lr=0", out="frozen").metrics
+    warmed = training(run("rounds=2", "retrain.rounds=1", "search.warmup_rounds=1", *SMALL_SEARCH))
+    frozen = training(run(*SHORT, *SMALL_SEARCH, "alpha_lr=0", out="frozen"))
     assert warmed[0] == frozen[0]
     assert warmed[1]["alpha_spread"] > 3 * warmed[0]["alpha_spread"]
 

@@ -7,6 +7,7 @@ import torch
 import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
+from fednas.report.discovery import find_runs
 from fednas.store.folder import RunFolder
 from tests import support
 from tests.data.samples import write_images
@@ -23,12 +24,13 @@ def weights(*arguments):
 
 @pytest.mark.parametrize("damaged", ["final.json", "round-000003.json", "*-3-*.safetensors"])
 @pytest.mark.parametrize("client", [None, "1"])
-def test_the_selected_round_is_enough_to_predict(run, damaged, client):
+def test_the_selected_round_is_enough_to_predict(copied, damaged, client):
     # At this rate no round beats the first.
-    stored = run(*FEDAVG, "baseline=ditto", "mode=personalized", "rounds=3", "lr=1e-6")
+    stored = copied(*FEDAVG, "baseline=ditto", "mode=personalized", "rounds=3", "lr=1e-6")
     assert stored.results["selected_round"] == 1
     before, folder = weights(stored, client), stored.folder / "checkpoint/train"
-    for path in [next(folder.glob(damaged)), *folder.glob(damaged)]:
+    sites = stored.folder / "sites"
+    for path in [next(folder.glob(damaged)), *folder.glob(damaged), *sites.glob("*/model.*")]:
         path.write_bytes(b"damaged")
     assert torch.equal(weights(stored, client), before)
     next(folder.glob("shared-1-*")).unlink()
@@ -36,9 +38,10 @@ def test_the_selected_round_is_enough_to_predict(run, damaged, client):
         weights(stored, client)
 
 
-def test_a_clients_own_network_needs_no_checkpoint_of_the_search(run):
-    stored = run(*SMALL_SEARCH, "mode=transfer", "rounds=1", "retrain.rounds=1")
+def test_a_clients_own_network_needs_no_checkpoint_of_the_search(copied):
+    stored = copied(*SMALL_SEARCH, "mode=transfer")
     before = weights(stored, "2")
+    shutil.rmtree(stored.folder / "sites")
     shutil.rmtree(stored.folder / "checkpoint/search")
     assert torch.equal(weights(stored, "2"), before)
 
@@ -51,14 +54,15 @@ def test_a_relative_root_is_found_from_another_folder(tmp_path, monkeypatch):
     choice = "dataset=folder", "dataset.root=scans", "dataset.image_size=8", "partition=iid"
     stored = support.run(project / "runs/a", *FEDAVG, *choice, "model=cnn", "mode=personalized")
     before = weights(stored, "0")
+    shutil.rmtree(stored.folder / "sites")
     monkeypatch.chdir(elsewhere)
     assert torch.equal(weights(shutil.copytree(stored.folder, tmp_path / "copy"), "0"), before)
     moved = project.rename(tmp_path / "moved")
     assert torch.equal(weights(moved / "runs/a", "0"), before)
 
 
-def test_a_finished_run_is_read_without_writing(run, monkeypatch):
-    stored = run(*FEDAVG)
+def test_a_finished_run_is_read_without_writing(run, copied, monkeypatch):
+    stored = copied(*FEDAVG)
     (stored.folder / ".lock").unlink(missing_ok=True)
     before = contents(stored.folder)
     monkeypatch.setattr(
@@ -68,8 +72,8 @@ def test_a_finished_run_is_read_without_writing(run, monkeypatch):
     assert contents(stored.folder) == before
 
 
-def test_a_deeply_nested_file_costs_a_report_one_run(run, tmp_path, capsys):
-    whole = run(*FEDAVG, out="runs/whole").folder
+def test_a_deeply_nested_file_costs_a_report_one_run(finished, tmp_path):
+    whole = shutil.copytree(finished(*FEDAVG).folder, tmp_path / "runs/whole")
     faults = [
         ("config.yaml", f"\nx: {DEEP}"),
         ("config.yaml", "\nx: &a {y: *a}"),
@@ -78,12 +82,15 @@ def test_a_deeply_nested_file_costs_a_report_one_run(run, tmp_path, capsys):
     for number, (name, addition) in enumerate(faults):
         path = shutil.copytree(whole, tmp_path / f"runs/{number}") / name
         path.write_text(path.read_text() + addition if addition else DEEP)
-    assert main(["report", str(tmp_path / "runs")]) == 0
-    assert capsys.readouterr().err.count("damaged") == len(faults)
+    found = find_runs([tmp_path / "runs"])
+    assert [each.folder for each in found.runs] == [whole]
+    assert " ".join(found.left_out).count("damaged") == len(faults)
 
 
 @pytest.mark.parametrize(
-    "setting", [f"+x={DEEP}", "+" + "x." * 60 + "x=1", f"keep_local={DEEP[4970:5030]}"], ids=len
+    "setting",
+    [f"+x={DEEP[4500:5500]}", "+" + "x." * 60 + "x=1", f"keep_local={DEEP[4970:5030]}"],
+    ids=len,
 )
 def test_deeply_nested_settings_are_refused(setting, capsys):
     assert main([setting]) == 1

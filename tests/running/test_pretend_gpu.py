@@ -32,8 +32,8 @@ def gpus(monkeypatch, tmp_path):
         (1, ["device=auto", "executor=processes"], {0}),
     ],
 )
-def test_a_run_takes_its_gpus_and_keeps_their_memory(run, gpus, count, overrides, used):
-    expected, environment = outcome(run(*FEDAVG, out="cpu")), set(os.environ)
+def test_a_run_takes_its_gpus_and_keeps_their_memory(run, finished, gpus, count, overrides, used):
+    expected, environment = outcome(finished(*FEDAVG)), set(os.environ)
     calls = gpus(count)
     assert outcome(run(*FEDAVG, *overrides)) == expected
     assert set(calls()) == {f"set_device {index}" for index in used}
@@ -48,11 +48,11 @@ def test_a_bare_cuda_deals_workers_out_over_all_gpus(gpus, monkeypatch, tmp_path
         assert [str(call.args[0]) for call in started.call_args_list] == ["cuda:0", "cuda:1"]
 
 
-def test_a_dask_worker_takes_a_gpu_that_the_run_lacks(run, gpus, monkeypatch):
+def test_a_dask_worker_takes_a_gpu_that_the_run_lacks(run, finished, gpus):
     pytest.importorskip("distributed")
     from fednas.federation.executors import vetting
 
-    expected, calls = outcome(run(*FEDAVG, out="cpu")), gpus(1)
+    expected, calls = outcome(finished(*FEDAVG)), gpus(1)
     vetting.remember(torch.device("cuda"), None)
     on_worker = "executor=dask", "executor.workers=1", "executor.device=cuda"
     assert outcome(run(*FEDAVG, *on_worker)) == expected

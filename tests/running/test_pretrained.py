@@ -93,10 +93,13 @@ def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, l
         *("search.population=2", "rounds=1"),
     )
     (tmp_path / "model.safetensors").unlink()
+    scored = fednas.load_model(stored, "1").network.state_dict()
+    shutil.rmtree(stored.folder / "sites")
     assert main(["export", str(stored.folder), "--client", "1"]) == 0
     folder = stored.folder / "export/client-1"
     model, images = fednas.load_model(folder), np.random.default_rng(0).random((3, 32, 32))
     assert (folder / "model.onnx").stat().st_size < large.stat().st_size / 10
+    torch.testing.assert_close(model.network.state_dict(), scored, rtol=0, atol=0)
     assert model.card.network.genotype["choices"]["scale"] < 1
     assert model.card.preprocessing.std == pytest.approx((0.226,))
     session = onnxruntime.InferenceSession(folder / "model.onnx")
@@ -171,7 +174,7 @@ def test_weights_under_a_wrappers_names_are_loaded(run, large, tmp_path, model):
     given = load_file(large)
     save_file({f"encoder.{name}": each for name, each in given.items()}, path := tmp_path / "w")
     choice = f"model={model}", f"pretrained={path}", "freeze_backbone=true"
-    stored = run(*SMALL, *choice, "dataset.limit=60")
+    stored = run(*SMALL, *choice, "dataset.limit=20", "partition.clients=1")
     end = fednas.load_model(stored).network.state_dict()
     given["conv1.weight"] = given["conv1.weight"].sum(1, keepdim=True)
     assert {name for name in end if not torch.equal(end[name], given[name])} == {
@@ -228,3 +231,14 @@ def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
 def test_refusals(run, small, hub, overrides, says):
     with pytest.raises(FedNASError, match=says):
         run(*SMALL, *(each.format(small) for each in overrides))
+
+
+@pytest.mark.parametrize("choice", ["freeze_backbone=true", "keep_local=[norms]"])
+def test_a_lost_model_is_made_again_even_of_a_client_that_never_trained(run, small, choice):
+    one = "mode=personalized", "clients_per_round=1", "closed_form_head=true"
+    stored = run(*SMALL, f"pretrained={small}", *one, choice)
+    scored = [fednas.load_model(stored, each).network.state_dict() for each in "012"]
+    for path in stored.folder.glob("sites/*/model.json"):
+        path.unlink()
+    again = [fednas.load_model(stored, each).network.state_dict() for each in "012"]
+    torch.testing.assert_close(again, scored, rtol=0, atol=0)

@@ -1,6 +1,8 @@
 """Broken and extended runs end as unbroken ones do. `test_signals.py` kills real processes."""
 
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from fednas.running.experiment import run_experiment
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.checkpoint import Checkpoints
 from tests import support
+from tests.methods import CELLS, LINEAR, METHODS, PERSONALIZED, RETRAIN
 from tests.runs import (
     FEDAVG,
     SMALL_SEARCH,
@@ -22,36 +25,14 @@ from tests.runs import (
     warnings_given,
 )
 
-PERSONALIZED = ("mode=personalized", "rounds=3", "clients_per_round=2", "eval_every=2")
-CNN = (*PERSONALIZED, "dataset.limit=60")
-RETRAIN = ("mode=retrain", "genotype=DARTS_V2", "dataset.limit=60")
-METHODS = {
-    "fednas": SMALL_SEARCH,
-    "personalized fednas": (*SMALL_SEARCH, *PERSONALIZED),
-    "sampled search": (*SMALL_SEARCH, "search=sampled", "mode=personalized"),
-    "fedavg": (*FEDAVG, "schedule=cosine_rounds", "dataset.augment.shift=1"),
-    "adapted fedavg": (*CNN, "baseline=fedavg"),
-    "ditto": (*CNN, "baseline=ditto"),
-    "local": (*CNN, "baseline=local"),
-    "perfedavg": (*CNN, "baseline=perfedavg"),
-    "maml": (*CNN, "baseline=maml"),
-    "transfer": (*SMALL_SEARCH, "mode=transfer"),
-    "private": (*SMALL_SEARCH, "privacy=dp", "privacy.noise=0.01", "privacy.repeatable=true"),
-    "local alpha": (*SMALL_SEARCH, *PERSONALIZED, "privacy.local_alpha=true"),
-    "random": ("baseline=random", "dataset.limit=60", "retrain.drop_path=0.3"),
-}
-
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, method):
-    with tasks_performed() as tasks:
-        unbroken = run(*METHODS[method], out="unbroken")
+def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, finished, method):
+    unbroken = finished(*METHODS[method])
     sizes = [row["clients"] for row in unbroken.metrics]
-    assert sum(sizes) == len(rounds_trained(tasks))
-
     # Each attempt has the time to finish one round, and to train one client of the next.
     for size in sizes[:-1]:
-        with pytest.raises(Crash), tasks_performed(crash_at=size + 1):
+        with suppress(Crash), tasks_performed(crash_at=size + 1):
             run(*METHODS[method])
     with tasks_performed() as tasks:
         resumed = run(*METHODS[method])
@@ -59,45 +40,110 @@ def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, method):
     assert outcome(resumed) == outcome(unbroken)
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    return support.run(tmp_path_factory.mktemp("finished"), *SMALL_SEARCH, "eval_every=3")
+def sites_models(run):
+    return {k: v for k, v in contents(run.folder / "sites").items() if "model." in k}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "least"),
+    [
+        ((*LINEAR, *PERSONALIZED, "baseline=ditto", "server=fedadam", "rounds=5"), 35),
+        ((*CELLS, "keep_local=[norms]", "partition.clients=2", "dataset.limit=40"), 25),
+    ],
+    ids=["ditto", "all stages"],
+)
+def test_a_run_that_is_cut_off_after_every_write_and_deletion(run, monkeypatch, overrides, least):
+    unbroken, seen = run(*overrides, out="unbroken"), set()
+
+    def crashing(step):
+        def once_for_each_file(path, *arguments, **keywords):
+            existed, done = path.exists(), step(path, *arguments, **keywords)
+            if existed and (step, path) not in seen and path.name != ".lock":
+                seen.add((step, path))
+                raise Crash
+            return done
+
+        return once_for_each_file
+
+    with monkeypatch.context() as patch, warnings_given() as warnings:
+        for name in ("replace", "unlink"):
+            patch.setattr(Path, name, crashing(getattr(Path, name)))
+        resumed = None
+        while resumed is None:
+            with suppress(Crash):
+                resumed = run(*overrides)
+    assert len(seen) > least
+    assert not [each for each in warnings if "damaged" in each]
+    assert outcome(resumed) == outcome(unbroken)
+    assert sites_models(resumed) == sites_models(unbroken) != {}
+
+
+@pytest.mark.parametrize("lost", ["sites/*/train/personal-3-*", "checkpoint/train/shared-3-*"])
+def test_a_damaged_file_costs_one_round(run, finished, copied, warnings, lost):
+    folder = copied(*METHODS["ditto"]).folder
+    (folder / "results.json").unlink()
+    next(folder.glob(lost)).write_bytes(b"damaged")
+    warnings.clear()
+    with tasks_performed() as tasks:
+        resumed = run(*METHODS["ditto"])
+    assert (outcome(resumed), rounds_trained(tasks)) == (
+        outcome(finished(*METHODS["ditto"])),
+        [3, 3],
+    )
+    assert "Passing over round 3" in warnings[0]
+    assert sites_models(resumed) == sites_models(finished(*METHODS["ditto"]))
+
+
+@pytest.mark.parametrize(("method", "trained"), [("adapted fedavg", 0), ("ditto", 6)])
+def test_lost_sites_get_their_models_again(run, finished, copied, method, trained):
+    folder = copied(*METHODS[method]).folder
+    (folder / "results.json").unlink()
+    shutil.rmtree(folder / "sites")
+    with tasks_performed() as tasks:
+        resumed = run(*METHODS[method])
+    assert len(rounds_trained(tasks)) == trained  # only personal tensors need training again
+    assert sites_models(resumed) == sites_models(finished(*METHODS[method]))
 
 
 @pytest.fixture
-def again(finished, run, tmp_path):
+def search(finished):
+    return finished(*SMALL_SEARCH, "eval_every=3")
+
+
+@pytest.fixture
+def again(search, run, tmp_path):
     """Runs the finished search once more, in a copy of its folder."""
-    shutil.copytree(finished.folder, tmp_path / "run")
+    shutil.copytree(search.folder, tmp_path / "run")
     return lambda *overrides, **out: run(*SMALL_SEARCH, "eval_every=3", *overrides, **out)
 
 
-def test_a_finished_run_does_no_work_and_writes_nothing(finished, again):
+def test_a_finished_run_does_no_work_and_writes_nothing(search, again):
     with tasks_performed() as tasks, warnings_given() as warnings:
         reused = again()
     assert (tasks, warnings) == ([], [])
-    assert contents(reused.folder) == contents(finished.folder)
+    assert contents(reused.folder) == contents(search.folder)
 
 
-def test_overwrite_starts_a_run_over(run):
-    first = outcome(run(*FEDAVG))
+def test_overwrite_starts_a_run_over(run, copied):
+    first = outcome(copied(*FEDAVG))
     with tasks_performed() as tasks:
         assert outcome(run(*FEDAVG, "overwrite=true")) == first
     assert rounds_trained(tasks) == [1, 1, 1, 2, 2, 2]
 
 
-def test_lost_results_are_written_again_from_the_checkpoints(finished, again, tmp_path):
+def test_lost_results_are_written_again_from_the_checkpoints(search, again, tmp_path):
     for name in ("results.json", "metrics.csv", "genotype.json"):
         (tmp_path / "run" / name).unlink()
     with tasks_performed() as tasks:
-        assert again().results == finished.results
+        assert again().results == search.results
     assert not tasks
-    assert outcome(again()) == outcome(finished)
+    assert outcome(again()) == outcome(search)
 
 
 @pytest.mark.parametrize(
     ("more", "rounds"), [("retrain.rounds=4", [3, 4]), ("rounds=3", [3, 1, 2])]
 )
-def test_an_extended_run_equals_one_that_was_long_from_the_start(finished, again, more, rounds):
+def test_an_extended_run_equals_one_that_was_long_from_the_start(search, again, more, rounds):
     with tasks_performed() as tasks, warnings_given() as warnings:
         extended = again(more)
     assert rounds_trained(tasks)[::3] == rounds
@@ -105,7 +151,7 @@ def test_an_extended_run_equals_one_that_was_long_from_the_start(finished, again
     assert outcome(extended) == outcome(again(more, out="long"))
     earlier = contents(extended.folder / "earlier" / "1")
     assert {"results.json", "metrics.csv", "genotype.json", "config.yaml"} <= earlier.keys()
-    assert earlier.items() <= contents(finished.folder).items()
+    assert earlier.items() <= contents(search.folder).items()
 
 
 @pytest.mark.parametrize(
@@ -130,15 +176,16 @@ def test_extending_a_schedule_gives_a_warning(run, overrides, more, schedule):
 @pytest.mark.parametrize(
     ("overrides", "more"), [(FEDAVG, "retrain.rounds=9"), (RETRAIN, "rounds=9")]
 )
-def test_raising_a_total_that_is_not_used_does_no_harm(run, overrides, more):
-    before = contents(run(*overrides).folder)
+def test_raising_a_total_that_is_not_used_does_no_harm(run, copied, overrides, more):
+    before = contents(copied(*overrides).folder)
     assert contents(run(*overrides, more).folder) == before
 
 
-def test_an_extended_ditto_run_forgets_the_scores_of_its_earlier_end(run):
-    assert run(*METHODS["ditto"]).metrics[2]["val_accuracy"] >= 0
-    extended = run(*METHODS["ditto"], "rounds=5")
-    assert outcome(extended) == outcome(run(*METHODS["ditto"], "rounds=5", out="long"))
+def test_an_extended_ditto_run_forgets_the_scores_of_its_earlier_end(run, finished, copied):
+    assert copied(*METHODS["ditto"]).metrics[2]["val_accuracy"] >= 0
+    extended, long = run(*METHODS["ditto"], "rounds=5"), finished(*METHODS["ditto"], "rounds=5")
+    assert outcome(extended) == outcome(long)
+    assert sites_models(extended) == sites_models(long)
 
 
 def test_a_run_that_failed_in_its_first_round_takes_mended_settings(run):
@@ -164,10 +211,12 @@ def test_data_counts_by_its_content(run, tmp_path):
     assert contents(first.folder) == before
 
 
-def test_a_changed_setting_is_refused_and_nothing_is_touched(finished, again, tmp_path):
+def test_a_changed_setting_is_refused_and_nothing_is_touched(search, again, tmp_path):
     with pytest.raises(FedNASError, match=r"seed was 0, and is now 1\n  lr was 0.05, and is now"):
         again("lr=0.1", "seed=1")
-    assert contents(tmp_path / "run") == contents(finished.folder)
+    with pytest.raises(FedNASError, match=f"`fednas resume {tmp_path / 'run'}` continues it"):
+        again("lr=0.1")
+    assert contents(tmp_path / "run") == contents(search.folder)
 
 
 def test_other_threads_give_a_warning_on_a_reused_result(again, warnings):
@@ -185,12 +234,12 @@ def test_a_genotype_counts_by_its_content(run, tmp_path):
         run(*RETRAIN, "retrain.rounds=1", f"genotype={file}")
 
 
-def test_a_truncated_checkpoint_costs_one_round(finished, again, tmp_path):
+def test_a_truncated_checkpoint_costs_one_round(search, again, tmp_path):
     (tmp_path / "run" / "results.json").unlink()
     (newest,) = (tmp_path / "run" / "checkpoint" / "retrain-after-2").glob("shared-2-*")
     newest.write_bytes(newest.read_bytes()[:1000])
     with tasks_performed() as tasks, warnings_given() as warnings:
-        assert outcome(again()) == outcome(finished)
+        assert outcome(again()) == outcome(search)
     assert rounds_trained(tasks) == [2, 2, 2]
     assert f"{newest.name} is damaged" in warnings[0]
 

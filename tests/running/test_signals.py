@@ -8,12 +8,12 @@ import pytest
 
 from fednas.stopping import Stopped, stop_on_signals
 from tests import support
-from tests.runs import FEDAVG, SMALL_SEARCH, outcome
+from tests.methods import CELLS
+from tests.runs import FEDAVG, outcome, tasks_performed
 from tests.victim import run_until
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
-SEARCH = (*SMALL_SEARCH, "rounds=4", "retrain.rounds=4", "eval_every=3")
 DITTO = ("mode=personalized", "baseline=ditto", "rounds=4", "clients_per_round=2", "eval_every=3")
 
 
@@ -27,38 +27,31 @@ def signalled(tmp_path):
     return attempt
 
 
-@pytest.mark.parametrize(
-    ("overrides", "writes_a_round", "phases"),
-    [(SEARCH, 2, ["search", "retrain"]), (DITTO, 4, ["train"])],
-    ids=["fednas", "ditto"],
-)
-def test_a_run_killed_again_and_again_ends_with_the_same_bits(
-    signalled, run, tmp_path, overrides, writes_a_round, phases
-):
+def test_a_run_killed_again_and_again_ends_with_the_same_bits(signalled, run, tmp_path):
     rng, torn = np.random.default_rng(0), 0
     for attempt in range(40):
-        write = int(rng.integers(2, 2 * writes_a_round + 1))
-        delay = rng.uniform(0, 0.03) if attempt % 2 else None
-        code, log = signalled(overrides, signal.SIGKILL, write, delay)
+        write, delay = int(rng.integers(2, 7)), rng.uniform(0, 0.03) if attempt % 2 else None
+        code, log = signalled(DITTO, signal.SIGKILL, write, delay)
         if code != -signal.SIGKILL:
             break
         torn += any((tmp_path / "run" / "checkpoint").rglob("*.partial"))
     assert code == 0, log
     assert torn > 0
     assert "damaged" not in log
-    assert all(f"Continuing the {phase} after round" in log for phase in phases)
-    assert outcome(run(*overrides)) == outcome(run(*overrides, out="unbroken"))
+    assert "Continuing the train after round" in log
+    assert outcome(run(*DITTO)) == outcome(run(*DITTO, out="unbroken"))
     assert not list((tmp_path / "run").rglob("*.partial"))
 
 
-def test_a_run_killed_under_the_process_executor_ends_with_the_same_bits(signalled, run):
-    rng = np.random.default_rng(1)
-    parallel = *DITTO, "executor=processes", "executor.workers=1"
-    for delay in (None, rng.uniform(0, 0.03)):
-        code, log = signalled(parallel, signal.SIGKILL, int(rng.integers(5, 8)), delay)
-        assert code == -signal.SIGKILL, log
-    assert "Continuing the train after round 1" in log
-    assert outcome(run(*DITTO)) == outcome(run(*DITTO, out="unbroken"))
+def test_a_search_killed_under_the_process_executor_ends_with_the_same_bits(
+    signalled, run, finished
+):
+    """It is killed in its last round, so a worker process has done a part of every stage."""
+    code, log = signalled([*CELLS, "executor=processes", "executor.workers=1"], signal.SIGKILL, 16)
+    assert code == -signal.SIGKILL, log
+    with tasks_performed() as tasks:
+        assert outcome(run(*CELLS)) == outcome(finished(*CELLS))
+    assert {(task.stage, task.round) for task in tasks} == {("train", 2)}
 
 
 @pytest.mark.parametrize(
@@ -69,14 +62,14 @@ def test_a_run_killed_under_the_process_executor_ends_with_the_same_bits(signall
     ],
 )
 def test_a_stopped_run_fails_and_says_how_to_continue(
-    signalled, run, number, delay, overwrite, advice
+    signalled, run, finished, number, delay, overwrite, advice
 ):
     overrides = *FEDAVG, "rounds=4"
     code, log = signalled([*overrides, f"overwrite={overwrite}"], number, 3, delay)
     assert code == 128 + number
     assert advice in log
     assert "Traceback" not in log
-    assert outcome(run(*overrides)) == outcome(run(*overrides, out="unbroken"))
+    assert outcome(run(*overrides)) == outcome(finished(*overrides))
 
 
 def swallowed_signal():

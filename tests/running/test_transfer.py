@@ -17,20 +17,26 @@ from fednas.seeding import CPU
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from tests import support
+from tests.runs import SMALL_SEARCH
 
 DIGITS = NetworkSpec(1, (8, 8), 10)
 
 
-@pytest.fixture(scope="module")
-def searched(tmp_path_factory):
-    return support.run(tmp_path_factory.mktemp("searched"), "mode=personalized")
+@pytest.fixture
+def searched(finished):
+    return finished(*SMALL_SEARCH, "mode=personalized")
+
+
+@pytest.fixture
+def run(run):
+    return lambda *overrides, **out: run(*SMALL_SEARCH, *overrides, **out)
 
 
 def genotypes(run):
     return [genotype_text.from_json(client) for client in run.results["clients"]]
 
 
-def test_each_client_trains_and_sends_only_its_own_network(run, searched):
+def test_each_client_trains_and_sends_only_its_own_network(run, finished, searched):
     shared = run("mode=transfer", f"genotype={searched.folder}")
     assert genotypes(shared) == genotypes(searched)
     assert len(set(genotypes(shared))) > 1
@@ -41,7 +47,7 @@ def test_each_client_trains_and_sends_only_its_own_network(run, searched):
     for way, json_bytes in (("bytes_up", 200), ("bytes_down", 2000)):  # in each of six messages
         assert abs(shared.results[way] - 2 * own_bytes) < 6 * json_bytes
 
-    from_scratch = run("mode=transfer", out="from scratch")
+    from_scratch = finished(*SMALL_SEARCH, "mode=transfer")
     assert from_scratch.results["state_sha256"] == shared.results["state_sha256"]
     assert list(from_scratch.results["phases"]) == ["search", "retrain"]
 
@@ -92,8 +98,11 @@ def test_each_tensor_is_averaged_over_the_clients_that_hold_it(tmp_path, monkeyp
     assert holders_seen == {0, 1, 2}
 
 
-def test_a_genotype_retrains_on_other_data(run, searched):
-    other = ("dataset.limit=90", "dataset.image_size=12", f"genotype={searched.folder}")
+def test_a_genotype_retrains_on_other_data(run, searched, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(40, 12, 12), dtype=np.uint8)
+    np.savez(path := tmp_path / "other.npz", images=images, labels=np.arange(40) % 2)
+    other = "dataset=npz", f"dataset.root={path}", "dataset.image_size=12", "partition=iid"
+    other += (f"genotype={searched.folder}",)
     assert genotypes(run("mode=transfer", *other)) == genotypes(searched)
     retrained = run("mode=retrain", *other, out="global").results
     assert retrained["genotype"] == searched.results["genotype"]
@@ -102,7 +111,7 @@ def test_a_genotype_retrains_on_other_data(run, searched):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("seed=1", "saw some of this run's test images"),
+        ("seed=1", "seen some of this run's test images"),
         ("partition.clients=4", "no genotype for client '3'"),
         ("baseline=fedavg", "Remove baseline=fedavg"),
     ],

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fednas.errors import FedNASError
+from fednas.errors import Damaged, FedNASError
 from fednas.federation.state import Selection, Snapshot, State
 from fednas.store import checkpoint
 from fednas.store.checkpoint import Checkpoints
@@ -20,7 +20,7 @@ def model(value):
 
 def advance(checkpoints, state, clients=(), select=False):
     round = state.round + 1
-    changed = {each: checkpoints.put(each, round, model(100 * each + round)) for each in clients}
+    changed = {each: f"{round}-{each:064}" for each in clients}
     latest = Snapshot(round, model(round), {**state.latest.personal, **changed})
     selected = Selection(latest, {"val_accuracy": round / 7}) if select else state.selected
     state = State(latest, selected, (*state.history, {"round": round, "loss": 1 / round}), round)
@@ -54,28 +54,25 @@ def folder(tmp_path):
 
 def test_an_empty_folder_has_no_state(folder):
     assert Checkpoints(folder).load() is None
-    assert Checkpoints(folder).load_ended(1) is None
 
 
 def test_a_state_comes_back_whole(folder):
     state = train(Checkpoints(folder), 5)
     again = Checkpoints(folder)
     assert described(again.load()) == described(state)
-    assert again.get(state.latest.personal[1]).sha256() == model(101).sha256()
     assert again.load().latest.shared["steps"].dtype == torch.int64
 
 
 def test_only_the_last_two_rounds_and_the_selected_one_are_kept(folder):
     train(Checkpoints(folder), 5)
-    own = ["client-0-round-1", "client-0-round-4", "client-0-round-5", "client-1-round-1"]
-    assert names(folder) == [*own, "shared-1", "shared-4", "shared-5"]
+    assert names(folder) == ["shared-1", "shared-4", "shared-5"]
     assert len(list(folder.glob("*.json"))) == 2
 
 
 def test_files_are_plain_safetensors_and_json(folder):
     train(Checkpoints(folder), 1)
     manifest = json.loads((folder / "round-000001.json").read_text())
-    assert manifest["format"] == 1
+    assert manifest["format"] == 3
     stored = safetensors.torch.load_file(folder / manifest["state"]["latest"]["shared"])
     assert stored["weight"].tolist() == [[1.5] * 3] * 2
 
@@ -98,7 +95,7 @@ def test_a_round_writes_only_the_models_that_changed(folder, written):
     resumed = Checkpoints(folder)
     advance(resumed, resumed.load(), clients=[2])
     stems = [name.rsplit("-", 1)[0] for name in written]
-    assert stems == ["client-2-round-4", "shared-4", "round"]
+    assert stems == ["shared-4", "round"]
 
 
 def test_what_a_round_writes_does_not_grow_with_the_history(folder, written, monkeypatch):
@@ -117,8 +114,7 @@ def test_the_final_state_may_change_the_last_row_of_a_full_page(folder, monkeypa
     state = train(checkpoints, 4)
     ended = replace(state, history=(*state.history[:-1], {"round": 4, "val_accuracy": 1.0}))
     checkpoints.save_final(ended)
-    assert Checkpoints(folder).load_ended(4).history == ended.history
-    assert Checkpoints(folder).load_ended(5) is None
+    assert Checkpoints(folder).load_final().history == ended.history
     assert Checkpoints(folder).load().history == state.history
 
 
@@ -127,7 +123,7 @@ def flip_a_digit(content):
     return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
 
 
-@pytest.mark.parametrize("pattern", ["round-000003.json", "shared-3-*", "client-0-round-3-*"])
+@pytest.mark.parametrize("pattern", ["round-000003.json", "shared-3-*"])
 @pytest.mark.parametrize(
     "damage", [lambda whole: whole[: len(whole) // 2], lambda _: b"", flip_a_digit, None]
 )
@@ -149,7 +145,7 @@ def test_a_damaged_round_gives_way_to_the_one_before(folder, warnings, pattern, 
 
 def test_with_no_whole_round_the_phase_starts_over_and_nothing_is_deleted(folder, warnings):
     train(Checkpoints(folder), 4)
-    next(folder.glob("client-1-*")).write_bytes(b"both rounds need this")
+    next(folder.glob("shared-1-*")).write_bytes(b"both rounds need this")
     before = names(folder)
     resumed = Checkpoints(folder)
     assert resumed.load() is None
@@ -161,12 +157,12 @@ def test_with_no_whole_round_the_phase_starts_over_and_nothing_is_deleted(folder
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(folder):
     train(Checkpoints(folder), 2)
-    (folder / "round-000002.json").write_text('{"format": 2}')
-    with pytest.raises(FedNASError, match=r"format 2.*Upgrade"):
+    (folder / "round-000002.json").write_text('{"format": 4}')
+    with pytest.raises(FedNASError, match=r"format 4.*Upgrade"):
         Checkpoints(folder).load()
 
 
-@pytest.mark.parametrize("writes_that_fit", range(3))
+@pytest.mark.parametrize("writes_that_fit", range(2))
 def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, monkeypatch, writes_that_fit):
     checkpoints = Checkpoints(folder)
     state = train(checkpoints, 2)
@@ -186,7 +182,25 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(folder, monkeypatch, write
 def test_what_a_killed_round_left_behind_is_cleared_away(folder):
     checkpoints = Checkpoints(folder)
     state = train(checkpoints, 2)
-    checkpoints.put(7, 3, model(1))
+    (folder / "shared-3-0123.safetensors").touch()
     (folder / "round-000003.json.partial").write_text("{")
     advance(Checkpoints(folder), state)
-    assert not [*folder.glob("client-7-*"), *folder.glob("*.partial")]
+    assert not [*folder.glob("shared-3-0123*"), *folder.glob("*.partial")]
+
+
+@pytest.mark.parametrize("lost", [{4}, {3, 4}])
+def test_a_round_that_is_run_again_is_stored_as_it_came_out_then(folder, monkeypatch, lost):
+    """With secure noise, it differs from the one whose personal tensors were lost."""
+
+    def require(state):
+        if state.round in lost:
+            raise Damaged(folder)
+
+    monkeypatch.setattr(checkpoint, "ROWS_PER_PAGE", 1)
+    train(Checkpoints(folder), 4)
+    resumed = Checkpoints(folder)
+    state = resumed.load(require)
+    assert (state and state.round) == (3 if lost == {4} else None)
+    other = replace(train(resumed, 3, state), latest=Snapshot(4, model(99)))
+    resumed.save(other := replace(other, history=(*other.history, {"round": 4})))
+    assert described(Checkpoints(folder).load()) == described(other)

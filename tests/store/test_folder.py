@@ -142,7 +142,7 @@ def test_a_run_that_died_between_its_first_two_writes_starts_again(tmp_path, mon
         raise Crash
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "_write_config", crash)
+        patch.setattr("fednas.store.folder.write_text", crash)
         with pytest.raises(Crash):
             RunFolder(tmp_path).claim(identity(), overwrite=False)
     RunFolder(tmp_path).claim(identity(data="other"), overwrite=False)

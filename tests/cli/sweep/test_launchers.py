@@ -46,9 +46,9 @@ def commands(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def expected(run):
+def expected(finished):
     """The bits of the sweeps' job with seed=1, run alone."""
-    alone = run("baseline=fedavg", "dataset.limit=60", "partition=iid", "seed=1")
+    alone = finished("baseline=fedavg", "dataset.limit=60", "partition=iid", "seed=1")
     return alone.results["state_sha256"]
 
 
@@ -70,11 +70,12 @@ def test_joblib_with_worker_processes(sweep, jobs, tmp_path, expected):
 
 
 @posix
-def test_submitit_on_this_machine_from_another_folder(sweep, tmp_path, expected, monkeypatch):
+def test_submitit_on_this_machine_from_another_folder(sweep, tmp_path, monkeypatch, capsys):
+    """Its job fails before it imports torch. SLURM's test below trains through submitit."""
     pytest.importorskip("submitit")
     monkeypatch.chdir(tmp_path)
-    assert sweep("hydra/launcher=submitit_local", "seed=1") == 0
-    assert bits(tmp_path / "sweep" / "run") == expected
+    assert sweep("hydra/launcher=submitit_local", "seed=-1") == 1
+    assert "Failed: run: seed=-1" in capsys.readouterr().err
 
 
 @posix
