@@ -5,13 +5,18 @@ namespaces of its own, so nothing listens on this machine's addresses.
 """
 
 import argparse
+import fcntl
 import json
 import os
+import select
+import struct
 import subprocess
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -25,7 +30,8 @@ from tests.network.studies import QUIET, Study, wait_until, write_scans
 
 SUPERNET = "mode=personalized model.channels=16 model.cells=8 batch_size=32 dataset.image_size=32"
 IMAGES = 366  # a site's, of which 256 train: four steps a round, where the paper's clients take 27
-ROUNDS, CUT_AFTER, CUT_SECONDS, DELAY = 6, 4, 90, "50ms"
+ROUNDS, CUT_AFTER, CUT_SECONDS, DELAY = 6, 4, 90, 0.05
+TUNSETIFF, PLAIN_TUNNEL = 0x400454CA, 0x1001  # from linux/if_tun.h
 ADDRESSES = ("10.213.0.1", "10.213.0.2")  # of the coordinator, and of the sites
 CROWD = "mode=personalized baseline=fedavg model=cnn dataset.image_size=32 rounds=3 eval_every=3"
 
@@ -36,23 +42,36 @@ def shell(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
+def carry(source: int, target: int, cut: threading.Event) -> None:
+    """Packets from one end to the other. Not every kernel has netem, which would do the same."""
+    waiting: deque[tuple[float, bytes]] = deque()
+    with suppress(OSError):  # the line has been taken down
+        while True:
+            if select.select([source], [], [], 0.001 if waiting else 0.1)[0]:
+                waiting.append((time.monotonic() + DELAY, os.read(source, 2**16)))
+            while waiting and waiting[0][0] <= time.monotonic():
+                if (packet := waiting.popleft()[1]) and not cut.is_set():
+                    os.write(target, packet)
+
+
 @contextmanager
-def delayed_line() -> Iterator[list[str]]:
-    """Gives the two namespaces. Each has the interface `line`."""
-    spaces = [f"fednas-{os.getpid()}-{end}" for end in range(2)]
-    try:
-        for space in spaces:
-            shell(f"ip netns add {space}")
-        shell(f"ip -n {spaces[0]} link add line type veth peer name line netns {spaces[1]}")
+def delayed_line(cut: threading.Event) -> Iterator[list[str]]:
+    """Gives the two namespaces."""
+    spaces, ends = [f"fednas{os.getpid()}{end}" for end in "ab"], []
+    with ExitStack() as stack:
         for space, address in zip(spaces, ADDRESSES, strict=True):
-            shell(f"ip -n {space} address add {address}/30 dev line")
+            shell(f"ip netns add {space}")
+            stack.callback(shell, f"ip netns delete {space}")
+            ends.append(end := os.open("/dev/net/tun", os.O_RDWR))
+            stack.callback(os.close, end)
+            fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH", space.encode(), PLAIN_TUNNEL))
+            shell(f"ip link set {space} netns {space}")
+            shell(f"ip -n {space} address add {address}/30 dev {space}")
             shell(f"ip -n {space} link set lo up")
-            shell(f"ip -n {space} link set line up")
-            shell(f"tc -n {space} qdisc add dev line root netem delay {DELAY} limit 100000")
+            shell(f"ip -n {space} link set {space} up txqueuelen 10000")
+        for source, target in (ends, ends[::-1]):
+            threading.Thread(target=carry, args=(source, target, cut), daemon=True).start()
         yield spaces
-    finally:
-        for space in spaces:
-            subprocess.run(["ip", "netns", "delete", space], check=False)
 
 
 def started(space: str, *arguments: object) -> subprocess.Popen[bytes]:
@@ -65,7 +84,7 @@ def delay(folder: Path) -> Iterator[Row]:
     study = Study(folder, write_scans(folder / "scans", sites, IMAGES, side=32))
     settings = (*SUPERNET.split(), *QUIET, f"rounds={ROUNDS}", "eval_every=100")
     enrol(study.kits, f"{ADDRESSES[0]}:443", list(sites))
-    with delayed_line() as (hub, far):
+    with delayed_line(cut := threading.Event()) as (hub, far):
         own = "dataset=folder", f"dataset.root={study.scans}", "executor=processes", "device=cpu"
         started(hub, *settings, *own, f"out={folder / 'simulated'}").wait()
         commands = [started(hub, "serve", study.kits, *settings, f"out={folder / 'run'}")]
@@ -73,9 +92,9 @@ def delay(folder: Path) -> Iterator[Row]:
             places = f"dataset.root={study.scans / site}", f"out={folder / site}"
             commands.append(started(far, "join", study.kits / site, *places, "device=cpu"))
         wait_until(lambda: study.has_trained(CUT_AFTER), 3600)
-        shell(f"tc -n {far} qdisc change dev line root netem loss 100%")  # without a word to anyone
+        cut.set()  # without a word to anyone
         time.sleep(CUT_SECONDS)
-        shell(f"tc -n {far} qdisc change dev line root netem delay {DELAY} loss 0% limit 100000")
+        cut.clear()
         for command in commands:
             command.wait()
 
