@@ -2,11 +2,13 @@ import gc
 import os
 import shutil
 import socket
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from sklearn import datasets
 
 from fednas.store.stored import StoredRun
 from tests import support
@@ -48,6 +50,13 @@ def loopback_only():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def digits_read_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets, "load_digits", cache(datasets.load_digits))
         yield
 
 

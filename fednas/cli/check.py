@@ -24,13 +24,10 @@ NAME_WIDTH, COLUMN_WIDTH = 32, 15
 
 def main(arguments: Sequence[str]) -> int:
     parser = ArgumentParser("fednas check", description=DESCRIPTION)
-    parser.add_argument(
-        "--device", default="auto", help="auto, cpu, cuda, cuda:N or mps; also as device=NAME"
-    )
+    parser.add_argument("--device", default="auto", help="cpu, cuda[:N] or mps; or device=NAME")
     parser.add_argument("--brief", action="store_true", help="only what a run checks first")
-    options = parser.parse_args(
-        [f"--{each}" if each.startswith("device=") else each for each in arguments]
-    )
+    dashed = [f"--{each}" if each.startswith("device=") else each for each in arguments]
+    options = parser.parse_args(dashed)
 
     # Imported here, so that --help need not wait for torch.
     from fednas.federation.executors.devices import find_device
@@ -89,9 +86,8 @@ def _show_cases(device: "torch.device", brief: bool) -> tuple[list[str], list[st
             errors.append(f"{case.name} did not run")
             show(case.name, [], f"ERROR: {error}")
             continue
-        cells = [
-            f"{found.errors[name]:.0e}" if name in found.errors else "-" for name in QUANTITIES
-        ]
+        sizes = {name: f"{error:.0e}" for name, error in found.errors.items()}
+        cells = [sizes.get(name, "-") for name in QUANTITIES]
         show(case.name, cells, "WRONG" if found.fault else "ok")
         mismatches += filter(None, [found.fault])
     console.print()

@@ -1,23 +1,32 @@
 """`fednas export DIR`: write a run's model as safetensors and ONNX."""
 
 import re
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from fednas.cli.model_options import chosen_model, model_parser
+import fednas
 from fednas.console import printable
 from fednas.store.identity import checksum
 
 
+def model_parser(command: str, description: str) -> ArgumentParser:
+    """`fednas predict` is told in the same way which model to take."""
+    parser = ArgumentParser(f"fednas {command}", description=description)
+    parser.add_argument("folder", metavar="DIR", help="a finished run's folder, or an exported one")
+    parser.add_argument("--client", metavar="ID", help="that client's own model, as it was scored")
+    parser.add_argument("--data", metavar="PATH", help="where the run's dataset.root has moved to")
+    parser.add_argument("--trust", action="store_true", help="let DIR import code of your own")
+    return parser
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = model_parser("export", "Write a model as safetensors and ONNX.")
-    parser.add_argument(
-        "--out", metavar="DIR", help="where to write; DIR/export or DIR/export/client-ID by default"
-    )
-    options = parser.parse_args(arguments)
-    model = chosen_model(options)
+    parser.add_argument("--out", metavar="DIR", help="by default DIR/export, or client-ID in that")
+    given = parser.parse_args(arguments)
+    model = fednas.load_model(given.folder, given.client, data=given.data, trust=given.trust)
     card = model.card
-    folder = model.export(options.out or _default_out(Path(options.folder), card.client))
+    folder = model.export(given.out or _default_out(Path(given.folder), card.client))
     owner = "the global model" if card.client is None else f"the model of client {card.client!r}"
     score = "" if card.test_accuracy is None else f", test accuracy {card.test_accuracy:.2%}"
     facts = f"{printable(card.network.name)}, round {card.round}{score}"

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from fednas.cli.model_options import chosen_model, model_parser
+import fednas
+from fednas.cli.export import model_parser
 from fednas.console import errors, printable
 from fednas.errors import FedNASError
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from fednas.inference.classifier import Classifier
 
 IMAGES_AT_ONCE = 64
@@ -25,17 +24,17 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("images", metavar="IMAGE", nargs="+", help="a file, folder or pattern")
     parser.add_argument("--top", metavar="K", type=int, default=1, help="print the K likeliest")
     parser.add_argument("--threads", metavar="N", type=int, default=1, help="CPU threads to use")
-    options = parser.parse_intermixed_args(arguments)
-    if min(options.top, options.threads) < 1:
+    given = parser.parse_intermixed_args(arguments)
+    if min(given.top, given.threads) < 1:
         raise FedNASError("--top and --threads count from 1. Give 1 or more.")
-    paths = [path for given in options.images for path in _files(given)]
+    paths = [path for each in given.images for path in _files(each)]
     with redirect_stdout(sys.stderr):  # the output is for predictions alone
-        model = chosen_model(options)
+        model = fednas.load_model(given.folder, given.client, data=given.data, trust=given.trust)
     from fednas.on_device import thread_count
 
     try:
-        with thread_count(options.threads):  # on a busy machine, more than are free is far slower
-            return 0 if _print_predictions(model, paths, options.top) == len(paths) else 1
+        with thread_count(given.threads):  # on a busy machine, more than are free is far slower
+            return 0 if _print_predictions(model, paths, given.top) == len(paths) else 1
     except BrokenPipeError:  # as after `| head`; Python would trip on the pipe again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -54,7 +53,7 @@ def _print_predictions(model: "Classifier", paths: list[Path], top: int) -> int:
     return printed
 
 
-def _classified(model: "Classifier", paths: list[Path]) -> Iterator[tuple[Path, "np.ndarray"]]:
+def _classified(model: "Classifier", paths: list[Path]) -> Iterator[tuple[Path, Any]]:
     """An unreadable image is reported, and costs the others nothing."""
     try:
         yield from zip(paths, model.probabilities(paths), strict=True)

@@ -45,9 +45,9 @@ NOT_A_CHOICE = "Config group override must be"  # Hydra raises this as a plain V
 
 def _register(overrides: Sequence[str]) -> None:
     """Teach Hydra our resolvers, and our presets if one is asked for: they are slow to read."""
-    store = ConfigStore.instance().store
+    store, known = ConfigStore.instance().store, ConfigStore.instance().repo.get("experiment", ())
     if any("experiment" in each.partition("=")[0] for each in overrides):
-        for preset in EXPERIMENTS.glob("*.yaml"):
+        for preset in (path for path in EXPERIMENTS.glob("*.yaml") if path.name not in known):
             store(preset.stem, OmegaConf.load(preset), group="experiment", package="_global_")
     for model in {path.stem for path in CONF.glob("model/*.yaml")} - {"supernet", "derived"}:
         node = {"defaults": [{"override /model@_global_.model": model}]}

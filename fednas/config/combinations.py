@@ -1,7 +1,6 @@
 """Settings that are each valid, and together make no sense."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 from fednas.config.settings import Evolving, Settings
 from fednas.errors import FedNASError
@@ -15,20 +14,11 @@ from fednas.options import locate
 
 
 def refuse_nonsense(settings: Settings) -> None:
-    checks = (
-        _method_problems,
-        _space_problems,
-        _evolution_problems,
-        _start_problems,
-        _speed_problems,
-        _transfer_problems,
-        _limit_problems,
-        _privacy_problems,
-        _sharing_problems,
-        _ending_problems,
-    )
-    for problem in chain.from_iterable(check(settings) for check in checks):
-        raise FedNASError(problem)
+    of_search = _method_problems, _space_problems, _evolution_problems, _limit_problems
+    of_training = _start_problems, _step_problems, _privacy_problems, _sharing_problems
+    for check in (*of_search, *of_training):
+        for problem in check(settings):
+            raise FedNASError(problem)
 
 
 def _method_problems(settings: Settings) -> Iterator[str]:
@@ -42,6 +32,8 @@ def _method_problems(settings: Settings) -> Iterator[str]:
             f"mode=transfer trains the clients' searched genotypes. Remove baseline={baseline}. "
             "To train each client alone, add retrain.share_weights=false."
         )
+    if mode != "transfer" and not settings.retrain.share_weights:
+        yield "retrain.share_weights=false belongs to mode=transfer. Add that, or remove it."
     if learner.only_personalized and mode != "personalized":
         yield f"baseline={baseline} gives each client its own model. Add mode=personalized."
     if baseline == "random" and (given or mode == "retrain"):
@@ -149,7 +141,7 @@ def _start_problems(settings: Settings) -> Iterator[str]:
             yield f"baseline={baseline.name} has no global model. Use {key}=false."
 
 
-def _speed_problems(settings: Settings) -> Iterator[str]:
+def _step_problems(settings: Settings) -> Iterator[str]:
     baseline = settings.baseline
     if settings.compile and issubclass(baseline.learner_class, MetaLearner):
         yield f"baseline={baseline.name} swaps weights in every step. Remove compile=true."
@@ -157,17 +149,11 @@ def _speed_problems(settings: Settings) -> Iterator[str]:
         yield "search=sampled has a new graph in every step. Remove compile=true."
     if getattr(baseline, "hessian_free", False) and settings.precision != "float32":
         yield "baseline.hessian_free needs steps too fine for bfloat16. Use precision=float32."
-
-
-def _transfer_problems(settings: Settings) -> Iterator[str]:
-    transfers = settings.mode.name == "transfer"
-    if not transfers and not settings.retrain.share_weights:
-        yield "retrain.share_weights=false belongs to mode=transfer. Add that, or remove it."
-    if transfers and settings.privacy.private:
-        yield (
-            "privacy=dp cannot cover mode=transfer: the tensors that a client sends reveal its "
-            "genotype. Use mode=personalized, or privacy=none."
-        )
+    # A run that the clock ends must equal a run of that many rounds.
+    planned = settings.schedules(searching=True, retraining=True)
+    planned += ["privacy.epsilon"] * bool(settings.privacy.epsilon)
+    for what in planned if settings.max_seconds else ():
+        yield f"{what} is planned over all rounds, which max_seconds cuts short. Remove one."
 
 
 def _limit_problems(settings: Settings) -> Iterator[str]:
@@ -189,6 +175,11 @@ def _limit_problems(settings: Settings) -> Iterator[str]:
 
 def _privacy_problems(settings: Settings) -> Iterator[str]:
     privacy, learner = settings.privacy, settings.baseline.learner_class
+    if privacy.private and settings.mode.name == "transfer":
+        yield (
+            "privacy=dp cannot cover mode=transfer: the tensors that a client sends reveal its "
+            "genotype. Use mode=personalized, or privacy=none."
+        )
     if privacy.private and not learner.has_global_model:
         yield f"baseline={settings.baseline.name} sends nothing to protect. Use privacy=none."
     if privacy.private and not learner.allows_privacy:
@@ -222,11 +213,3 @@ def _sharing_problems(settings: Settings) -> Iterator[str]:
     if settings.unseen_clients and not serves_unseen:
         alone = "retrain.share_weights=false" if learner.serves_new_clients else f"baseline={name}"
         yield f"With {alone}, a client that never trains has no model. Remove unseen_clients."
-
-
-def _ending_problems(settings: Settings) -> Iterator[str]:
-    """A run that the clock ends must equal a run of that many rounds."""
-    planned = settings.schedules(searching=True, retraining=True)
-    planned += ["privacy.epsilon"] * bool(settings.privacy.epsilon)
-    for what in planned if settings.max_seconds else ():
-        yield f"{what} is planned over all rounds, which max_seconds cuts short. Remove one."

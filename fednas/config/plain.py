@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator
 
 from fednas.errors import FedNASError
-from fednas.learners.training import Optimizer, Precision, Schedule
-from fednas.options import BelowOne, Count, CountOrZero, NonNegative, Options, Positive
+from fednas.learners.training import Training
+from fednas.options import BelowOne, Count, CountOrZero, NonNegative, Positive
 
 PLAIN_REASONS = {
     **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "should be a whole number"),
@@ -19,37 +19,18 @@ PLAIN_REASONS = {
 }
 
 
-class PlainSettings(Options):
+class PlainSettings(Training):
     seed: CountOrZero
-    rounds: Count
-    local_epochs: Count
     clients_per_round: Count | None
     client_dropout: BelowOne = 0.0
     unseen_clients: BelowOne = 0.0
     patience: Count | None = None
     max_seconds: Positive | None = None
-    batch_size: Count
-    optimizer: Optimizer = "sgd"
-    lr: Positive
     alpha_lr: NonNegative
-    schedule: Schedule
-    min_lr: NonNegative
-    momentum: BelowOne
-    weight_decay: NonNegative
-    clip: Positive | None
-    proximal: NonNegative = 0.0
-    keep_local: tuple[str, ...] = ()
-    class_weights: bool
-    adapt_epochs: CountOrZero
-    adapt_lr: Positive | None = None
     official_test: bool = False
-    refresh_norms: bool = False
     keep_better: bool = False
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
-    freeze_backbone: bool = False
     closed_form_head: bool = False
-    precision: Precision
-    compile: bool
     eval_every: Count
     select: Literal["accuracy", "balanced_accuracy", "last"]
     genotype: str | None
@@ -75,7 +56,8 @@ class PlainSettings(Options):
 
 
 def refuse_bad_values(config: Mapping[str, Any]) -> None:
-    PlainSettings.checked({key: config[key] for key in PlainSettings.model_fields if key in config})
+    keys = config.keys() & PlainSettings.model_fields.keys() - {"callbacks"}  # those name code
+    PlainSettings.checked({key: config[key] for key in keys})
 
 
 def _explained(error: ValidationError) -> str:

@@ -175,14 +175,12 @@ class Evolving(Search):
     trial_epochs: CountOrZero | None
 
     def shared_rounds_of(self, settings: "Settings") -> int:
-        if self.shared_rounds is None:
-            return 0 if settings.pretrained else SHARED_ROUNDS
-        return self.shared_rounds
+        default = 0 if settings.pretrained else SHARED_ROUNDS
+        return default if self.shared_rounds is None else self.shared_rounds
 
     def trial_epochs_of(self, settings: "Settings") -> int:
-        if self.trial_epochs is None:
-            return 0 if settings.pretrained else TRIAL_EPOCHS
-        return self.trial_epochs
+        default = 0 if settings.pretrained else TRIAL_EPOCHS
+        return default if self.trial_epochs is None else self.trial_epochs
 
 
 def _of_its_kind(given: Any) -> Any:
@@ -203,7 +201,9 @@ class Retrain(Options):
     share_weights: bool = True
 
 
-class _Groups(Options):
+class Settings(PlainSettings):
+    """A key added here needs a default that changes nothing, and a line in `migrate.NEUTRAL`."""
+
     dataset: Annotated[SerializeAsAny[Reader], _by_target(Reader)]
     partition: Annotated[SerializeAsAny[Partition], _by_target(Partition)]
     mode: Mode
@@ -220,10 +220,6 @@ class _Groups(Options):
     val_share: HeldOut = VAL_SHARE
     test_share: HeldOut = TEST_SHARE
     callbacks: Callbacks = None
-
-
-class Settings(PlainSettings, _Groups):
-    """A key added here needs a default that changes nothing, and a line in `migrate.NEUTRAL`."""
 
     @property
     def picks_networks(self) -> bool:

@@ -102,6 +102,7 @@ def _of_run(run: StoredRun, settings: Settings) -> Any:
             dealt = Simulation(theirs)
             if dealt.roster.facts["splits_sha256"] == run.results["splits_sha256"]:
                 return [dealt.origin]
-            if not moved:  # its data has changed since, so nothing can clear it
+            # Its data has changed since, so nothing can clear it. A dry run has only a sample.
+            if not (moved or settings.dry_run):
                 return [dealt.origin.model_copy(update={"seen": "", "tests": ""})]
     return []

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -38,7 +39,9 @@ def stored_settings(
     decoding = int(began.environment["decoding"])
     if decoding > NEWEST:
         raise FedNASError(f"{folder.path} read its images with a newer FedNAS. Upgrade this one.")
-    places: list[Any] = [began.working_folder or "", "", *folder.path.resolve().parents]
+    # A relative path starts where the run began, or above its folder, or else here.
+    starts = map(Path, filter(None, [began.working_folder, *folder.path.resolve().parents]))
+    places = ["" if start == Path.cwd() else str(start) for start in starts] + [""]
 
     def found(path: Any) -> Any:
         if isinstance(path, list):
@@ -57,8 +60,16 @@ def stored_settings(
         for key, value in changes.items():
             name, _, inner = key.partition(".")
             config[name] = config[name] | {inner: value} if inner else value
-    if not trust:
-        require_trusted(config, ours)
+    # Checking settings imports what they name, and importing a module runs it.
+    for target in () if trust else targets(config):
+        if target not in (*known_targets(), *targets(ours)):
+            raise Untrusted(target)
+    is_given = trust or data_only or "executor.address" in changes
+    if flattened(config).get("executor.address") and not is_given:
+        raise FedNASError(
+            f"{folder.path} names a Dask scheduler, whose answers can run code here. If it is "
+            "yours, add --trust. Or choose another executor."
+        )
     try:
         return Settings.checked(config)
     except FedNASError as error:
@@ -76,14 +87,6 @@ def _own_genotype(folder: RunFolder, given: str) -> str:
 
 def choice(name: str) -> dict[str, Any]:
     return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
-
-
-def require_trusted(config: Mapping[str, Any], trusted: Mapping[str, Any]) -> None:
-    """Checking settings imports what they name, and importing a module runs it."""
-    known = known_targets() + list(targets(trusted))
-    for target in targets(config):
-        if target not in known:
-            raise Untrusted(target)
 
 
 @cache

@@ -23,6 +23,7 @@ from fednas.site.origin import Origin
 from fednas.store import migrate, sanity, stored
 from fednas.store.files import write_csv, write_json
 from fednas.store.folder import RunFolder
+from fednas.store.identity import Identity
 
 Ended = Sequence[tuple[Stage, State]]
 TRAFFIC = ("bytes_up", "bytes_down", *SCORING_TRAFFIC)
@@ -33,10 +34,10 @@ log = logging.getLogger(__name__)
 
 
 def results_of(
-    plan: Plan, ended: Ended, folder: RunFolder, origins: list[Origin], faults: Sequence[str]
+    plan: Plan, ended: Ended, folder: RunFolder, began: Identity, origins: list[Origin]
 ) -> dict[str, Any]:
     """Scores and rounds are the last stage's, and costs are totals."""
-    (stage, state), roster, began = ended[-1], plan.roster, folder.identity()
+    (stage, state), roster = ended[-1], plan.roster
     assert isinstance(stage, Federated)
     status = FAILURES.get(str(stage.ended_by(state)), "finished")
     selected = state.selected if stage.tested and status != "unanswered" else None
@@ -81,7 +82,7 @@ def results_of(
     others = [*roster.warnings, *of_scores, *of_stages, *[CHANGED_CODE] * began.code_changed]
     for warning in others:
         log.warning("%s", warning, extra={IN_SUMMARY: warning in of_scores})
-    return results | {"warnings": [*faults, *others]}
+    return results | {"warnings": [*began.faults, *others]}
 
 
 def write(folder: Path, ended: Ended, results: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """One run, from checked settings to a complete folder."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from fednas.running import conclusions, preview, privacy, provenance
 from fednas.running.driver import Driver
 from fednas.stopping import stop_on_signals
 from fednas.store.folder import RunFolder
-from fednas.store.identity import folder_name
+from fednas.store.identity import Identity, folder_name
 from fednas.store.stored import StoredRun
 from fednas.store.tables import write_partition
 
@@ -57,32 +58,17 @@ def run_experiment(
             return StoredRun(folder.path)
 
         began = folder.identity() if folder.has_progress and not settings.overwrite else None
-        try:
+        with _naming_resume(settings, folder, began):
             sites = sites_of(settings)
-        except FedNASError as error:
-            if began and began.environment["decoding"] != str(settings.dataset.version):
-                hint = f"`{folder.resume_command}` reads the data as that run did."
-                raise FedNASError(f"{error}\n{hint}") from error
-            raise
-        plan, faults = Plan(settings, sites.roster), []
-        if began:
-            plan.noise_key = began.noise_key
-        origins = given_origins(settings)
-        try:
-            require_sound(plan, sites, origins)
-        except FedNASError as fault:
-            if not began:
-                raise
-            faults = [str(fault)]  # a stored run stays open, and its results say so
-        identity = provenance.completed(identity, plan, device, origins)
-
+        plan = Plan(settings, sites.roster)
+        identity = _vetted(identity, began, plan, sites, device)
         if began and folder.reuse(identity):
             log.info("%s is finished already. overwrite=true starts it over.", folder.path)
         else:
             with folder.locked():
-                folder.claim(identity, settings.overwrite)
+                identity = folder.claim(identity, settings.overwrite)
                 if not folder.finished:  # another process may just have finished it
-                    _carry_out(plan, sites, folder, device, check_stop, faults)
+                    _carry_out(plan, sites, folder, identity, device, check_stop)
         if settings.report:
             with activity(lambda: "Writing the report"):
                 ensure_report(StoredRun(folder.path))
@@ -93,14 +79,14 @@ def _carry_out(
     plan: Plan,
     sites: Simulation,
     folder: RunFolder,
+    identity: Identity,
     device: torch.device,
     check_stop: Callable[[], None],
-    faults: list[str],
 ) -> None:
     write_partition(folder.path, plan.roster)
     preview.show_opening(plan, device, folder)
     privacy.announce(plan)
-    for fault in faults:
+    for fault in identity.faults:
         log.warning("%s", fault)
     seconds = preview.show_time_ahead(plan, device, folder)
 
@@ -115,7 +101,7 @@ def _carry_out(
                     break
                 given = stage.hand_over(state)
             with activity(lambda: "Writing the results"):
-                results = conclusions.results_of(plan, ended, folder, sites.origins(), faults)
+                results = conclusions.results_of(plan, ended, folder, identity, sites.origins())
                 driver.adopt(stage, state, results)
         conclusions.write(folder.path, ended, results)
         tracker.log_result(StoredRun(folder.path))
@@ -130,6 +116,34 @@ def out_folder(settings: Settings) -> RunFolder:
     if ours.code and folder.has_progress and not ours.has_code_of(folder.identity()):
         return RunFolder(folder.path.with_name(f"{folder.path.name}-{ours.code[:8]}"))
     return folder
+
+
+@contextmanager
+def _naming_resume(settings: Settings, folder: RunFolder, began: Identity | None) -> Iterator[None]:
+    """Today's rules may refuse the data on which a stored run began."""
+    try:
+        yield
+    except FedNASError as error:
+        if began and began.environment["decoding"] != str(settings.dataset.version):
+            hint = f"`{folder.resume_command}` reads the data as that run did."
+            raise FedNASError(f"{error}\n{hint}") from error
+        raise
+
+
+def _vetted(
+    identity: Identity, began: Identity | None, plan: Plan, sites: Simulation, device: torch.device
+) -> Identity:
+    """A run that has begun is not refused. Its results say what a new one would have been told."""
+    if began:
+        plan.noise_key = began.noise_key
+    origins = given_origins(plan.settings)
+    try:
+        require_sound(plan, sites, origins)
+    except FedNASError as fault:
+        if not began:
+            raise
+        identity = replace(identity, faults=[str(fault)])
+    return provenance.completed(identity, plan, device, origins)
 
 
 def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downloads: bool) -> None:

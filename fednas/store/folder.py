@@ -127,13 +127,16 @@ class RunFolder:
             log.warning("%s", caution)
         return True
 
-    def claim(self, identity: Identity, overwrite: bool) -> None:
-        """Start, continue or extend the run. Each step may be cut short and done again."""
+    def claim(self, identity: Identity, overwrite: bool) -> Identity:
+        """Start, continue or extend the run, and give what is recorded of it.
+
+        Each step may be cut short and done again.
+        """
         self.refuse_another_run(identity, overwrite)
         if overwrite:
             self._remove(OUR_FILES, OUR_FOLDERS)
         if self.reuse(identity):
-            return
+            return identity
         if self.has_progress:
             for caution in identity.cautions_after(before := self.identity()):
                 log.warning("%s", caution)
@@ -148,6 +151,7 @@ class RunFolder:
         write_json(self.path / RECORD, {"format": migrate.FORMAT} | record)
         config = yaml.safe_dump(identity.config, sort_keys=False, allow_unicode=True)
         write_text(self.path / stored.CONFIG, config)
+        return identity
 
     def _set_result_aside(self) -> None:
         folders = (self.path / EARLIER / str(number) for number in count(1))

@@ -78,6 +78,7 @@ class Identity:
     noise_key: str | None = None  # of a repeatable private run
     origin: Mapping[str, Any] = field(default_factory=dict)  # of its given genotype and weights
     working_folder: str | None = None  # that its relative paths start from
+    faults: Sequence[str] = ()  # for which a new run would be refused. A stored one stays open
 
     def differences_from(self, before: Self) -> list[str]:
         """The changes that would make this a different run. More rounds do not."""

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import yaml
 
-from fednas.cli import main
 from fednas.config import EXPERIMENTS, composed
 from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.data.cifar10 import CLASSES
-from fednas.store.stored import StoredRun
+from fednas.running.experiment import run_experiment
 from tests import support
 from tests.data.samples import write_images
 from tests.data.test_gld23k import local_copy
@@ -74,9 +73,7 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
         shrunk.remove("partition.clients=3")
     if full.partition.name == "paper":  # that one draw needs all 50,000 images
         shrunk.append("partition=lda")
-    assert main([f"experiment={preset}", *shrunk]) == 0
-    (results,) = tmp_path.rglob("results.json")
-    stored = StoredRun(results.parent)
+    stored = run_experiment(settings_of(preset, *shrunk))
     assert stored.results["status"] == "finished"
     assert stored.config["mode"]["name"] == full.mode.name
 

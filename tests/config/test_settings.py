@@ -53,7 +53,7 @@ def test_a_bad_value_is_named_with_what_would_do(defaults, key, value, message):
 
 
 def test_all_bad_values_are_listed_at_once(defaults):
-    with pytest.raises(FedNASError, match=r"seed=-1.*\nlr=0"):
+    with pytest.raises(FedNASError, match=r"lr=0.*\nseed=-1"):
         Settings.checked(defaults | {"seed": -1, "lr": 0})
 
 

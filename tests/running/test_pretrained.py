@@ -170,17 +170,14 @@ def test_a_transformer_of_timm_trains_and_loads(run, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["resnet18", "timm"])
-def test_weights_under_a_wrappers_names_are_loaded(run, large, tmp_path, model):
+def test_weights_under_a_wrappers_names_are_loaded(large, tmp_path, model):
     given = load_file(large)
     save_file({f"encoder.{name}": each for name, each in given.items()}, path := tmp_path / "w")
-    choice = f"model={model}", f"pretrained={path}", "freeze_backbone=true"
-    stored = run(*SMALL, *choice, "dataset.limit=20", "partition.clients=1")
-    end = fednas.load_model(stored).network.state_dict()
+    plan = support.plan(*SMALL, f"model={model}", f"pretrained={path}")
+    start = plan.makers[-1](plan.first_handover).learner.network.state_dict()
     given["conv1.weight"] = given["conv1.weight"].sum(1, keepdim=True)
-    assert {name for name in end if not torch.equal(end[name], given[name])} == {
-        "fc.weight",
-        "fc.bias",
-    }
+    new = {name for name in start if not torch.equal(start[name], given[name])}
+    assert new == {"fc.weight", "fc.bias"}
 
 
 @pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "densenet121"])

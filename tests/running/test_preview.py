@@ -106,7 +106,7 @@ def test_a_dry_run_decodes_a_sample_and_the_run_all(run, tmp_path, monkeypatch, 
     ("overrides", "phase"),
     [
         (["model.channels=1024", "model.cells=3"], "search"),
-        (["retrain.channels=1024", "retrain.cells=50", "model.cells=3"], "retrain"),
+        (["retrain.channels=1024", "retrain.cells=6", "model.cells=3"], "retrain"),
         (
             ["model.channels=64", "dataset.image_size=64", "batch_size=400", "dataset.limit=null"],
             "",

@@ -25,6 +25,8 @@ from tests.runs import (
     warnings_given,
 )
 
+BRIEF = ("partition.clients=2", "dataset.limit=30", "search.budgets=0.3", "search.trial_epochs=0")
+
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, finished, method):
@@ -48,7 +50,7 @@ def sites_models(run):
     ("overrides", "least"),
     [
         ((*LINEAR, *PERSONALIZED, "baseline=ditto", "server=fedadam", "rounds=5"), 35),
-        ((*CELLS, "keep_local=[norms]", "partition.clients=2", "dataset.limit=40"), 25),
+        ((*CELLS, *BRIEF, "keep_local=[norms]"), 25),
     ],
     ids=["ditto", "all stages"],
 )
@@ -212,7 +214,7 @@ def test_data_counts_by_its_content(run, tmp_path):
 
 
 def test_a_changed_setting_is_refused_and_nothing_is_touched(search, again, tmp_path):
-    with pytest.raises(FedNASError, match=r"seed was 0, and is now 1\n  lr was 0.05, and is now"):
+    with pytest.raises(FedNASError, match=r"lr was 0.05, and is now 0.1\n  seed was 0"):
         again("lr=0.1", "seed=1")
     with pytest.raises(FedNASError, match=f"`fednas resume {tmp_path / 'run'}` continues it"):
         again("lr=0.1")

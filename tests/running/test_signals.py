@@ -50,7 +50,8 @@ def test_a_search_killed_under_the_process_executor_ends_with_the_same_bits(
     code, log = signalled([*CELLS, "executor=processes", "executor.workers=1"], signal.SIGKILL, 16)
     assert code == -signal.SIGKILL, log
     with tasks_performed() as tasks:
-        assert outcome(run(*CELLS)) == outcome(finished(*CELLS))
+        resumed = run(*CELLS)
+    assert outcome(resumed) == outcome(finished(*CELLS))
     assert {(task.stage, task.round) for task in tasks} == {("train", 2)}
 
 
