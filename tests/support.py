@@ -44,15 +44,14 @@ def _chosen(*groups):
 
 
 @cache
-def _composed(*overrides):
+def composed(*overrides):
     """Hydra takes longer than many a tiny run, so it composes each choice of groups once."""
-    overrides = tiny(*overrides)
     values = [each for each in overrides if re.match(r"[\w.]+=", each) and not _is_group(each)]
     try:
-        composed = deepcopy(_chosen(*(each for each in overrides if each not in values)))
+        found = deepcopy(_chosen(*(each for each in overrides if each not in values)))
         for each in config.parsed(config.for_hydra(values, None)):
-            OmegaConf.update(composed, each.key_or_group, each.value())
-        return config.resolved(composed)
+            OmegaConf.update(found, each.key_or_group, each.value())
+        return config.resolved(found)
     except (FedNASError, OmegaConfBaseException):  # for the command's own message
         return config.composed(overrides)
 
@@ -63,7 +62,7 @@ def _is_group(override):
 
 
 def settings(*overrides):
-    return Settings.checked(_composed(*overrides))
+    return Settings.checked(composed(*tiny(*overrides)))
 
 
 def federation(*overrides):
@@ -75,7 +74,7 @@ def plan(*overrides):
 
 
 def run(out, *overrides):
-    return run_experiment(Settings.checked(_composed(*overrides) | {"out": str(out)}))
+    return run_experiment(Settings.checked(composed(*tiny(*overrides)) | {"out": str(out)}))
 
 
 def command(*arguments):

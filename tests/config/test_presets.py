@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from fednas.config import EXPERIMENTS, composed
+from fednas.config import EXPERIMENTS
 from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.data.cifar10 import CLASSES
@@ -34,7 +34,7 @@ def axes(preset):
 
 
 def settings_of(preset, *overrides):
-    return Settings.checked(composed([f"experiment={preset}", *overrides]))
+    return Settings.checked(support.composed(f"experiment={preset}", *overrides))
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,7 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
 
     narrowed += ["pretrained=false", *QUICK_SEARCH] if full.pretrained else []
     narrowed += ["model=cnn"] if full.model.name in ("densenet201", "resnet18") else []
+    narrowed += ["clients_per_round=3"] if full.privacy.private else []  # or none may be drawn
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")
     if full.partition.name == "natural":
         shrunk.remove("partition.clients=3")

@@ -195,7 +195,8 @@ def test_a_run_in_which_no_client_answered_fails_and_can_be_extended(run, tmp_pa
     assert (stored.results["status"], stored.results["test_accuracy"]) == ("unanswered", None)
     assert main(["export", str(stored.folder)]) == main(["resume", str(stored.folder)]) == 1
     assert main(["resume", str(stored.folder), "rounds=30"]) == 0
-    assert outcome(run(*absent, "rounds=30")) == outcome(run(*absent, "rounds=30", out="long"))
+    extended, long = (run(*absent, "rounds=30", out=out).results for out in ("run", "long"))
+    assert (extended["status"], extended["state_sha256"]) == ("finished", long["state_sha256"])
 
 
 def test_an_unanswered_search_leads_to_no_retraining(run):
