@@ -10,7 +10,6 @@ import torch
 import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
-from fednas.federation.evolution import winner
 from fednas.models.size import count_macs, count_parameters
 from fednas.site.worker import Worker
 from fednas.spaces import picking
@@ -114,8 +113,10 @@ def test_test_images_steer_nothing(searched, run, monkeypatch):
 def test_a_control_that_picks_the_searchs_networks_trains_to_the_same_bits(
     searched, run, monkeypatch
 ):
-    winners = Checkpoints(searched[0].folder / "checkpoint/evolution").load_final()
-    monkeypatch.setattr(picking, "control", lambda _, __, budget, ___: winner(winners, budget))
+    history = Checkpoints(searched[0].folder / "checkpoint/evolution").load_final().history
+    tried = [each for row in history for each in row["candidates"]]
+    best = {x["budget_macs"]: x["point"] for x in sorted(tried, key=lambda x: -x["error"])}
+    monkeypatch.setattr(picking, "control", lambda _, __, budget, ___: best[budget])
     ours, control = searched[0].results, run(*CELLS, "search.pick=random").results
     assert list(control["phases"]) == ["shared", "head", "train"]
     assert (control["state_sha256"], control["clients"]) == (ours["state_sha256"], ours["clients"])
