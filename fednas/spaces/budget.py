@@ -9,6 +9,7 @@ from fednas.errors import FedNASError, choose_from
 from fednas.options import Count, Options, Positive
 
 AMOUNT = re.compile(r"([\d.]+(?:e[+-]?\d+)?)\s*(mmac|mb|ms)?", re.IGNORECASE)
+LARGEST = 1e12  # of any unit
 UNITS = {
     "macs": "multiply-accumulates",
     "parameters": "parameters",
@@ -28,17 +29,16 @@ class Cost(Options):
     @classmethod
     def parsed(cls, written: Any, whole_macs: int) -> Self:
         """From amounts such as 20ms, 5MB and 50MMAC. A bare number is a share of `whole_macs`."""
-        limits: list[Self] = []
-        for amount in written if isinstance(written, list | tuple) else [written]:
-            if not (found := AMOUNT.fullmatch(str(amount).strip())):
-                raise ValueError(f"{amount!r} is no amount")
-            number, unit = float(found[1]), (found[2] or "").lower()
-            if not (number > 0 and (unit or number <= 1)):
-                raise ValueError(f"{amount!r} is out of range")
-            macs = max(1, round(number * 1e6) if unit else int(number * whole_macs))
-            by_unit: Any = {"ms": {"latency_ms": number}, "mb": {"megabytes": number}}
-            limits.append(cls(**by_unit.get(unit, {"macs": macs})))
-        return cls.tightest(limits)
+        if isinstance(written, list | tuple):
+            return cls.tightest([cls.parsed(each, whole_macs) for each in written])
+        if not (found := AMOUNT.fullmatch(str(written).strip())):
+            raise ValueError(f"{written!r} is no amount")
+        number, unit = float(found[1]), (found[2] or "").lower()
+        if not 0 < number <= (LARGEST if unit else 1):
+            raise ValueError(f"{written!r} is out of range")
+        if unit in ("ms", "mb"):
+            return cls(latency_ms=number) if unit == "ms" else cls(megabytes=number)
+        return cls(macs=max(1, round(number * 1e6) if unit else int(number * whole_macs)))
 
     @classmethod
     def tightest(cls, budgets: list[Self]) -> Self:
@@ -76,10 +76,9 @@ def budgets_of(written: Any, ids: Sequence[str], whole_macs: int) -> list[Cost]:
             )
         return [Cost.parsed(written.get(each, ()), whole_macs) for each in ids]
     budgets = [Cost.parsed(each, whole_macs) for each in written or ()]
-    if len(Cost.tightest(budgets).known()) == len(budgets) and tuple not in map(
-        type, written or ()
-    ):
-        budgets = [Cost.tightest(budgets)]
+    together, is_flat = Cost.tightest(budgets), tuple not in map(type, written or ())
+    if is_flat and len(together.known()) == len(budgets):
+        budgets = [together]
     if len(budgets) > len(ids):
         raise FedNASError(
             f"search.budgets has {len(budgets)} budgets for {len(ids)} clients. Remove some."

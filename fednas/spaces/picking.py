@@ -57,9 +57,8 @@ def _changed(space: Space, point: Point, rng: np.random.Generator) -> Point:
     now = point[name]
     others = [choice for choice in choices if choice != now]
     if not isinstance(now, str):  # a number moves by one step
-        others = [x for x in others if float(x) < now][-1:] + [x for x in others if float(x) > now][
-            :1
-        ]
+        below = [choice for choice in others if float(choice) < now]
+        others = below[-1:] + [choice for choice in others if float(choice) > now][:1]
     return point | {name: others[rng.integers(len(others))]}
 
 

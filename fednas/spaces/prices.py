@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Literal, Self
 
 import numpy as np
@@ -14,15 +14,7 @@ from fednas.models.derived import DerivedNetwork
 from fednas.models.operations import make_operation
 from fednas.models.size import count_macs, count_parameters
 from fednas.models.skeleton import cell_shapes
-from fednas.models.space import (
-    CELL_KINDS,
-    EDGES,
-    EDGES_PER_NODE,
-    IDENTITY,
-    OPERATIONS,
-    ZERO,
-    is_own,
-)
+from fednas.models.space import CELL_KINDS, EDGES, EDGES_PER_NODE, OPERATIONS, ZERO, is_own
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.spaces.genotype import Genotype, derive
 
@@ -38,14 +30,10 @@ class Prices:
 
     @classmethod
     def of(
-        cls,
-        measure: Measure,
-        spec: NetworkSpec,
-        channels: int,
-        cells: int,
-        candidates: Sequence[str] = (),
+        cls, measure: Measure, spec: NetworkSpec, channels: int, cells: int, own: Sequence[str] = ()
     ) -> Self:
-        operations = (*OPERATIONS, *filter(is_own, candidates))
+        """Of our operations, and of those in `own` that are the user's."""
+        operations = (*OPERATIONS, *filter(is_own, own))
         prices = np.zeros((len(CELL_KINDS), len(EDGES), len(operations)), dtype=np.int64)
         shrunk = LARGE_STEM_STRIDE if spec.large_images else 1
         for shape in cell_shapes(spec, channels, cells):
@@ -84,23 +72,12 @@ class Prices:
         return self.fixed + (chances * alpha.new_tensor(prices)).sum()
 
 
+@lru_cache(maxsize=4096)
 def _price(measure: Measure, name: str, maps: NetworkSpec, stride: int) -> int:
-    """Of one operation, whose output is like `maps`. The user's own is built and counted."""
-    height, width = maps.image_size
-    if not is_own(name):
-        weights, norms = _layers(name, maps.in_channels, stride)
-        return weights * height * width if measure == "macs" else weights + norms
+    """Of one operation, whose output is like `maps`."""
+    if name == ZERO:
+        return 0
     with torch.random.fork_rng([]):
         built = make_operation(name, maps.in_channels, stride, partial(make_norm, maps.norm))
-    inputs = replace(maps, image_size=(stride * height, stride * width))
+    inputs = replace(maps, image_size=(stride * maps.image_size[0], stride * maps.image_size[1]))
     return count_macs(built, inputs) if measure == "macs" else count_parameters(built)
-
-
-def _layers(name: str, channels: int, stride: int) -> tuple[int, int]:
-    """An operation's convolution weights, and its norms' parameters."""
-    if name == IDENTITY and stride == 2:
-        return channels**2, 2 * channels
-    if "conv" not in name:
-        return 0, 0
-    blocks, kernel = 2 if name.startswith("sep") else 1, int(name[-1])
-    return blocks * channels * (kernel**2 + channels), blocks * 2 * channels
