@@ -7,7 +7,7 @@ import torch
 from fednas.check.cases import CASES
 from fednas.check.compare import compare
 from fednas.errors import FedNASError
-from fednas.federation.vetting import VERDICT
+from fednas.federation.executors.vetting import VERDICT
 
 
 def main(device: str) -> None:

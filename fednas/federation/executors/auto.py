@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -27,22 +27,20 @@ log = logging.getLogger(__name__)
 class Auto(Executor):
     def start(self, workload: Workload) -> AbstractContextManager[Execute]:
         workers = self.workers or _most_workers(workload)
-        workload = workload.with_spare_cores(workers)
+        # Only the fused kernels get spare cores: torch's own sums would change with their number.
+        spare = resources.idle_cores() // resources.parallel_jobs() // workers
+        workload = replace(workload, kernel_threads=max(1, spare))
         if workers == 1:
             return Inline().start(workload)
-        return Processes(workers=workers).start(workload) if self.workers else _adaptive(workload)
+        if self.workers:
+            return Processes(workers=workers).start(workload)
+        return closing(_Adaptive(workload))
 
 
 def _most_workers(workload: Workload) -> int:
     """Small networks leave a GPU waiting for Python, so it too takes a worker for each core."""
     shared = replace(workload, device=CPU).room() if workload.device.type == "cuda" else 1
     return max(workload.room(), shared)
-
-
-@contextmanager
-def _adaptive(workload: Workload) -> Iterator[Execute]:
-    with closing(_Adaptive(workload)) as adaptive:
-        yield adaptive.execute
 
 
 class _Adaptive:
@@ -53,7 +51,7 @@ class _Adaptive:
         self._here: Worker | None = workload.worker()
         self._pool: Pool | None = None
 
-    def execute(self, letters: Iterable[Letter]) -> Iterator[Message]:
+    def __call__(self, letters: Iterable[Letter]) -> Iterator[Message]:
         letters, is_long = iter(letters), self._workload.seconds > 2 * START_SECONDS
         for letter in letters:
             if not self._decided and (is_long or self._spent > START_SECONDS / 2):

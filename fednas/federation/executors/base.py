@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 import torch
@@ -38,16 +38,8 @@ class Workload:
     kernel_threads: int = 1  # for each client's fused kernels, where `threads` is fewer
     scripted: dict[str, Any] = field(default_factory=dict)  # code that no worker could import
 
-    def devices(self) -> list[torch.device]:
-        return each_of(self.device)
-
     def room(self) -> int:
         return room(self.device, self.threads, self.tasks_per_round)
-
-    def with_spare_cores(self, workers: int) -> "Workload":
-        """Only the fused kernels get them: torch's own sums would change with their number."""
-        spare = resources.idle_cores() // resources.parallel_jobs() // workers
-        return replace(self, kernel_threads=max(1, spare))
 
     def worker(self) -> Worker:
         return Worker(self.holdings, self.device, self.kernel_threads)
@@ -96,18 +88,10 @@ class Executor(Component):
         """Workers live until the context ends, however it ends."""
 
 
-class Promise(Protocol):
-    def result(self, timeout: float) -> Any: ...
-
-    def cancel(self) -> Any: ...
-
-
-def in_order(
-    submit: Callable[[Letter], Promise], tasks: Iterable[Letter], workers: int
-) -> Iterator[Any]:
-    """Answers in the tasks' order. Few are asked for ahead, so memory does not grow with them."""
+def in_order(submit: Callable[..., Any], tasks: Iterable[Letter], workers: int) -> Iterator[Any]:
+    """The results of the futures that `submit` gives. Few are asked for ahead, to save memory."""
     tasks = iter(tasks)
-    pending: deque[Promise] = deque()
+    pending: deque[Any] = deque()
     try:
         while True:
             free = OUTSTANDING_PER_WORKER * workers - len(pending)
@@ -117,21 +101,19 @@ def in_order(
             yield _awaited(pending[0])
             pending.popleft()
     finally:
-        for promise in pending:
-            promise.cancel()
+        for future in pending:
+            future.cancel()
 
 
-def _awaited(promise: Promise) -> Any:
+def _awaited(future: Any) -> Any:
     while True:
         with suppress(TimeoutError):  # on Windows, Ctrl-C cannot end a wait
-            return promise.result(timeout=1)
+            return future.result(timeout=1)
 
 
 def workers_died(letter: Letter, workload: Workload) -> ClientError:
-    client, task = (
-        workload.holdings.clients[letter.site],
-        TASKS.validate_json(letter.message.header),
-    )
+    client = workload.holdings.clients[letter.site]
+    task = TASKS.validate_json(letter.message.header)
     return ClientError(
         f"Client {client.id!r} failed in round {task.round}: its workers kept dying. "
         "The usual cause is too little memory: lower executor.workers or batch_size. "

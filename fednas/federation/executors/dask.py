@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from itertools import count
@@ -20,16 +20,11 @@ from typing import Any
 from pydantic import model_validator
 
 from fednas.errors import FedNASError
-from fednas.federation.executors.base import (
-    Executor,
-    Workload,
-    answer_or_error,
-    in_order,
-    worker_from,
-    workers_died,
-)
+from fednas.federation.executors import base
+from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.devices import choose_device
 from fednas.federation.line import Execute, Letter
+from fednas.site.drivers import each_of
 from fednas.site.messages import Message
 from fednas.site.worker import Worker
 
@@ -59,70 +54,63 @@ class Dask(Executor):
     def start(self, workload: Workload) -> Iterator[Execute]:
         import dask
 
-        devices = [self.device or str(workload.device)]
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(LOCAL_SETTINGS))
-            address = self.address
-            if address is None:
-                size = self.workers or workload.room()
-                address = stack.enter_context(_local_cluster(size))
-                devices = devices if self.device else list(map(str, workload.devices()))
+            size = self.workers or workload.room()
+            address = self.address or stack.enter_context(_local_cluster(size))
             client = stack.enter_context(_connected(address))
             if len(client.nthreads()) < (wanted := self.workers or 1):
                 log.info("Waiting for %d Dask worker(s) to join %s.", wanted, address)
                 client.wait_for_workers(wanted)
+            places = [workload.device] if self.address else each_of(workload.device)
+            devices = [self.device] if self.device else list(map(str, places))
             # Each worker fetches a future once. Scattered data would die with its worker.
             setup = client.submit(bytes, workload.packed(), pure=False)
-            yield _Session(client, devices, workload, setup).execute
+            yield partial(_execute, client, workload, (setup, devices))
 
 
-@dataclass(frozen=True)
-class _Session:
-    client: Any
-    devices: list[str]
-    workload: Workload
-    setup: Any
+def _execute(
+    client: Any, workload: Workload, setup: tuple[Any, ...], letters: Iterable[Letter]
+) -> Iterator[Message]:
+    from distributed import KilledWorker
 
-    def execute(self, letters: Iterable[Letter]) -> Iterator[Message]:
-        from distributed import KilledWorker
+    sent: tuple[Any, Any] = None, None  # the latest payload, and its future
+    unanswered: list[Letter] = []
+    priorities = count(step=-1)
 
-        sent: tuple[Any, Any] = None, None  # the latest payload, and its future
-        unanswered: list[Letter] = []
-        priorities = count(step=-1)
+    def perform(*arguments: Any) -> bytes:
+        # Local, so that it is pickled whole: the scheduler would import a global one.
+        from fednas.federation.executors.dask import _perform
 
-        def perform(*arguments: Any) -> bytes:
-            # Local, so that it is pickled whole: the scheduler would import a global one.
-            from fednas.federation.executors.dask import _perform
+        return _perform(*arguments)
 
-            return _perform(*arguments)
+    def submit(letter: Letter) -> Any:
+        nonlocal sent
+        header, payload = letter.message
+        if payload is not sent[0]:
+            sent = payload, client.submit(bytes, payload, pure=False)
+        unanswered.append(letter)
+        arguments = header, sent[1], *setup
+        return client.submit(perform, *arguments, pure=False, priority=next(priorities))
 
-        def submit(letter: Letter) -> Any:
-            nonlocal sent
-            header, payload = letter.message
-            if payload is not sent[0]:
-                sent = payload, self.client.submit(bytes, payload, pure=False)
-            unanswered.append(letter)
-            arguments = header, sent[1], self.setup, self.devices
-            return self.client.submit(perform, *arguments, pure=False, priority=next(priorities))
-
-        try:
-            for answer in in_order(submit, letters, max(1, len(self.client.nthreads()))):
-                if isinstance(answer := pickle.loads(answer), FedNASError):
-                    raise answer
-                unanswered.pop(0)
-                yield answer
-        except KilledWorker:
-            raise workers_died(unanswered[0], self.workload) from None
-        except ImportError as error:
-            raise FedNASError(
-                f"A Dask worker cannot import what it needs ({error}). Install FedNAS there."
-            ) from error
-        except (CancelledError, OSError) as error:
-            if isinstance(error, OSError) and self.client.status == "running":
-                raise
-            raise FedNASError(
-                "The Dask scheduler is gone. Start it again, and run the same command to continue."
-            ) from error
+    try:
+        for answer in base.in_order(submit, letters, max(1, len(client.nthreads()))):
+            if isinstance(answer := pickle.loads(answer), FedNASError):
+                raise answer
+            unanswered.pop(0)
+            yield answer
+    except KilledWorker:
+        raise base.workers_died(unanswered[0], workload) from None
+    except ImportError as error:
+        raise FedNASError(
+            f"A Dask worker cannot import what it needs ({error}). Install FedNAS there."
+        ) from error
+    except (CancelledError, OSError) as error:
+        if isinstance(error, OSError) and client.status == "running":
+            raise
+        raise FedNASError(
+            "The Dask scheduler is gone. Start it again, and run the same command to continue."
+        ) from error
 
 
 def _perform(header: bytes, payload: bytes, setup: bytes, devices: list[str]) -> bytes:
@@ -135,10 +123,10 @@ def _perform(header: bytes, payload: bytes, setup: bytes, devices: list[str]) ->
             if setup not in _latest:
                 _latest.clear()
                 device = choose_device(devices[name % len(devices) if isinstance(name, int) else 0])
-                _latest[setup] = _seeing_its_files(worker_from(setup, device))
+                _latest[setup] = _seeing_its_files(base.worker_from(setup, device))
         except FedNASError as error:
             return pickle.dumps(error)
-        return pickle.dumps(answer_or_error(_latest[setup], Message(header, payload)))
+        return pickle.dumps(base.answer_or_error(_latest[setup], Message(header, payload)))
 
 
 def _seeing_its_files(worker: Worker) -> Worker:
@@ -167,20 +155,15 @@ def _connected(address: str) -> Any:
 def _local_cluster(size: int) -> Iterator[str]:
     from distributed import LocalCluster
 
-    with (
-        _plain_spawning(),
-        LocalCluster(
-            n_workers=size,
-            threads_per_worker=1,
-            processes=True,
-            host="127.0.0.1",
-            # Dask opens this port even without a dashboard.
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            memory_limit=0,  # it would count the memory-mapped images, and pause the worker
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",  # Dask opens this port even without a dashboard
+        "scheduler_kwargs": {"dashboard": False},
+        "memory_limit": 0,  # it would count the memory-mapped images, and pause the worker
+        "silence_logs": logging.CRITICAL,
+    }
+    workers = {"n_workers": size, "threads_per_worker": 1, "processes": True}
+    with _plain_spawning(), LocalCluster(**workers, **options) as cluster:
         yield cluster.scheduler_address
 
 

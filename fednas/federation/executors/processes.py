@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import cycle, islice
 from queue import SimpleQueue
 from typing import Any
@@ -24,6 +25,7 @@ from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
 from fednas.federation.line import Execute, Letter
+from fednas.site.drivers import each_of
 from fednas.site.messages import Message
 
 ATTEMPTS = 3  # at a task whose worker dies
@@ -44,7 +46,7 @@ class Pool:
     """A thread waits on each busy worker, and replaces it if it dies."""
 
     def __init__(self, workload: Workload, size: int) -> None:
-        devices = islice(cycle(workload.devices()), size)
+        devices = islice(cycle(each_of(workload.device)), size)
         self._workload, packed = workload, workload.packed()
         self._workers = [_Process(device, workload.threads, packed) for device in devices]
         self._idle: SimpleQueue[_Process] = SimpleQueue()
@@ -57,8 +59,7 @@ class Pool:
         return all(start.done() for start in self._starts)
 
     def execute(self, tasks: Iterable[Letter]) -> Iterator[Message]:
-        size = len(self._workers)
-        return in_order(lambda task: self._threads.submit(self._perform, task), tasks, size)
+        return in_order(partial(self._threads.submit, self._perform), tasks, len(self._workers))
 
     def close(self) -> None:
         with self._restarting:
