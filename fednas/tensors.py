@@ -60,14 +60,12 @@ class Layout:
     @cached_property
     def integer_positions(self) -> Tensor:
         kinds = zip(self.names, self.dtypes, strict=True)
-        return self.positions(tuple(name for name, kind in kinds if not kind.is_floating_point))
+        return self.positions({name for name, kind in kinds if not kind.is_floating_point})
 
-    def positions(self, names: tuple[str, ...]) -> Tensor:
+    def positions(self, names: Container[str]) -> Tensor:
         """The indices of those tensors' elements in the flat vector."""
-        starts = np.array([self.starts[name] for name in names], dtype=np.int64)
-        sizes = np.array([self.sizes[self.order[name]] for name in names], dtype=np.int64)
-        shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
-        return torch.from_numpy(shifts + np.arange(len(shifts)))
+        chosen = np.array([name in names for name in self.names], dtype=bool)
+        return torch.from_numpy(np.flatnonzero(chosen.repeat(self.sizes)))
 
     def part(self, names: Container[str]) -> "Layout":
         entries = zip(self.names, self.shapes, self.dtypes, strict=True)
@@ -77,14 +75,14 @@ class Layout:
         pieces = flat.split_with_sizes(self.sizes)
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
+    def view(self, flat: Tensor, name: str) -> Tensor:
+        index, start = self.order[name], self.starts[name]
+        return flat[start : start + self.sizes[index]].view(self.shapes[index])
+
     def regions(self, flat: Tensor, part: "Layout") -> list[Tensor]:
         """Views of where `part`'s tensors lie in this layout's vector. They may be narrower."""
-        found = []
-        for name, shape in zip(part.names, part.shapes, strict=True):
-            index, start = self.order[name], self.starts[name]
-            whole = flat[start : start + self.sizes[index]].view(self.shapes[index])
-            found.append(leading(whole, shape))
-        return found
+        entries = zip(part.names, part.shapes, strict=True)
+        return [leading(self.view(flat, name), shape) for name, shape in entries]
 
     def first_lacking(self, part: "Layout") -> str | None:
         """The name of a tensor of `part` that has no region here."""
@@ -105,9 +103,8 @@ class Tensors(Mapping[str, Tensor]):
     Integer buffers share the floating vector, which holds them exactly up to 2²⁴.
     """
 
-    def __init__(self, layout: Layout, flat: Tensor | np.ndarray) -> None:
-        self.layout = layout
-        self.flat = torch.as_tensor(flat)
+    def __init__(self, layout: Layout, flat: Tensor) -> None:
+        self.layout, self.flat = layout, flat
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
@@ -131,8 +128,7 @@ class Tensors(Mapping[str, Tensor]):
                 blanks[name] = torch.zeros(widest, dtype=kind)
         whole = cls.of(blanks)
         for part in reversed(parts):
-            if regions := whole.layout.regions(whole.flat, part.layout):
-                torch._foreach_copy_(regions, part.layout.views(part.flat))
+            whole._overwrite(part)
         return whole
 
     def select(self, layout: Layout) -> "Tensors":
@@ -145,17 +141,15 @@ class Tensors(Mapping[str, Tensor]):
     def only(self, names: Container[str]) -> "Tensors":
         return self.select(self.layout.part(names))
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.layout.order
-
     def updated(self, some: "Tensors") -> "Tensors":
         """These tensors, with new values for some of them."""
-        flat = self.flat.clone()
-        if some:
-            torch._foreach_copy_(
-                self.layout.regions(flat, some.layout), some.layout.views(some.flat)
-            )
-        return Tensors(self.layout, flat)
+        if some.layout == self.layout:
+            return some
+        if not some:
+            return self
+        copy = Tensors(self.layout, self.flat.clone())
+        copy._overwrite(some)
+        return copy
 
     def with_values(self, flat: Tensor) -> "Tensors":
         """The same names with new values, rounded where a tensor is an integer."""
@@ -166,14 +160,13 @@ class Tensors(Mapping[str, Tensor]):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Each tensor as an array of its own type. Several times quicker than `dict(self)`."""
-        layout, flat = self.layout, self.flat.numpy()
+        layout = self.layout
         types = {kind: torch.empty(0, dtype=kind).numpy().dtype for kind in set(layout.dtypes)}
-        entries = zip(
-            layout.starts.items(), layout.sizes, layout.shapes, layout.dtypes, strict=True
-        )
+        pieces = np.split(self.flat.numpy(), list(layout.starts.values()))[1:]
+        entries = zip(layout.names, pieces, layout.shapes, layout.dtypes, strict=True)
         return {
-            name: flat[start : start + size].reshape(shape).astype(types[kind], copy=False)
-            for (name, start), size, shape, kind in entries
+            name: piece.reshape(shape).astype(types[kind], copy=False)
+            for name, piece, shape, kind in entries
         }
 
     def is_finite(self) -> bool:
@@ -185,11 +178,16 @@ class Tensors(Mapping[str, Tensor]):
         digest.update(self.flat.numpy().data)
         return digest.hexdigest()
 
+    def _overwrite(self, some: "Tensors") -> None:
+        if regions := self.layout.regions(self.flat, some.layout):
+            torch._foreach_copy_(regions, some.layout.views(some.flat))
+
     def __getitem__(self, name: str) -> Tensor:
         layout = self.layout
-        index, start = layout.order[name], layout.starts[name]
-        piece = self.flat[start : start + layout.sizes[index]]
-        return piece.view(layout.shapes[index]).to(layout.dtypes[index])
+        return layout.view(self.flat, name).to(layout.dtypes[layout.order[name]])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout.order
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.layout.names)

@@ -76,11 +76,8 @@ def _errors(case: Case, folder: Path, seed: int, device: torch.device) -> dict[s
 def _observe(worker: Worker, blueprint: Blueprint) -> Observed:
     """Scores the start, and trains. Values come from the live tensors and from what is sent."""
     task = messages.Train(site=0, stage="check", round=1, blueprint=blueprint)
-    start = blueprint.build().first_global()
-    learner, (visit, _, _) = (
-        worker.built(task).learner,
-        worker.visit(task, messages.as_arrays(start, start.layout)),
-    )
+    start = blueprint.build().sharing.first_global()
+    visit, learner, *_ = worker.visit(task, messages.as_arrays(start, start.layout))
     network = learner.network
     if learner.has_global_model:
         learner.receive(visit)

@@ -1,63 +1,52 @@
 """From a round's updates to the next global tensors: an average, private or plain, then a rule."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fednas.federation.parts import Part
 from fednas.federation.server import Sent, Server
 from fednas.federation.server_rules import ServerRule
 from fednas.federation.state import Snapshot
+from fednas.learners import hooks
+from fednas.learners.supervised import Learner
 from fednas.tensors import Layout, Tensors
 
 
-class Roles(NamedTuple):
-    """The shared tensors that are not plainly averaged, by name."""
+@dataclass(frozen=True)
+class Aggregation:
+    server: Server
+    rule: ServerRule
+    learner: Learner
+    parts: Sequence[Part]  # of the clients that may send
+    clients: int  # K, which counts those too that were not sampled
 
-    weights: tuple[str, ...]  # w, which the server's rule moves
-    frozen: tuple[str, ...]
-    increments: tuple[str, ...]  # see `Learner.is_increment`
+    def after(self, before: Snapshot, updates: Iterable[Sent]) -> tuple[Tensors, Tensors | None]:
+        """The global tensors after the next round, and the state of the server's rule."""
+        previous, hook = before.shared, self.learner.server_step
+        frozen = {name for part in self.parts for name in part.frozen.names}
+        moving = previous.only(set(previous) - frozen)  # privacy's noise would move the others
+        increments = moving.only(set(filter(self.learner.is_increment, moving)))
+        gained, sent = torch.zeros_like(increments.flat, dtype=torch.float64), set[Layout]()
 
+        def watched() -> Iterator[Sent]:
+            for update in updates:
+                sent.add(update.tensors.layout)
+                if all(name in update.tensors for name in increments):
+                    gained.add_(update.tensors.select(increments.layout).flat)
+                yield update
 
-def aggregated(
-    before: Snapshot,
-    updates: Iterable[Sent],
-    roles: Roles,
-    server: Server,
-    rule: ServerRule,
-    correct: Callable[[Tensors, Tensors], Tensors],
-    clients: int,
-) -> tuple[Tensors, Tensors | None]:
-    """The global tensors after the next round, and the state of the server's rule."""
-    previous, layout = before.shared, before.shared.layout
-    sent: set[Layout] = set()
-    increments = torch.zeros(len(previous.flat) if roles.increments else 0, dtype=torch.float64)
-    summed = layout.positions(roles.increments)
-
-    def watched() -> Iterator[Sent]:
-        for update in updates:
-            sent.add(update.tensors.layout)
-            if roles.increments and all(name in update.tensors for name in roles.increments):
-                own = update.tensors.layout.positions(roles.increments)
-                increments[summed] += update.tensors.flat[own]
-            yield update
-
-    average = server.aggregate(previous, watched(), before.round + 1)
-    if roles.frozen or roles.increments:
-        values = average.flat.double().clone()
-        frozen = layout.positions(roles.frozen)  # which privacy's noise would move
-        values[frozen] = previous.flat[frozen].double()
-        values[summed] = previous.flat[summed] + increments[summed] / clients
-        average = average.with_values(values)
-    average = correct(previous, average)
-    if type(rule) is ServerRule:
-        return average, None
-    # A tensor that nobody trained stays as it is, and so does its state.
-    trained = set(roles.weights) if server.hides_senders else set()
-    trained.update(name for each in sent for name in each.names)
-    moved = layout.positions(tuple(name for name in roles.weights if name in trained))
-    return _stepped(rule, before, average, moved)
+        average = previous.updated(self.server.aggregate(moving, watched(), before.round + 1))
+        average = average.updated(increments.with_values(increments.flat + gained / self.clients))
+        average = average.updated(hooks.tensors(hook, hook(previous, average), previous.layout))
+        if type(self.rule) is ServerRule:
+            return average, None
+        moved = {name for part in self.parts for name in part.weights}
+        if not self.server.hides_senders:  # a tensor that nobody trained stays, as does its state
+            moved &= {name for layout in sent for name in layout.names}
+        return _stepped(self.rule, before, average, previous.layout.positions(moved))
 
 
 def _stepped(
@@ -70,8 +59,11 @@ def _stepped(
         for kind, start in rule.initial_state().items()
     }
     state = {kind: values[moved].double() for kind, values in whole.items()}
-    weights, values = previous[moved].double(), average.flat.double().clone()
-    values[moved] = rule.step(weights, values[moved] - weights, state)
+    weights, values = previous[moved].double(), average.flat.to(torch.float64, copy=True)
+    stepped = rule.step(weights, values[moved] - weights, state)
+    if not (isinstance(stepped, Tensor) and stepped.shape == weights.shape):
+        raise hooks.mistake(rule.step, "the next weights, as a vector like `weights`", stepped)
+    values[moved] = stepped.double()
     for kind in whole:
         whole[kind][moved] = state[kind].to(previous.dtype)
     return average.with_values(values), Tensors.of(whole) if whole else None

@@ -29,26 +29,26 @@ class ClosedFormHeads(Stage):
         """Gives each network's head, and any BN statistics that were measured, under its number."""
         found: dict[str, Tensor] = {}
         for number, probing in enumerate(self.probings.values()):
-            if (pooled := replace(probing).pooled(line, 1)) is None:
-                raise FedNASError(
-                    "No client gave finite features, so closed_form_head has no answer. Check the "
-                    "pretrained weights, or remove closed_form_head."
-                )
-            head = solve(pooled.train)
-            own = pooled.norms | {
-                WEIGHT: LOGIT_SCALE * head.weight.T,
-                BIAS: LOGIT_SCALE * head.bias,
-            }
-            found |= {f"{number}/{name}": torch.tensor(own[name]).float() for name in own}
+            # A copy, so that its network is not held on to.
+            if pooled := replace(probing).pooled(line, 1):
+                weight, bias, _ = solve(pooled.train)
+                own = pooled.norms | {WEIGHT: LOGIT_SCALE * weight.T, BIAS: LOGIT_SCALE * bias}
+                found |= {f"{number}/{name}": torch.tensor(own[name]).float() for name in own}
+        if not found:
+            raise FedNASError(
+                "No client gave finite features, so closed_form_head has no answer. Check the "
+                "pretrained weights, or remove closed_form_head."
+            )
         return Snapshot(1, Tensors.of(found)), {"clients": self.tasks_per_round - len(line.absent)}
 
     def hand_over(self, state: State) -> Handover:
         found, heads = state.latest.shared, {}
         for number, (genotype, probing) in enumerate(self.probings.items()):
             own = {x.partition("/")[2]: found[x] for x in found if x.startswith(f"{number}/")}
-            with torch.random.fork_rng([]):
-                network = probing.blueprint.new_network()
-            heads[genotype] = head_tensors(network, own.pop(WEIGHT), own.pop(BIAS)) | own
+            if own:  # or none of its clients has answered, and it keeps the head that it has
+                with torch.random.fork_rng([]):
+                    network = probing.blueprint.new_network()
+                heads[genotype] = head_tensors(network, own.pop(WEIGHT), own.pop(BIAS)) | own
         return replace(self.given, heads=heads)
 
     def loads(self) -> Iterator[Load]:

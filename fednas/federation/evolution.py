@@ -57,27 +57,31 @@ class Evolution(Stage):
                 sums = self.probing(space.genotype(point), tier.clients).pooled(line, round)
                 error = solve(sums.train).error(sums.val) if sums and sums.val else None
                 facts = {"budget_macs": tier.macs, "macs": space.cost(point), "error": error}
+                if sums and sums.clients < len(tier.clients):
+                    facts["missing_scores"] = len(tier.clients) - sums.clients
                 candidates.append(facts | {"point": point})
         clients = sum(len(tier.clients) for tier in self.tiers) - len(line.absent)
         return replace(state.latest, round=round), {"clients": clients, CANDIDATES: candidates}
 
     def hand_over(self, state: State) -> Handover:
-        winners = {tier.macs: self.space.genotype(winner(state, tier.macs)) for tier in self.tiers}
-        return replace(self.given, genotypes=[winners[most] for most in self.budgets])
+        if all(each["error"] is None for row in state.history for each in row[CANDIDATES]):
+            raise FedNASError(
+                "No candidate of the search had finite features. Lower lr, or check the "
+                "pretrained weights."
+            )
+        winners = {tier.macs: _ranked(state, tier)[0]["point"] for tier in self.tiers}
+        genotypes = {most: self.space.genotype(point) for most, point in winners.items()}
+        return replace(self.given, genotypes=[genotypes[most] for most in self.budgets])
 
     def findings(self, state: State) -> dict[str, Any]:
-        no_normal_cell = (
-            isinstance(self.space, Darts) and self.space.cells < FEWEST_WITH_NORMAL_CELL
-        )
-        return ({"unsearched_cells": ["normal"]} if no_normal_cell else {}) | {
-            CANDIDATES: [
-                {"generation": row["round"]}
-                | {name: value for name, value in each.items() if name != "point"}
-                | {"network": str(self.space.genotype(each["point"]))}
-                for row in state.history
-                for each in row[CANDIDATES]
-            ]
-        }
+        candidates = []
+        for row in state.history:
+            for each in map(dict, row[CANDIDATES]):
+                network = str(self.space.genotype(each.pop("point")))
+                candidates.append({"generation": row["round"], **each, "network": network})
+        if isinstance(self.space, Darts) and self.space.cells < FEWEST_WITH_NORMAL_CELL:
+            return {"unsearched_cells": ["normal"], CANDIDATES: candidates}
+        return {CANDIDATES: candidates}
 
     def loads(self) -> Iterator[Load]:
         for tier in self.tiers:
@@ -86,7 +90,7 @@ class Evolution(Stage):
 
     def proposals(self, tier: Tier, state: State) -> list[Point]:
         """Fewer than the population once a small space runs out of networks."""
-        seen = {self.space.genotype(each["point"]) for each in _tried(state, tier.macs)}
+        seen = {self.space.genotype(each["point"]) for each in _ranked(state, tier)}
         new: dict[Any, Point] = {}
         for point in self._ideas(tier, state):
             if (genotype := self.space.genotype(point)) not in seen:
@@ -98,7 +102,7 @@ class Evolution(Stage):
     def _ideas(self, tier: Tier, state: State) -> Iterator[Point]:
         space, most, least = self.space, tier.macs, self.fill * tier.macs
         rng = stream(self.seed, "evolution", most, state.round)
-        parents = [each["point"] for each in _ranked(state, most)[:PARENTS]]
+        parents = [x["point"] for x in _ranked(state, tier)[:PARENTS] if x["error"] is not None]
         if not parents:
             yield from (each for each in space.guesses(most) if each and space.cost(each) >= least)
         for _ in range(TRIES * self.population):
@@ -108,20 +112,7 @@ class Evolution(Stage):
                 yield picking.drawn(space, least, most, rng)
 
 
-def winner(state: State, budget_macs: int) -> Point:
-    if not (ranked := _ranked(state, budget_macs)):
-        raise FedNASError(
-            "No candidate of the search had finite features. Lower lr, or check the "
-            "pretrained weights."
-        )
-    return ranked[0]["point"]
-
-
-def _tried(state: State, budget_macs: int) -> list[Row]:
-    candidates = (each for row in state.history for each in row[CANDIDATES])
-    return [each for each in candidates if each["budget_macs"] == budget_macs]
-
-
-def _ranked(state: State, budget_macs: int) -> list[Row]:
-    scored = (each for each in _tried(state, budget_macs) if each["error"] is not None)
-    return sorted(scored, key=lambda each: each["error"])
+def _ranked(state: State, tier: Tier) -> list[Row]:
+    """The best first. Errors compare only among candidates that as many clients have scored."""
+    tried = (x for row in state.history for x in row[CANDIDATES] if x["budget_macs"] == tier.macs)
+    return sorted(tried, key=lambda x: (x["error"] is None, x.get("missing_scores", 0), x["error"]))

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from fednas.federation import evaluate
-from fednas.federation.aggregation import Roles, aggregated
+from fednas.federation.aggregation import Aggregation
 from fednas.federation.line import Line, Question
 from fednas.federation.parts import Part
 from fednas.federation.roster import Member, Roster, largest_first
@@ -16,18 +16,19 @@ from fednas.federation.server import Sent, Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.stage import HEADLINE_SCORES, Handover, Load, Stage
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Snapshot, State
+from fednas.learners import hooks
 from fednas.learners.supervised import Learner
 from fednas.models.architecture import is_architecture
 from fednas.seeding import stream
 from fednas.site.blueprint import Blueprint
 from fednas.site.messages import Arrays, Criterion, Score, Train, Update
 from fednas.spaces.budget import Cost
-from fednas.tensors import Layout, Tensors
+from fednas.tensors import Tensors
 
 PATIENCE = 3  # rounds in a row without one good update, before a sampled run gives up
-TIMED_NETWORKS = 3
+TIMED_NETWORKS, KEPT_PAYLOADS = 3, 4
 COLUMNS = {*HEADLINE_SCORES, *SCORING_TRAFFIC, SECONDS, MACS, "phase", "round", "left_out"}
-COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored"}
+COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored", "clients"}
 
 
 @dataclass(kw_only=True)
@@ -57,10 +58,9 @@ class Federated(Stage):
     def part(self, index: int) -> Part:
         index = index if index < len(self.blueprints) else 0  # the test set meets the one network
         blueprint, genotype = self.blueprints[index], self.given.genotypes[index]
-        if blueprint.key not in self._parts:
-            mark = self.marks.get(genotype, "")
-            self._parts[blueprint.key] = Part(blueprint, self.given, genotype, mark)
-        return self._parts[blueprint.key]
+        if (key := blueprint.key) not in self._parts:
+            self._parts[key] = Part(blueprint, self.given, genotype, self.marks.get(genotype, ""))
+        return self._parts[key]
 
     def parts(self, clients: Sequence[Member]) -> list[Part]:
         return list(dict.fromkeys(self.part(client.index) for client in clients))
@@ -75,90 +75,63 @@ class Federated(Stage):
         draws = stream(self.server.seed, "dropout", round).random(len(self.roster.clients))
         asked = [client for client in sampled if draws[client.index] >= self.dropout]
         dropped = [client for client in sampled if draws[client.index] < self.dropout]
-        line.down += sum(self.training(client, state).message.nbytes for client in dropped)
-        personal = dict(before.personal)
-        logged: dict[str | None, list[tuple[float, int]]] = defaultdict(list)
+        line.down += sum(each.message.nbytes for each in self.trainings(dropped, state))
+        updates: list[tuple[Member, Update]] = []
 
-        def updates() -> Iterator[Sent]:
-            answers = line.ask(self.training(client, state) for client in asked)
-            for client, answer in zip(asked, answers, strict=True):
+        def sent() -> Iterator[Sent]:
+            for client, answer in zip(asked, line.ask(self.trainings(asked, state)), strict=True):
                 if answer is not None:
-                    update, tensors = answer
-                    personal.update({client.index: update.personal} if update.personal else {})
-                    for name, value in {None: update.loss, **update.logged}.items():
-                        logged[name].append((value, client.train))
-                    yield Sent(client.train, tensors)
+                    updates.append((client, answer[0]))
+                    yield Sent(client.train, answer[1])
 
-        rules = self.server, self.rule, self.learner.server_step
-        shared, server = aggregated(before, updates(), self.roles, *rules, len(self.members))
-        self._forget_payloads()
-        means = {name: _weighted_mean(pairs) for name, pairs in logged.items()}
+        parts = self.parts(self.members if self.server.hides_senders else asked)
+        aggregation = Aggregation(self.server, self.rule, self.learner, parts, len(self.members))
+        shared, server = aggregation.after(before, sent())
+        kept = {client.index: update.personal for client, update in updates if update.personal}
         row: Row = {"clients": len(asked) - len(line.absent)}
         row |= {"dropped": len(dropped)} if self.dropout else {}
-        row["train_loss"] = means.pop(None, None)
-        if (model := self.as_model(shared)) is not None:
-            row |= self.learner.describe_shared(model)
-        taken = COLUMNS | row.keys()
-        row |= {f"logged/{name}" if name in taken else str(name): means[name] for name in means}
-        return Snapshot(round, shared, personal, server), row
+        row |= self._columns(shared, updates)
+        return Snapshot(round, shared, {**before.personal, **kept}, server), row
 
-    def training(self, client: Member, state: State) -> Question:
-        before, part = state.latest, self.part(client.index)
-        kept = before.personal.get(client.index)
-        task = Train(
-            site=client.index,
-            stage=self.folder,
-            round=before.round + 1,
-            blueprint=part.blueprint,
-            personal=kept,
-            selected=state.selected.snapshot.personal.get(client.index) if state.selected else None,
-        )
+    def trainings(self, clients: Iterable[Member], state: State) -> Iterator[Question]:
+        before, selected = state.latest, state.selected.snapshot.personal if state.selected else {}
 
-        def read(update: Update, arrays: Arrays) -> tuple[Update, Tensors]:
-            return update, part.sent(update, arrays, before.shared, self.learner.decompress)
+        def read(part: Part, update: Update, arrays: Arrays) -> tuple[Update, Tensors]:
+            return update, part.sent(update, arrays, before.shared, self.learner)
 
-        return Question(task, part.payload(before.shared, is_new=not kept), read, part.most)
+        for client, part, fields, payload in self._addressed(clients, before):
+            task = Train(**fields, round=before.round + 1, selected=selected.get(client.index))
+            yield Question(task, payload, partial(read, part), part.most)
 
-    def scoring(self, client: Member, snapshot: Snapshot, **changes: Any) -> Question:
-        part, kept = self.part(client.index), snapshot.personal.get(client.index)
-        # The global model has met none of an unseen client's images.
-        everything = client.index in self.unseen and not self.personalized
-        fields: dict[str, Any] = {
-            "images": "all" if everything else "held out" if self.tested else "val",
-            "personalize": self.personalized,
-            "keep_better": self.keep_better,
-            "stores": self.stores and client.train > 0,
-        }
-        task = Score(
-            site=client.index,
-            stage=self.folder,
-            round=snapshot.round,
-            blueprint=part.blueprint,
-            personal=kept,
-            **fields | changes,
-        )
-        payload = part.payload(snapshot.shared, is_new=not kept)
-        return Question(task, payload, partial(evaluate.read, task, client), evaluate.most(client))
+    def scorings(
+        self, clients: Iterable[Member], snapshot: Snapshot, **changes: Any
+    ) -> Iterator[Question]:
+        common: Any = {"personalize": self.personalized, "keep_better": self.keep_better} | changes
+        for client, _, fields, payload in self._addressed(clients, snapshot):
+            fields["images"] = "held out" if self.tested else "val"
+            if client.index in self.unseen and not self.personalized:
+                fields["images"] = "all"  # the global model has met none of them
+            fields["stores"] = self.stores and client.train > 0
+            task = Score(**fields | common, round=snapshot.round)
+            read = partial(evaluate.read, task, client)
+            yield Question(task, payload, read, evaluate.most(client))
 
     def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Question:
         """It stores the model that gave those scores, whichever rule chose that one."""
-        if before.get("own_norms"):
-            return self.scoring(client, snapshot)
         personalize = self.personalized and not before.get("kept_global")
-        return self.scoring(client, snapshot, personalize=personalize, keep_better=None)
+        certain = {"personalize": personalize, "keep_better": None}
+        return next(self.scorings([client], snapshot, **{} if "own_norms" in before else certain))
 
     def scores(self, state: State, line: Line) -> dict[str, Any] | None:
         selected = state.selected and state.selected.snapshot.round
-        answers = line.ask(self.scoring(x, state.latest, selected=selected) for x in self._scored)
+        answers = line.ask(self.scorings(self._scored, state.latest, selected=selected))
         scored = zip(self._scored, answers, strict=True)
-        scores = evaluate.pooled(scored, self.roster, self.unseen, self.personalized, self.tested)
-        self._forget_payloads()
-        return scores
+        return evaluate.pooled(scored, self.roster, self.unseen, self.personalized, self.tested)
 
     def as_model(self, shared: Tensors) -> Tensors | None:
         """The global tensors, with the start's for those that stay local. None if α does."""
         sharing = self.learner.sharing
-        if sharing is None or not sharing.local or shared.layout != self._global_layout:
+        if not sharing.local or shared.layout != sharing.first_global().layout:
             return shared
         return None if any(map(is_architecture, sharing.local)) else sharing.initial.updated(shared)
 
@@ -173,8 +146,11 @@ class Federated(Stage):
 
     def ended_by(self, state: State) -> str | None:
         reason = super().ended_by(state)
-        unanswered = reason and state.round and not any(row["clients"] for row in state.history)
-        return "unanswered" if unanswered else reason
+        if not (reason and state.round):
+            return reason
+        untrained = not any(row["clients"] for row in state.history)
+        unscored = not state.diverged and not state.selected and "unscored" in state.history[-1]
+        return "unanswered" if untrained or unscored else reason
 
     def cost(self, index: int) -> Cost:
         return self.part(index).cost
@@ -189,31 +165,15 @@ class Federated(Stage):
     def loads(self) -> Iterator[Load]:
         state, rate = self.initial_state(), self.tasks_per_round / len(self.members)
         scorings = max(1, math.ceil(self.rounds / self.eval_every)) if self.eval_every else 0
-        # A few networks stand for all.
-        timed = self.parts(self.members)[:TIMED_NETWORKS]
-        for part in timed:
-
-            def like(client: Member, part: Part = part) -> bool:
-                own = self.part(client.index)
-                return part is (own if own in timed else timed[0])
-
-            trained = list(filter(like, self.members))
-            yield Load(self.training(trained[0], state), trained, self.rounds * rate)
-            scored = list(filter(like, self._scored))
-            yield Load(self.scoring(trained[0], state.latest, stores=False), scored, scorings)
-
-    @cached_property
-    def roles(self) -> Roles:
-        parts = self.parts(self.roster.clients)
-        names = sorted({name for part in parts for name in part.on_server.names})
-        weights = {name for part in parts for name in part.weights if not is_architecture(name)}
-        frozen = {name for part in parts for name in part.frozen.names}
-        increments = filter(self.learner.is_increment, names)
-        return Roles(tuple(sorted(weights)), tuple(sorted(frozen)), tuple(increments))
-
-    @cached_property
-    def _global_layout(self) -> Layout:
-        return self.learner.first_global().layout
+        timed, groups = self.parts(self.members)[:TIMED_NETWORKS], defaultdict(list)
+        for client in self._scored:  # a few networks stand for all
+            part = self.part(client.index)
+            groups[part if part in timed else timed[0]].append(client)
+        for part, scored in groups.items():
+            trained = [x for x in scored if x.train and x.index not in self.unseen]
+            one = [next(x for x in trained if self.part(x.index) is part)]
+            yield Load(next(self.trainings(one, state)), trained, self.rounds * rate)
+            yield Load(next(self.scorings(one, state.latest, stores=False)), scored, scorings)
 
     @cached_property
     def _scored(self) -> list[Member]:
@@ -221,12 +181,30 @@ class Federated(Stage):
             return largest_first(self.members)
         return [*self.roster.testers, *largest_first(self.roster.clients)]
 
-    def _forget_payloads(self) -> None:
-        for part in self._parts.values():
-            part.forget_payloads()
+    def _addressed(
+        self, clients: Iterable[Member], snapshot: Snapshot
+    ) -> Iterator[tuple[Member, Part, dict[str, Any], bytes]]:
+        """With the fields that any task of theirs has, and a payload that clients share."""
+        payload = lru_cache(KEPT_PAYLOADS)(lambda part, start: part.payload(snapshot.shared, start))
+        for client in clients:
+            part, kept = self.part(client.index), snapshot.personal.get(client.index)
+            fields = {"site": client.index, "stage": self.folder, "blueprint": part.blueprint}
+            with_start = part.needs_start and not kept
+            yield client, part, fields | {"personal": kept}, payload(part, with_start)
+
+    def _columns(self, shared: Tensors, updates: Sequence[tuple[Member, Update]]) -> Row:
+        """The loss, what the learner says of the global model, and what its clients have logged."""
+        row: Row = {"train_loss": _mean([(x.loss, client.train) for client, x in updates])}
+        if (model := self.as_model(shared)) is not None:
+            row |= hooks.numbers(self.learner.describe_shared, self.learner.describe_shared(model))
+        logged, taken = defaultdict(list), COLUMNS | row.keys()
+        for client, update in updates:
+            for name, value in update.logged.items():
+                logged[f"logged/{name}" if name in taken else name].append((value, client.train))
+        return row | {name: _mean(pairs) for name, pairs in logged.items()}
 
 
-def _weighted_mean(pairs: list[tuple[float, int]]) -> float:
-    """Not their sum first, which a site's huge figure could overflow."""
+def _mean(pairs: list[tuple[Any, int]]) -> float | None:
+    """Weighted by images. Not their sum first, which a site's huge figure could overflow."""
     total = sum(images for _, images in pairs)
-    return sum(value * (images / total) for value, images in pairs)
+    return sum(value * (images / total) for value, images in pairs) if pairs else None

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import safetensors
+from safetensors import SafetensorError
 
+from fednas.errors import FedNASError
 from fednas.federation.roster import Roster
 from fednas.site.messages import NOTHING, Arrays, Message, Task, unpacked
 
 # For an answer's JSON: a part for what learners log and describe, and a part for each image's cell.
 HEADER_BYTES, BYTES_PER_CELL = 2**18, 48
+MALFORMED = ValueError, KeyError, TypeError, SafetensorError, FedNASError
 
 log = logging.getLogger(__name__)
 
@@ -50,47 +52,52 @@ class Line:
     up: int = 0
     down: int = 0
     macs: int = 0
-    absent: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
+    _failed: dict[str, bool] = field(default_factory=dict)  # by id: whether it answered at all
+
+    @property
+    def absent(self) -> list[str]:
+        return [sender for sender, answered in self._failed.items() if not answered]
+
+    @property
+    def left_out(self) -> list[str]:
+        return [sender for sender, answered in self._failed.items() if answered]
 
     def ask(self, questions: Iterable[Question]) -> Iterator[Any]:
         """What each question reads from its answer, or None if that is absent or left out."""
-        waiting: deque[Question] = deque()
-        clients, classes = self.roster.clients, len(self.roster.classes)
-        members = clients + self.roster.testers
+        waiting: deque[tuple[Question, int]] = deque()
 
         def letters() -> Iterator[Letter]:
             for question in questions:
-                waiting.append(question)
-                site, message = question.task.site, question.message
-                self.down += message.nbytes * (site < len(clients))  # a test set is no site
-                cells = min(int(members[site].counts.sum()), classes * (classes + 1))
-                yield Letter(site, message, question.most + HEADER_BYTES + BYTES_PER_CELL * cells)
+                letter = self._letter(question)
+                waiting.append((question, letter.most))
+                yield letter
 
         for message in self.execute(letters()):
-            question = waiting.popleft()
-            site = question.task.site
+            question, most = waiting.popleft()
             self.on_answer(question.task)
-            if message is None:
-                _note(self.absent, members[site].id)
-                yield None
-            else:
-                self.up += message.nbytes * (site < len(clients))
-                yield self._read(question, message, members[site].id)
+            yield self._read(question, message, most)
 
-    def _read(self, question: Question, message: Message, sender: str) -> Any:
-        task = question.task
+    def _letter(self, question: Question) -> Letter:
+        member, message = self.roster.member(question.task.site), question.message
+        self.down += message.nbytes if member.train else 0  # a test set is no site
+        classes = len(self.roster.classes)
+        cells = min(int(member.counts.sum()), classes * (classes + 1))
+        return Letter(member.index, message, question.most + HEADER_BYTES + BYTES_PER_CELL * cells)
+
+    def _read(self, question: Question, message: Message | None, most: int) -> Any:
+        task, member = question.task, self.roster.member(question.task.site)
+        if message is None:
+            self._failed.setdefault(member.id, False)
+            return None
+        self.up += message.nbytes if member.train else 0
         try:
+            if message.nbytes > most:
+                raise ValueError("its answer is too large")
             answer = task.answer.model_validate_json(message.header)
             self.macs += answer.macs
             return question.read(answer, unpacked(message.payload))
-        except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        except MALFORMED as error:
             fault = str(error) if type(error) is ValueError else "its answer is malformed"
-            log.warning("Round %d left out %r: %.200s.", task.round, sender, fault)
-            _note(self.left_out, sender)
+            log.warning("Round %d left out %r: %.200s.", task.round, member.id, fault.rstrip("."))
+            self._failed[member.id] = True
             return None
-
-
-def _note(ids: list[str], sender: str) -> None:
-    if sender not in ids:
-        ids.append(sender)

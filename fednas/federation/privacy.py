@@ -72,8 +72,7 @@ class PrivateServer(Server):
         start, parts = previous.flat.double(), self._parts(previous.layout)
         total = torch.zeros_like(start)
         for update in updates:
-            whole = update.tensors.layout == previous.layout
-            change = (update.tensors if whole else previous.updated(update.tensors)).flat - start
+            change = previous.updated(update.tensors).flat - start
             for positions, bound in parts:
                 part = change[positions]
                 total[positions] += part * (bound / max(bound, part.norm().item()))
@@ -89,10 +88,10 @@ class PrivateServer(Server):
 
     def _parts(self, layout: Layout) -> list[tuple[Tensor | slice, float]]:
         """Where w and α lie, each with its bound. Under one norm, α's tiny update would vanish."""
-        alpha = tuple(filter(is_architecture, layout.names))
+        alpha = set(filter(is_architecture, layout.names))
         if not alpha:
             return [(slice(None), self.clip)]
-        weights = tuple(name for name in layout.names if name not in alpha)
+        weights = set(layout.names) - alpha
         return [
             (layout.positions(alpha), self.clip * self.alpha_share),
             (layout.positions(weights), self.clip * math.sqrt(1 - self.alpha_share**2)),

@@ -37,6 +37,10 @@ class Roster:
     warnings: tuple[str, ...] = ()
     simulated: bool = True
 
+    def member(self, index: int) -> Member:
+        beyond = index - len(self.clients)
+        return self.clients[index] if beyond < 0 else self.testers[beyond]
+
 
 def largest_first(clients: Iterable[Member]) -> list[Member]:
     """The one order in which clients start and are summed, on every executor."""

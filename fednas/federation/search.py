@@ -24,12 +24,11 @@ class Search(Federated):
 
     def genotype(self, state: State) -> Genotype | None:
         """That of the global α: the last round's, or the selected one's if that is tested."""
-        model = self.as_model(
-            state.selected.snapshot.shared if state.selected else state.latest.shared
-        )
-        if model is None or self.ended_by(state) in FAILURES:
+        snapshot = state.selected.snapshot if state.selected else state.latest
+        if (model := self.as_model(snapshot.shared)) is None or self.ended_by(state) in FAILURES:
             return None
-        return self._searcher.global_genotype(model)
+        self._searcher.load(model)
+        return self._searcher.genotype()
 
     def hand_over(self, state: State) -> Handover:
         """Each client's own genotype. One that did not say gets the global one, or another's."""

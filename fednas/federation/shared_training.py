@@ -18,8 +18,8 @@ class SharedTraining(Stage):
     drawn: Callable[[int], Federated]  # for a round, with each client's network of that round
 
     def initial_state(self) -> State:
-        learners = (each.build(own_file=self.given.own_file) for each in self.cover)
-        return State(Snapshot(0, Tensors.union([each.first_global() for each in learners])))
+        sharings = (each.build(own_file=self.given.own_file).sharing for each in self.cover)
+        return State(Snapshot(0, Tensors.union([each.first_global() for each in sharings])))
 
     def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
         drawn = self.drawn(state.round + 1)

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from fednas.federation.line import Line, Question
 from fednas.federation.roster import Member
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
-from fednas.site.blueprint import Weights
+from fednas.site.blueprint import Start, Weights
 from fednas.site.messages import Criterion
 from fednas.tensors import Tensors
 
@@ -33,11 +31,11 @@ class Handover:
     genotypes: Sequence[Any]  # by client; None for a network that has none
     pretrained: Weights | None = None
     own_file: Path | None = None  # of pretrained weights
-    weights: Mapping[str, Tensor] = field(default_factory=dict)  # that every network inherits
-    heads: Mapping[Any, Mapping[str, Tensor]] = field(default_factory=dict)  # by genotype
+    weights: Start = field(default_factory=dict)  # that every network inherits
+    heads: Mapping[Any, Start] = field(default_factory=dict)  # by genotype
     searched_rounds: int = 0
 
-    def start_of(self, genotype: Any) -> dict[str, Tensor]:
+    def start_of(self, genotype: Any) -> Start:
         return {**self.weights, **self.heads.get(genotype, {})}
 
 
@@ -110,8 +108,8 @@ class Stage(ABC):
             scores = [row[self.watched] for row in rows if self.watched in row]
             if scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
                 return "patience"
-        seconds = sum(row.get(SECONDS, 0) for row in state.history) if self.max_seconds else 0
-        return "max_seconds" if self.max_seconds and seconds >= self.max_seconds else None
+        seconds = (row.get(SECONDS, 0) for row in state.history)
+        return "max_seconds" if self.max_seconds and sum(seconds) >= self.max_seconds else None
 
     def owes_scores(self, state: State) -> bool:
         due = self.eval_every and state.round and state.round % self.eval_every == 0
@@ -164,7 +162,7 @@ def _scored(stage: Stage, state: State, line: Line) -> State:
 
 
 def _is_scored(state: State) -> bool:
-    return any("val_accuracy" in row or "unscored" in row for row in state.history[-1:])
+    return any(row.keys() & {"val_accuracy", *SCORING_TRAFFIC} for row in state.history[-1:])
 
 
 def _noted(state: State, columns: Row) -> State:

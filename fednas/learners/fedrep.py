@@ -1,7 +1,5 @@
 """FedRep (Collins et al., 2021): one body for all, and a head for each client."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import nn
@@ -21,7 +19,7 @@ class FedRep(Learner):
 
     def __init__(self, network: nn.Module, settings: Training, head_epochs: Count = 10) -> None:
         super().__init__(network, settings)
-        self.head_epochs, self.in_round = head_epochs, False
+        self.head_epochs = head_epochs
         names = set(sharing.head(network))
         trained = [pair for pair in network.named_parameters() if pair[1].requires_grad]
         self.head = [weight for name, weight in trained if name in names]
@@ -31,34 +29,21 @@ class FedRep(Learner):
 
     def train_round(self, visit: Visit) -> Outcome:
         self.receive(visit)
-        self._fit_head(replace(visit, feed=visit.feed.keyed("head")), in_round=True)
-        with self._training_only(self.body, self.head):
-            loss = self.fit(visit)
+        self._fit_only(self.head, replace(visit, feed=visit.feed.keyed("head")), self.head_epochs)
+        loss = self._fit_only(self.body, visit, self.settings.local_epochs)
         return Outcome(self.dump(), None, loss)
 
     def personalize(self, visit: Visit) -> None:
         self.receive(visit)
-        self._fit_head(visit, in_round=False)
+        self._fit_only(self.head, visit, self.settings.adapt_epochs)
 
-    @property
-    def epochs(self) -> int:
-        return self.head_epochs if self.adapting and self.in_round else super().epochs
-
-    def _fit_head(self, visit: Visit, in_round: bool) -> None:
-        self.in_round = in_round
-        with self._training_only(self.head, self.body):
-            self.fit(visit, adapting=True)
-
-    @contextmanager
-    def _training_only(
-        self, trained: list[nn.Parameter], frozen: list[nn.Parameter]
-    ) -> Iterator[None]:
-        everything, self.weights = self.weights, trained
-        for weight in frozen:
+    def _fit_only(self, part: list[nn.Parameter], visit: Visit, epochs: int) -> float:
+        everything, self.weights = self.weights, part
+        for weight in self.body if part is self.head else self.head:
             weight.requires_grad = False
         try:
-            yield
+            return self.fit(visit, adapting=part is self.head, epochs=epochs)
         finally:
             self.weights = everything
-            for weight in frozen:
+            for weight in everything:
                 weight.requires_grad = True

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 
 from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
-from fednas.learners.supervised import Learner, Visit
+from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
-from fednas.models.architecture import Sampled, SearchNetwork
-from fednas.models.size import count_macs
+from fednas.models.architecture import SearchNetwork
 from fednas.models.space import CELL_KINDS
-from fednas.models.spec import NetworkSpec
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
 from fednas.spaces.limits import Limits
@@ -53,12 +51,9 @@ class SearchLearner(Learner):
         return [weight for weight in self.network.supernet.parameters() if weight.requires_grad]
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        self.adam = torch.optim.Adam(
-            self.network.architecture.parameters(),
-            self.rules.alpha_lr,
-            ADAM_BETAS,
-            weight_decay=self.rules.alpha_weight_decay,
-        )
+        rules, alpha = self.rules, self.network.architecture.parameters()
+        decay = rules.alpha_weight_decay
+        self.adam = torch.optim.Adam(alpha, rules.alpha_lr, ADAM_BETAS, weight_decay=decay)
         return [*super().configure_optimizers(), self.adam]
 
     def batches(self, feed: Feed) -> Iterator[tuple[Batch, Batch]]:
@@ -134,18 +129,8 @@ class SearchLearner(Learner):
         """The genotype of the loaded α."""
         return self.rules.limits.derive(self._strengths(), self.network.architecture.candidates)
 
-    def global_genotype(self, shared: Tensors) -> Genotype:
-        self.load(shared)
-        return self.genotype()
-
     def describe_client(self) -> dict[str, Any]:
         return {"genotype": genotype_text.to_json(self.genotype())}
-
-    def describe_cost(self, visit: Visit) -> dict[str, int]:
-        if not isinstance(self.network.architecture, Sampled):
-            return {}
-        _, channels, height, width = visit.feed.pixels.shape
-        return {"macs": count_macs(self.network, NetworkSpec(channels, (height, width), 0))}
 
     @torch.no_grad()
     def describe_shared(self, shared: Tensors) -> dict[str, float]:

@@ -4,13 +4,14 @@ A learner never sees the difference: it receives and gives whole models, and its
 splits them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fednas.errors import FedNASError
+from fednas.learners import hooks
 from fednas.models.architecture import is_architecture
 from fednas.models.heads import head_of
 from fednas.options import locate
@@ -24,12 +25,12 @@ Rule = Callable[[nn.Module], Iterable[str]]  # gives names from the network's st
 
 def norms(network: nn.Module) -> list[str]:
     """FedBN (Li et al., 2021)."""
-    return _tensors_of(network, [each for each in network.modules() if isinstance(each, NORMS)])
+    return _tensors_of(network, (each for each in network.modules() if isinstance(each, NORMS)))
 
 
 def head(network: nn.Module) -> list[str]:
     """FedPer (Arivazhagan et al., 2019)."""
-    return _tensors_of(network, list(head_of(network).values()))
+    return _tensors_of(network, head_of(network).values())
 
 
 def alpha(network: nn.Module) -> list[str]:
@@ -53,10 +54,13 @@ def matched(network: nn.Module, entry: str) -> list[str]:
         rule = locate(entry)
     except ValueError as error:
         raise FedNASError(f"keep_local: {error}.") from error
-    return list(rule(network))
+    names, known = list(rule(network) or ()), network.state_dict()
+    if unknown := [name for name in names if not (isinstance(name, str) and name in known)]:
+        raise hooks.mistake(rule, "names from the network's state_dict", unknown[0])
+    return names
 
 
-def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
+def _tensors_of(network: nn.Module, modules: Iterable[nn.Module]) -> list[str]:
     chosen = set(modules)
     places = ((name, each) for name, each in network.named_modules() if each in chosen)
     return [f"{name}.{own}" for name, each in places for own in each.state_dict()]
@@ -65,13 +69,19 @@ def _tensors_of(network: nn.Module, modules: Sequence[nn.Module]) -> list[str]:
 class Sharing:
     """Local tensors stay with their client. Frozen ones never change, so each side has its own."""
 
-    def __init__(self, initial: Tensors, local: Iterable[str], frozen: Iterable[str] = ()) -> None:
+    def __init__(self, initial: Tensors, local: Iterable[str], frozen: Iterable[str]) -> None:
         self.initial, self.local = initial, frozenset(local) & set(initial)
         self.frozen = frozenset(frozen) & set(initial) - self.local
         self.travelling = initial.layout.part(set(initial) - self.local - self.frozen)
 
+    def first_global(self) -> Tensors:
+        """What the server starts with."""
+        return self.initial.only(set(self.initial) - self.local)
+
     def joined(self, shared: Tensors, personal: Tensors | None) -> tuple[Tensors, Tensors | None]:
         """The whole model, and the learner's own personal tensors. A new client has the start's."""
+        if not self.local:
+            return self.initial.updated(shared), personal
         kept, own = {}, {}
         for name, tensor in (personal or {}).items():
             if not name.startswith(KEPT):
@@ -84,5 +94,8 @@ class Sharing:
 
     def split(self, whole: Tensors, own: Tensors | None) -> tuple[Tensors, Tensors | None]:
         """What is sent, and what the client keeps."""
-        kept = {**(own or {}), **{KEPT + name: whole[name] for name in self.local if name in whole}}
-        return whole.only(set(whole) - self.local - self.frozen), Tensors.of(kept) if kept else None
+        if not (self.local or self.frozen):
+            return whole, own
+        if kept := {KEPT + name: whole[name] for name in self.local if name in whole}:
+            own = Tensors.of({**(own or {}), **kept})
+        return whole.only(self.travelling.order), own

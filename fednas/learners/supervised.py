@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
-from fednas.learners import callbacks
+from fednas.learners import callbacks, hooks
 from fednas.learners.module import ClassifierModule
 from fednas.learners.norms import measure_norms
 from fednas.learners.sharing import Sharing, matched
@@ -66,7 +66,6 @@ class Learner(ClassifierModule):
     def __init__(self, network: nn.Module, settings: Training) -> None:
         super().__init__(network)
         self.settings = settings
-        self.sharing: Sharing | None = None
         self._proximal_pairs: list[tuple[nn.Parameter, Tensor]] = []
         self.round, self.adapting = 1, False
         self._losses: list[Tensor] = []
@@ -139,10 +138,6 @@ class Learner(ClassifierModule):
         """Further JSON fields for a client's results, asked for after `personalize`."""
         return {}
 
-    def describe_cost(self, visit: Visit) -> dict[str, int]:
-        """The `macs` of the client's own model, where they depend on its values."""
-        return {}
-
     # What all methods share.
 
     @cached_property
@@ -154,31 +149,25 @@ class Learner(ClassifierModule):
         """What the optimizer trains."""
         return [weight for weight in self.network.parameters() if weight.requires_grad]
 
-    def settle_sharing(self) -> None:
-        """Called on a new learner, whose tensors are still the initial ones."""
+    @cached_property
+    def sharing(self) -> Sharing:
+        """First asked of a new learner, whose tensors are still the initial ones."""
         network, entries = self.network, (*self.settings.keep_local, *self.always_local)
         local = [name for entry in entries for name in matched(network, entry)]
         frozen = [name for name, each in network.named_parameters() if not each.requires_grad]
         frozen += [name for name, _ in network.named_buffers() if self.settings.freeze_backbone]
-        if local or frozen:
-            self.sharing = Sharing(self.initial_shared(), local, frozen)
+        return Sharing(hooks.tensors(self.initial_shared, self.initial_shared()), local, frozen)
 
-    def first_global(self) -> Tensors:
-        """The part of `initial_shared` that the server holds."""
-        if self.sharing is None:
-            return self.initial_shared()
-        return self.sharing.initial.only(set(self.sharing.initial) - self.sharing.local)
-
-    @cached_property
+    @property
     def travelling(self) -> Layout:
         """What a client is sent in a round."""
-        return self.sharing.travelling if self.sharing else self.initial_shared().layout
+        return self.sharing.travelling
 
     def first_personal(self) -> Tensors | None:
         """`initial_personal`, with the part of `initial_shared` that stays."""
-        if self.sharing is None:
-            return self.initial_personal()
-        return self.sharing.split(self.sharing.initial, self.initial_personal())[1]
+        if (own := self.initial_personal()) is not None:
+            own = hooks.tensors(self.initial_personal, own)
+        return self.sharing.split(self.sharing.initial, own)[1]
 
     def train(self, mode: bool = True) -> Self:
         """A frozen backbone keeps its BN statistics too."""
@@ -201,13 +190,13 @@ class Learner(ClassifierModule):
             return nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16)
 
-    def load(self, tensors: Tensors) -> None:
-        self.port.load(tensors)
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self.port.load(tensors if isinstance(tensors, Tensors) else Tensors.of(tensors))
 
     def dump(self) -> Tensors:
         return self.port.dump()
 
-    def fit(self, visit: Visit, adapting: bool = False) -> float:
+    def fit(self, visit: Visit, adapting: bool = False, epochs: int | None = None) -> float:
         """Train the loaded model on the client's data with new optimizers. Gives the mean loss."""
         self.round, self.adapting, self._losses = visit.round, adapting, []
         self._class_counts = np.bincount(visit.feed.shard.labels)
@@ -215,17 +204,17 @@ class Learner(ClassifierModule):
             anneal(self.settings.progress(visit.round))
         feed = visit.feed.keyed("adapt" if adapting else "train", visit.round)
         self._proximal_pairs = self._shared_weights_and_starts()
-        if self.epochs:
+        if epochs is None:
+            epochs = self.settings.adapt_epochs if adapting else self.settings.local_epochs
+        if passes := [partial(self.batches, feed.keyed(epoch)) for epoch in range(epochs)]:
             with seeded_torch(feed.rng("torch"), feed.device):
-                its_callbacks = callbacks.built(self.settings.callbacks)
-                visit.trainer.fit(self, partial(self._epoch, feed), self.epochs, its_callbacks)
+                visit.trainer.fit(self, passes, callbacks.built(self.settings.callbacks))
         return torch.stack(self._losses).mean().item() if self._losses else 0.0
 
     def _shared_weights_and_starts(self) -> list[tuple[nn.Parameter, Tensor]]:
         if not (self.settings.proximal and self.trains_global_model()):
             return []
-        kept = self.sharing.local if self.sharing else frozenset()
-        local = {weight for name, weight in self.network.named_parameters() if name in kept}
+        local = {x for name, x in self.network.named_parameters() if name in self.sharing.local}
         return [(weight, weight.detach().clone()) for weight in self.weights if weight not in local]
 
     def refresh_norms(self, visit: Visit) -> None:
@@ -234,30 +223,16 @@ class Learner(ClassifierModule):
         if settings.refresh_norms and settings.adapt_epochs and not settings.freeze_backbone:
             measure_norms(self.network, visit.feed.keyed("norms", visit.round).shuffled())
 
-    @property
-    def epochs(self) -> int:
-        return self.settings.adapt_epochs if self.adapting else self.settings.local_epochs
-
-    def _epoch(self, feed: Feed, epoch: int) -> Iterator[Any]:
-        return self.batches(feed.keyed(epoch))
-
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         """`self.sgd` is the weights' optimizer, of either kind."""
         settings = self.settings
+        common: Any = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
         self.sgd: torch.optim.Optimizer
         if settings.optimizer == "adamw":
-            betas, decay = (settings.momentum, ADAMW_BETA2), settings.weight_decay
-            self.sgd = torch.optim.AdamW(
-                self.weights, settings.lr, betas, weight_decay=decay, fused=True
-            )
+            betas = settings.momentum, ADAMW_BETA2
+            self.sgd = torch.optim.AdamW(self.weights, betas=betas, **common)
             return [self.sgd]
-        self.sgd = torch.optim.SGD(
-            self.weights,
-            settings.lr,
-            settings.momentum,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self.sgd = torch.optim.SGD(self.weights, momentum=settings.momentum, **common)
         if settings.momentum:  # fused SGD cannot start one weight's momentum after another's
             for weight in self.weights:
                 self.sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -282,6 +257,8 @@ class Learner(ClassifierModule):
 
     def descend(self, loss: Tensor) -> None:
         """One SGD step on the weights."""
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise hooks.mistake(self.objective, "one number, as a tensor with a gradient", loss)
         self.sgd.zero_grad()
         self.backpropagate(loss, self.weights)
         self.step(loss)

@@ -14,6 +14,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from fednas.on_device import numbered
 
+Epoch = Callable[[], Iterator[Any]]  # gives the batches of one pass
+
 
 class _InPlace(SingleDeviceStrategy):
     """Leaves the module where it is. Moving it would cut the port's ties to its tensors."""
@@ -40,11 +42,11 @@ class _WarmCuda(CUDAAccelerator):
 class _Epochs:
     """Not a list, which Lightning would take for several loaders."""
 
-    def __init__(self, trainer: Trainer, epoch: Callable[[int], Iterator[Any]]) -> None:
-        self.trainer, self.epoch = trainer, epoch
+    def __init__(self, trainer: Trainer, epochs: Sequence[Epoch]) -> None:
+        self.trainer, self.epochs = trainer, epochs
 
     def __iter__(self) -> Iterator[Any]:
-        return self.epoch(self.trainer.current_epoch)
+        return self.epochs[self.trainer.current_epoch]()
 
 
 class ClientTrainer:
@@ -72,24 +74,19 @@ class ClientTrainer:
         self._trainer._checkpoint_connector.resume_end = lambda: None  # type: ignore[method-assign]
 
     def fit(
-        self,
-        module: LightningModule,
-        epoch: Callable[[int], Iterator[Any]],
-        epochs: int,
-        callbacks: Sequence[Callback] = (),
+        self, module: LightningModule, epochs: Sequence[Epoch], callbacks: list[Callback]
     ) -> None:
-        """Train for `epochs` passes, where `epoch(n)` yields the batches of pass n."""
         loop = self._trainer.fit_loop
         loop.epoch_progress.reset()  # a finished Trainer would do nothing
-        loop.max_epochs = epochs
+        loop.max_epochs = len(epochs)
         # Nothing of the last client's fit may show in this one's.
         loop.epoch_loop.batch_progress.reset()
         loop.epoch_loop.manual_optimization.optim_step_progress.reset()
         trainer: Any = self._trainer
-        trainer.should_stop, trainer.callbacks = False, list(callbacks)
+        trainer.should_stop, trainer.callbacks = False, callbacks
         module.train()  # `fit` does not undo `eval`
         with _quiet():
-            self._trainer.fit(module, _Epochs(self._trainer, epoch))
+            self._trainer.fit(module, _Epochs(self._trainer, epochs))
 
 
 @contextmanager

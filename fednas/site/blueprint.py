@@ -24,7 +24,10 @@ from fednas.seeding import CPU, seeded_torch, stream
 from fednas.spaces.budget import Cost
 from fednas.spaces.limits import Limits
 from fednas.spaces.network import Network
+from fednas.spaces.prices import Measure, Prices
 from fednas.tensors import leading
+
+Start = Mapping[str, Tensor]  # first weights, by name
 
 FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
 # What a SearchLearner replaces in order to search. A subclass's versions serve the search too.
@@ -41,7 +44,10 @@ class Searching(Options):
     candidates: tuple[str, ...] = ()
 
     def limits(self, spec: NetworkSpec) -> Limits:
-        return Limits.of(self.budget, self.identities, spec, *self.size, self.candidates)
+        if not (most := self.budget.macs or self.budget.parameters):
+            return Limits(identities=self.identities)
+        measure: Measure = "macs" if self.budget.macs else "parameters"
+        return Limits(Prices.of(measure, spec, *self.size, self.candidates), most, self.identities)
 
 
 class Method(Options):
@@ -107,10 +113,7 @@ class Blueprint(Options):
         return self.network.build(self.spec, **self.for_training)
 
     def build(
-        self,
-        device: torch.device = CPU,
-        own_file: Path | None = None,
-        start: Mapping[str, Tensor] | None = None,
+        self, device: torch.device = CPU, own_file: Path | None = None, start: Start | None = None
     ) -> Learner:
         """From the seed's weights, then the pretrained ones, and then any in `start`."""
         with seeded_torch(stream(self.seed, "initial weights")):
@@ -119,19 +122,17 @@ class Blueprint(Options):
                 _inherit(network, self.backbone(self.weights.file(own_file)))
             _inherit(network, start or {})
             learner = self.method.learner(network.to(device), self.training, self.spec).to(device)
-            learner.settle_sharing()
+            _ = learner.sharing  # now, while its tensors are the initial ones
         return learner
 
-    def backbone(self, path: Path, strict: bool = False) -> Mapping[str, Tensor]:
+    def backbone(self, path: Path, strict: bool = False) -> Start:
         """That file's tensors for this network. A part of a ResNet-18 takes them from the whole."""
         network = "" if self.network.name == "resnet" else self.network.model_dump_json()
         return _backbone(path, file_sha256(path), self.spec, network, strict)
 
 
 @lru_cache(maxsize=1)
-def _backbone(
-    path: Path, sha256: str, spec: NetworkSpec, network: str, strict: bool
-) -> dict[str, Tensor]:
+def _backbone(path: Path, sha256: str, spec: NetworkSpec, network: str, strict: bool) -> Start:
     build = Network.model_validate_json(network).build if network else baselines.resnet18
     found = pretrained.backbone(path, spec, build, strict=strict)
     return found if network else most_important_first(found)
@@ -148,7 +149,7 @@ def _sha256(path: Path, *version: int) -> str:
 
 
 @torch.no_grad()
-def _inherit(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def _inherit(network: nn.Module, weights: Start) -> None:
     for name, tensor in network.state_dict().items() if weights else ():
         if name in weights:
             tensor.copy_(leading(weights[name], tensor.shape))

@@ -1,10 +1,13 @@
 """All that crosses between the coordinator and a site: checked JSON, and safetensors."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import safetensors.numpy
+import torch
 from pydantic import Field, TypeAdapter
 
 from fednas.options import Count, CountOrZero, Options
@@ -19,7 +22,10 @@ StageName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,40}$")]
 Reference = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{64}$")]  # a round and a checksum
 
 START = "start:"  # marks first weights that a site cannot build by itself
-NORMS, HISTOGRAMS = "norms:", "histograms"
+NORMS = "norms:"  # marks BN's statistics, as a probe has measured them
+# What results.json says of a client without being told, as it does that client's accuracies.
+KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
+LARGEST_COUNT = 2**63
 
 
 class Message(NamedTuple):
@@ -32,7 +38,7 @@ class Message(NamedTuple):
 
 
 class Answer(Options):
-    macs: CountOrZero = 0  # that the task took
+    macs: Annotated[CountOrZero, Field(lt=LARGEST_COUNT)] = 0  # that the task took
 
 
 class Update(Answer):
@@ -122,8 +128,19 @@ AnyTask = Annotated[Train | Score | Probe | Check | Adopt, Field(discriminator="
 TASKS: TypeAdapter[AnyTask] = TypeAdapter(AnyTask)
 
 
+def require_description(fields: Any) -> None:
+    """Raises ValueError or TypeError unless they can go into a client's results."""
+    json.dumps(fields, allow_nan=False)
+    for name in fields:
+        if name in KNOWN or re.fullmatch(r"(val|test|unadapted_test)(_balanced)?_accuracy", name):
+            raise ValueError(f"the results have a field {name!r} already")
+    if not (isinstance(macs := fields.get("macs", 0), int) and 0 <= macs < LARGEST_COUNT):
+        raise ValueError("its macs are no count")
+
+
 def packed(arrays: Arrays) -> bytes:
-    return safetensors.numpy.save(dict(arrays))
+    # safetensors would write a strided array's memory as it lies.
+    return safetensors.numpy.save({name: np.asarray(arrays[name], order="C") for name in arrays})
 
 
 def unpacked(payload: bytes) -> dict[str, np.ndarray]:
@@ -141,10 +158,10 @@ def as_tensors(arrays: Arrays, expected: Layout) -> Tensors | None:
     """None unless they came as one vector of that layout."""
     if (flat := arrays.get(f"flat:{expected.checksum}")) is None:
         return None
-    tensors = Tensors(expected, flat)
-    if flat.shape != (sum(expected.sizes),) or tensors.flat.dtype != expected.flat_dtype:
+    values = torch.from_numpy(flat)
+    if values.shape != (sum(expected.sizes),) or values.dtype != expected.flat_dtype:
         raise ValueError("its tensors have the wrong size or type")
-    return tensors
+    return Tensors(expected, values)
 
 
 NOTHING = packed({})

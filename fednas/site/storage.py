@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
+from safetensors import SafetensorError
 
 from fednas.atomic import publish, write_bytes
 from fednas.data.images import Pixels
 from fednas.data.splits import Client
 from fednas.errors import Damaged
+from fednas.site.messages import packed, unpacked
 from fednas.tensors import Tensors
 
 SITES = "sites"
@@ -31,13 +32,13 @@ class SiteFolder:
     def put(self, stage: str, round: int, tensors: Tensors) -> str:
         """Keep personal tensors. Gives the reference by which a later task names them."""
         reference = f"{round}-{tensors.sha256()}"
-        write_bytes(self._file(stage, "personal", reference), _saved(tensors))
+        write_bytes(self._file(stage, "personal", reference), packed(tensors.arrays()))
         return reference
 
     def get(self, stage: str, reference: str) -> Tensors:
         path = self._file(stage, "personal", reference)
-        with suppress(OSError, safetensors.SafetensorError):
-            tensors = Tensors.of_arrays(safetensors.numpy.load(path.read_bytes()))
+        with suppress(OSError, SafetensorError):
+            tensors = Tensors.of_arrays(unpacked(path.read_bytes()))
             if reference.endswith(f"-{tensors.sha256()}"):
                 return tensors
         raise Damaged(path)
@@ -55,7 +56,7 @@ class SiteFolder:
 
     def put_scored(self, stage: str, round: int, model: Tensors, selected: int | None) -> None:
         self._drop_scored(stage, selected)
-        content = _saved(model)
+        content = packed(model.arrays())
         name = f"{round}-{hashlib.sha256(content).hexdigest()}"
         # One that a power cut damages is scored again, so it need not wait for the disk.
         write_bytes(self._file(stage, "scored", name), content, durable=False)
@@ -106,10 +107,6 @@ class Holdings:
 
 def simulated_folder(run: Path, index: int) -> SiteFolder:
     return SiteFolder(run / SITES / str(index))
-
-
-def _saved(tensors: Tensors) -> bytes:
-    return safetensors.numpy.save(tensors.arrays())
 
 
 def _round(name: str) -> int:

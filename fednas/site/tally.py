@@ -1,12 +1,12 @@
 """Scores as sums over images, which add up across sites and describe no single image."""
 
 from collections import Counter
+from collections.abc import Mapping
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torchmetrics.functional.classification import binary_auroc
 
 from fednas.options import Count, CountOrZero, Options
 
@@ -35,18 +35,9 @@ class Tally(Options):
         chances = _chances(logits)
         sure = chances.max(1)
         tenths = np.minimum((sure * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
-        members = ((int(tenth), tenths == tenth) for tenth in np.unique(tenths))
-        right = named == labels
-        confidence = [(x, int(at.sum()), sure[at].sum(), int(right[at].sum())) for x, at in members]
-        areas = [
-            binary_auroc(
-                torch.tensor(chances[:, x]), torch.tensor(labels == x), validate_args=False
-            )
-            for x in np.unique(labels)
-            if (labels != x).any()
-        ]
-        auroc = torch.stack(areas).mean().item() if areas else None
-        return cls(confusion=confusion, confidence=tuple(confidence), auroc=auroc)
+        sums = [np.bincount(tenths, each) for each in (None, sure, named == labels)]
+        confidence = _occupied(np.transpose(sums))
+        return cls(confusion=confusion, confidence=confidence, auroc=_exact_auroc(chances, labels))
 
     @classmethod
     def total(cls, parts: list[Self]) -> Self:
@@ -56,10 +47,8 @@ class Tally(Options):
             pairs.update({(true, named): images for true, named, images in part.confusion})
             for tenth, *sums in part.confidence:
                 bins[tenth] += sums
-        return cls(
-            confusion=tuple((*pair, pairs[pair]) for pair in sorted(pairs)),
-            confidence=tuple((tenth, *sums) for tenth, sums in enumerate(bins.tolist()) if sums[0]),
-        )
+        confusion = tuple((*pair, pairs[pair]) for pair in sorted(pairs))
+        return cls(confusion=confusion, confidence=_occupied(bins))
 
     def counts(self) -> Counter[int]:
         """Images by true class."""
@@ -103,22 +92,39 @@ def histogram_shape(classes: int) -> tuple[int, int, int]:
     return classes, 2, int(np.clip(2**15 // classes, 512, 4096))
 
 
-def histograms(logits: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """Counts by class, by whether an image has that class, and by its score for that class."""
-    counts = np.zeros(histogram_shape(classes), np.min_scalar_type(len(labels)))
-    if len(labels):
-        with np.errstate(divide="ignore"):
-            odds = np.log(chances := _chances(logits)) - np.log1p(-chances) + np.log(classes - 1)
-        place = np.arcsinh(odds.clip(-FARTHEST, FARTHEST) / FINEST) / np.arcsinh(FARTHEST / FINEST)
-        bins = np.rint((place + 1) / 2 * (counts.shape[2] - 1)).astype(int)
-        each = np.arange(classes)
-        np.add.at(counts, (each, (labels[:, None] == each).astype(int), bins), 1)
+def histograms(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Counts by class, by whether an image has that class, and by its score for that class.
+
+    Only the bins that hold an image travel, by their numbers.
+    """
+    if not len(labels):
+        return {}
+    classes, _, steps = shape = histogram_shape(logits.shape[1])
+    with np.errstate(divide="ignore"):
+        odds = np.log(chances := _chances(logits)) - np.log1p(-chances) + np.log(classes - 1)
+    place = np.arcsinh(odds.clip(-FARTHEST, FARTHEST) / FINEST) / np.arcsinh(FARTHEST / FINEST)
+    step, each = np.rint((place + 1) / 2 * (steps - 1)).astype(int), np.arange(classes)
+    numbers = np.ravel_multi_index((each, labels[:, None] == each, step), shape)
+    bins, counts = np.unique(numbers, return_counts=True)
+    return {"bins": bins.astype(np.uint32), "counts": counts.astype(np.uint32)}
+
+
+def read_histograms(arrays: Mapping[str, np.ndarray], images: np.ndarray) -> np.ndarray:
+    """Raises ValueError unless they count that many images of each class."""
+    counts = np.zeros(histogram_shape(len(images)))
+    if images.any():
+        bins, found = arrays["bins"], arrays["counts"]
+        if not (bins.dtype == found.dtype == np.uint32 and bins.shape == found.shape):
+            raise ValueError("its histograms have the wrong size or type")
+        counts.put(bins, found, mode="clip")
+    if (counts.sum(2) != np.column_stack([images.sum() - images, images])).any():
+        raise ValueError("its histograms do not add up to its images")
     return counts
 
 
 def auroc(counts: np.ndarray) -> float | None:
     """One class against the rest, averaged over those that occur. Scores in one bin are tied."""
-    others, own = counts[:, 0].astype(float), counts[:, 1].astype(float)
+    others, own = counts[:, 0], counts[:, 1]
     wins, pairs = (own * (others.cumsum(1) - others / 2)).sum(1), own.sum(1) * others.sum(1)
     return float(np.mean(wins[pairs > 0] / pairs[pairs > 0])) if pairs.any() else None
 
@@ -132,6 +138,20 @@ def clearly_better(one: np.ndarray, other: np.ndarray, labels: np.ndarray, balan
 
 def named_classes(logits: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(logits).all(1), logits.argmax(1), logits.shape[1])
+
+
+def _exact_auroc(chances: np.ndarray, labels: np.ndarray) -> float | None:
+    areas = []
+    for label in np.unique(labels):
+        own, others = chances[labels == label, label], np.sort(chances[labels != label, label])
+        if len(others):
+            beaten = (others.searchsorted(own, "left") + others.searchsorted(own, "right")) / 2
+            areas.append(beaten.mean() / len(others))
+    return fmean(areas) if areas else None
+
+
+def _occupied(bins: np.ndarray) -> tuple[Any, ...]:
+    return tuple((tenth, *sums) for tenth, sums in enumerate(bins.tolist()) if sums[0])
 
 
 def _chances(logits: np.ndarray) -> np.ndarray:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from fednas.models.space import CELL_KINDS, EDGES, IDENTITY
-from fednas.models.spec import NetworkSpec
-from fednas.spaces.budget import Cost
 from fednas.spaces.genotype import Genotype, derive
-from fednas.spaces.prices import Measure, Prices
+from fednas.spaces.prices import Prices
 
 # Strengths lie between 0 and 1 and costs are whole, so at the highest toll cost alone decides.
 TOLLS = (1e-15, 2.0)
@@ -22,21 +19,6 @@ class Limits:
     prices: Prices | None = None  # in the measure that the budget limits
     most: int = 0
     identities: int | None = None  # in each cell
-
-    @classmethod
-    def of(
-        cls,
-        budget: Cost,
-        identities: int | None,
-        spec: NetworkSpec,
-        channels: int,
-        cells: int,
-        candidates: Sequence[str],
-    ) -> Self:
-        if not (most := budget.macs or budget.parameters):
-            return cls(identities=identities)
-        measure: Measure = "macs" if budget.macs else "parameters"
-        return cls(Prices.of(measure, spec, channels, cells, candidates), most, identities)
 
     def affords(self, genotype: Genotype) -> bool:
         return self.prices is None or self.prices(genotype) <= self.most
