@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +16,15 @@ from benchmarks.step import DERIVED, DIGITS, LARGE, PAPER, Case, fast_step, plai
 from fednas.data.augment import Augmentation
 from fednas.data.images import Pixels, Shard
 from fednas.data.splits import Client
-from fednas.federation.drivers import device_name, software
-from fednas.federation.tasks import Blueprint, Train
-from fednas.federation.worker import Worker
-from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
+from fednas.models.spec import NetworkSpec
 from fednas.on_device import numbered
+from fednas.site import messages
+from fednas.site.blueprint import Blueprint, Method, Searching
+from fednas.site.drivers import device_name, software
+from fednas.site.storage import Holdings
+from fednas.site.worker import Worker
+from fednas.spaces.network import Network
 from tests.models import plain
 
 GLD23K = replace(LARGE, channels=16, cells=8, batch=32)
@@ -54,23 +56,29 @@ def steps(case: Case) -> list[tuple[float, float]]:
 
 
 class PlainSearchNetwork(SearchNetwork):
-    def __init__(self, *shape: Any) -> None:
-        super().__init__(*shape)
-        self.supernet = plain.Supernet(*shape)  # type: ignore[assignment]
+    def __init__(self, spec: NetworkSpec, channels: int, cells: int) -> None:
+        super().__init__(spec, channels, cells)
+        self.supernet = plain.Supernet(spec, channels, cells)  # type: ignore[assignment]
 
 
 def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
     """Five clients' tasks, with Lightning, batches, augmentation and the copies in and out."""
-    network = PlainSearchNetwork if level == 0 else SearchNetwork
-    shape = case.spec, case.channels, case.cells
-    learner = partial(SearchLearner, search=SearchRules())
-    blueprint = Blueprint(partial(network, *shape), learner, case.settings, seed=0)
-    start, worker = blueprint.build().initial_shared(), Worker(torch.device(case.device))
-    crops, tasks = Augmentation(resized_crop=True, flip=True), []
+    name = f"{__name__}.PlainSearchNetwork" if level == 0 else "supernet"
+    blueprint = Blueprint(
+        spec=case.spec,
+        network=Network(name=name, norm="batch", channels=case.channels, cells=case.cells),
+        training=case.settings,
+        method=Method(target="fednas.learners.search.SearchLearner", search=Searching()),
+        augment=Augmentation(resized_crop=True, flip=True),
+    )
+    start, clients, tasks = blueprint.build().initial_shared(), {}, []
+    payload = messages.packed(messages.as_arrays(start, start.layout))
     for index, size in enumerate(CLIENT_SIZES):
         shard = Shard(np.arange(size), np.arange(size) % case.spec.classes)
-        client = Client(index, str(index), shard, shard, shard)
-        tasks.append(Train(blueprint, pixels, crops, client, 1, start, None))
+        clients[index] = Client(index, str(index), shard, shard, shard)
+        task = messages.Train(site=index, stage="search", round=1, blueprint=blueprint)
+        tasks.append(messages.Message(task.model_dump_json().encode(), payload))
+    worker = Worker(Holdings(pixels, clients, pixels.path.parent), torch.device(case.device))
     return measure(lambda: list(map(worker.perform, tasks)), timings=1)[0]
 
 

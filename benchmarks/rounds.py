@@ -22,13 +22,15 @@ import torch
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.console import console
+from fednas.data.batches import Feed
 from fednas.data.images import ImageSet, Pixels, Shard
 from fednas.data.reader import Reader
 from fednas.federation.executors import resources
-from fednas.federation.worker import Worker
-from fednas.planning.clients import load_federation
+from fednas.federation.federated import Federated
 from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
 from fednas.running.experiment import run_experiment
+from fednas.seeding import CPU
 from fednas.store.checkpoint import Checkpoints
 from fednas.tracking.logger import Logger, Tracker
 
@@ -100,17 +102,22 @@ class BareLoop:
     """The same steps on one model, on batches made beforehand: no Trainer, server or disk."""
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
-        self.phase = Plan(settings, load_federation(settings)).first_stage().phase
-        self.start, self.clock = self.phase.initial_state().latest, clock
-        self.learner, self.worker = self.phase.learner, Worker(torch.device("cpu"))
+        sites = Simulation(settings)
+        stage = Plan(settings, sites.roster).stages[0]
+        assert isinstance(stage, Federated)
+        self.stage, self.federation, self.clock = stage, sites.federation, clock
+        self.learner = stage.learner
         self.learner.configure_optimizers()
         self.seconds: list[float] = []
 
     def repeat(self, round: int) -> None:
+        blueprint, pixels = self.stage.blueprints[0], self.federation.images.pixels.open()
+        batching = blueprint.augment, blueprint.training.batch_size, CPU, blueprint.seed
         batches: list[Any] = []
-        for client in self.phase.server.sample(self.phase.federation.clients, round):
-            task = self.phase.train_task(client, self.start, Checkpoints(Path()))
-            batches += self.learner.batches(self.worker.visit(task).feed.keyed("train", round, 0))
+        for member in self.stage.server.sample(self.stage.members, round):
+            images = self.federation.clients[member.index].train
+            feed = Feed(pixels, images, *batching, member.index)
+            batches += self.learner.batches(feed.keyed("train", round, 0))
         started = self.clock()
         for batch in batches:
             self.learner.training_step(batch)

@@ -22,7 +22,6 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fednas.data.batches import Batch
-from fednas.federation.drivers import device_name
 from fednas.learners.search import ADAM_BETAS, SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Precision, Training
@@ -31,6 +30,7 @@ from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import CPU
+from fednas.site.drivers import device_name
 from fednas.spaces.genotype import PUBLISHED
 from tests.models import plain
 

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -10,30 +11,40 @@ import pytest
 from fednas import FedNASError, load_model
 from fednas.cli import main
 from fednas.config.settings import Settings
-from fednas.planning.clients import load_federation
 from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
+from fednas.site.messages import unpacked
 from fednas.spaces import genotype_text
 from fednas.store.checkpoint import Checkpoints
 from fednas.store.stored import StoredRun
 from tests import support
 from tests.data.samples import encoded
+from tests.federation.bench import Bench, crossings, vector
 from tests.learners.least_squares import FEATURES, Problem, on_a_line, plain_sgd
 
 PAGE = (support.REPOSITORY / "docs/extending.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
     for name, content in re.findall(r"this as `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
+def command(out):
+    (line,) = re.findall(rf"```sh\nfednas (.* out=runs/{out})\n```", PAGE)
+    return shlex.split(line)
+
+
+def plan_of(stored):
+    return Plan(settings := Settings.checked(stored.config), Simulation(settings).roster)
+
+
 def test_the_pages_command_runs(folder):
-    _, *arguments = shlex.split(re.search(r"```sh\n(.*?)\n```", PAGE)[1])
-    ended = support.fednas(*arguments, *support.TINY, cwd=folder)
-    assert ended.returncode == 0, ended.stderr
+    assert main([*command("fedprox"), *support.tiny("rounds=1")]) == 0
     stored = StoredRun(folder / "runs/fedprox")
     assert stored.results["status"] == "finished"
     assert stored.config["baseline"] == {
@@ -43,43 +54,66 @@ def test_the_pages_command_runs(folder):
     }
     image = folder / "digit.png"
     image.write_bytes(encoded("digit"))
-    ended = support.fednas("predict", "runs/fedprox", image, "--client=0", "--trust", cwd=folder)
-    assert ended.returncode == 0, ended.stderr
+    assert main(["predict", "runs/fedprox", str(image), "--client=0"]) == 0
+
+
+def test_the_pages_top_k_is_counted_at_its_size(folder):
+    with crossings() as crossed:
+        assert main([*command("topk"), *support.tiny("rounds=1", "dataset.limit=60")]) == 0
+    stored, trainings = StoredRun(folder / "runs/topk"), crossed[:3]
+    assert stored.results["bytes_up"] == sum(each.up.nbytes for each in trainings)
+    assert stored.results["bytes_up"] / stored.results["bytes_down"] == pytest.approx(
+        0.02, rel=0.02
+    )
+    expected = vector(trainings[0].down).astype(float)
+    images = [client["train"] for client in stored.results["clients"]]
+    for task, _, up in trainings:
+        form = unpacked(up.payload)
+        expected[form["places"]] += form["changes"] * images[task.site] / sum(images)
+    state = Checkpoints(stored.folder / "checkpoint/train").load()
+    np.testing.assert_allclose(state.latest.shared.flat, expected, atol=1e-7)
+
+
+def test_the_pages_top_k_is_clipped_under_privacy(folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
+    private = "privacy=dp", "privacy.noise=0.001", "privacy.clip=0.001", "privacy.repeatable=true"
+    bench = Bench(folder, "baseline=fedavg", "baseline._target_=topk.TopK", "rounds=1", *private)
+    start, (state,) = bench.stage.initial_state().latest.shared, bench.states()
+    row, forms = state.history[0], [unpacked(each.up.payload) for each in bench.crossed[:3]]
+    assert row["bytes_up"] / row["bytes_down"] == pytest.approx(0.02, rel=0.02)
+    expected = start.flat.numpy().astype(float)
+    for form in forms:
+        norm = np.linalg.norm(form["changes"])
+        assert norm > 0.01
+        expected[form["places"]] += 0.001 * form["changes"] / norm / 3
+    assert np.std(state.latest.shared.flat.numpy() - expected) == pytest.approx(1e-6 / 3, rel=0.02)
 
 
 def test_the_pages_three_additions_combine(folder, monkeypatch):
-    _, *arguments = shlex.split(re.findall(r"```sh\n(.*?)\n```", PAGE)[1])
-    monkeypatch.chdir(folder)
-    assert main([*arguments, *support.tiny("rounds=1")]) == 0
+    assert main([*command("all"), *support.tiny("rounds=1")]) == 0
     stored = StoredRun(folder / "runs/all")
     state = Checkpoints(stored.folder / "checkpoint/train").load()
     assert list(state.latest.shared) == ["0.weight", "10.weight", "3.weight", "8.weight"]
     monkeypatch.syspath_prepend(folder)
-    settings = Settings.checked(stored.config)
-    start = Plan(settings, load_federation(settings))
-    moves = state.latest.shared.flat - start.first_stage().phase.initial_state().latest.shared.flat
+    moves = state.latest.shared.flat - plan_of(stored).stages[0].initial_state().latest.shared.flat
     assert moves.abs().median().item() == pytest.approx(0.001, rel=1e-3)
+    shutil.rmtree(stored.folder / "sites")  # so that the model has to be made again
     with pytest.raises(FedNASError, match="add --trust"):
         load_model(stored, "0")
 
 
-def command(number):
-    return shlex.split(re.findall(r"```sh\n(.*?)\n```", PAGE)[number])[1:]
-
-
 def test_the_pages_operation_is_searched_priced_trained_and_drawn(folder, monkeypatch):
-    monkeypatch.chdir(folder)
     # Without identities, every edge of the genotype is the new operation.
     limits = "search.max_identities=0", "search.max_macs=1000000"
     tiny = support.tiny(*limits, "rounds=1", "retrain.rounds=1", "dataset.limit=60", "report=true")
-    assert main([*command(2), *tiny]) == 0
+    assert main([*command("wide"), *tiny]) == 0
     stored = StoredRun(folder / "runs/wide")
     assert {name for name, _ in stored.results["genotype"]["reduce"]} == {"wide:sep_conv_7x7"}
     assert stored.metrics[0]["reduce/wide:sep_conv_7x7"] != pytest.approx(1 / 3, abs=1e-4)
     assert (stored.folder / "figures/cells.png").exists()
     monkeypatch.syspath_prepend(folder)
-    settings = Settings.checked(stored.config)
-    cost = Plan(settings, load_federation(settings)).limits.budget.cost
+    blueprints = plan_of(stored).blueprints
+    cost = blueprints.searching.limits(blueprints.spec).prices
     assert cost(genotype_text.from_json(stored.results)) == stored.results["macs"]
     assert len(load_model(stored, trust=True).predict(np.zeros((2, 8, 8)))) == 2
     with pytest.raises(FedNASError, match="add --trust"):
@@ -88,9 +122,11 @@ def test_the_pages_operation_is_searched_priced_trained_and_drawn(folder, monkey
         support.run(folder / "b", "dataset.limit=60", "mode=retrain", f"genotype={stored.folder}")
 
 
-def test_the_pages_space_is_searched_and_exported(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    assert main([*command(3), *support.tiny("search.shared_rounds=1", "search.generations=1")]) == 0
+def test_the_pages_space_is_searched_and_exported(folder):
+    assert (
+        main([*command("widths"), *support.tiny("search.shared_rounds=1", "search.generations=1")])
+        == 0
+    )
     client = StoredRun(folder / "runs/widths").results["clients"][1]
     first, second = client["genotype"]["choices"].values()
     assert client["macs"] == 64 * 9 * first + 9 * 9 * first * second + 10 * second

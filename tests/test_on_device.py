@@ -1,14 +1,11 @@
-from functools import partial
-
 import pytest
 import torch
 
 from fednas.check.cases import Case
-from fednas.federation.tasks import Score
-from fednas.federation.worker import Worker
-from fednas.learners.meta import PerFedAvg
 from fednas.on_device import constant, tf32_settings, without_tf32
-from fednas.seeding import CPU
+from fednas.site.blueprint import Method
+from fednas.site.messages import Score
+from tests.check.jobs import started
 
 META = torch.device("meta")
 
@@ -29,20 +26,22 @@ def test_the_callers_tf32_settings_come_back():
     assert torch.backends.cudnn.allow_tf32
 
 
+def with_a_norm(spec):
+    layers = torch.nn.BatchNorm2d(3), torch.nn.Flatten(), torch.nn.Linear(360, spec.classes)
+    return torch.nn.Sequential(*layers)
+
+
 def test_only_training_passes_may_use_tf32(tmp_path):
     usual, passes = tf32_settings(), []
-
-    def network(spec):
-        layers = torch.nn.BatchNorm2d(3), torch.nn.Flatten(), torch.nn.Linear(360, spec.classes)
-        layers[0].register_forward_hook(lambda *_: passes.append(tf32_settings() == usual))
-        return torch.nn.Sequential(*layers)
-
-    learner = partial(PerFedAvg, hessian_free=True)
-    task = Case("", network, learner, options={"refresh_norms": True}).task(tmp_path, 0)
-    (worker := Worker(CPU)).learner_for(task)  # whose cost is counted in a pass of its own
-    passes.clear()
-    worker.perform(task)
+    method = Method(target="fednas.learners.meta.PerFedAvg", arguments={"hessian_free": True})
+    case = Case("", {"name": f"{__name__}.with_a_norm"}, method, options={"refresh_norms": True})
+    worker, task = started(case, tmp_path)
+    norm = worker.built(task).learner.network[0]
+    norm.register_forward_hook(lambda *_: passes.append(tf32_settings() == usual))
+    worker.answer(task, {})
     assert passes == [True, True, False, False]  # support, query, and the product's two sides
     passes.clear()
-    worker.perform(Score(**vars(task), personalize=True))
+    worker.answer(
+        Score(site=0, stage="check", round=1, blueprint=task.blueprint, personalize=True), {}
+    )
     assert passes == [False, True, False, False, False]  # only the adaptation trains

@@ -1,17 +1,14 @@
 """Any two choices work together, on workers and across a crash, or are refused with a reason."""
 
-from contextlib import closing, nullcontext
 from itertools import combinations
 
 import pytest
 
 from fednas.errors import FedNASError
-from fednas.federation.executors.inline import Inline
-from fednas.federation.executors.processes import Pool
-from tests.federation.executors.tasks import WORKLOAD
+from tests.federation.executors.workers import SITES, run_on_worker
 from tests.runs import SMALL_SEARCH, Crash, outcome, rounds_trained, tasks_performed
 
-BASE = *SMALL_SEARCH, "mode=personalized", "partition=iid", "partition.clients=3", "rounds=2"
+BASE = *SMALL_SEARCH, *SITES, "rounds=2"
 FIXED = "model=derived genotype=DARTS_V2"
 METHODS = (
     "baseline=fednas",
@@ -22,7 +19,7 @@ CHOICES = (
     *("server=fedavgm", "server=fedadam", "server=fedyogi"),
     *("keep_local=[norms]", "keep_local=[head]", "keep_local=[alpha]"),
     *("proximal=0.1", "optimizer=adamw", "client_dropout=0.3", "unseen_clients=0.25"),
-    *("patience=5", "max_seconds=9999", "privacy=dp privacy.noise=0.01"),
+    *("patience=5", "max_seconds=9999", "privacy=dp privacy.noise=0.01 privacy.repeatable=true"),
 )
 REFUSED = {
     ("scaffold", "keep_local"): "control variate for every weight",
@@ -54,27 +51,24 @@ def covering():
     return runs
 
 
-@pytest.mark.parametrize("pair", filter(reason, PAIRS), ids=" ".join)
+@pytest.mark.parametrize("pair", list(filter(reason, PAIRS)), ids=" ".join)
 def test_a_pair_that_cannot_work_is_refused(run, pair):
     with pytest.raises(FedNASError, match=reason(pair)):
         run(*BASE, *" ".join(pair).split())
 
 
-def test_every_other_pair_gives_the_same_bits_on_a_worker_and_after_a_crash(run, monkeypatch):
+def test_every_other_pair_gives_the_same_bits_on_a_worker_and_after_a_crash(run, tmp_path):
     seen = set()
-    with closing(Pool(WORKLOAD, 1)) as pool:
-        for number, choices in enumerate(covering()):
-            overrides = *BASE, "eval_every=2", *choices.split()
-            with monkeypatch.context() as patch:
-                patch.setattr(Inline, "start", lambda *_: nullcontext(pool.execute))
-                unbroken = run(*overrides, out=f"{number}-worker")
-            last = sum(row["clients"] for row in unbroken.metrics) - 1
-            with tasks_performed(crash_at=last), pytest.raises(Crash):
-                run(*overrides, out=str(number))
-            with tasks_performed() as tasks:
-                assert outcome(run(*overrides, out=str(number))) == outcome(unbroken), choices
-            assert (set(rounds_trained(tasks)), unbroken.results["status"]) == ({2}, "finished")
-            seen.add(unbroken.results["state_sha256"])
+    for number, choices in enumerate(covering()):
+        overrides = *BASE, "eval_every=2", *choices.split()
+        unbroken = run_on_worker(tmp_path / f"{number}-worker", *overrides)
+        last = sum(row["clients"] for row in unbroken.metrics) - 1
+        with tasks_performed(crash_at=last), pytest.raises(Crash):
+            run(*overrides, out=str(number))
+        with tasks_performed() as tasks:
+            assert outcome(run(*overrides, out=str(number))) == outcome(unbroken), choices
+        assert (set(rounds_trained(tasks)), unbroken.results["status"]) == ({2}, "finished")
+        seen.add(unbroken.results["state_sha256"])
     assert len(seen) == number + 1
 
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -205,6 +206,6 @@ class Federated(Stage):
 
 
 def _mean(pairs: list[tuple[Any, int]]) -> float | None:
-    """Weighted by images. Not their sum first, which a site's huge figure could overflow."""
-    total = sum(images for _, images in pairs)
-    return sum(value * (images / total) for value, images in pairs) if pairs else None
+    """Weighted by images, and exact, so that no site's huge figure overflows the sum."""
+    total = sum(Fraction(value) * images for value, images in pairs)
+    return float(total / sum(images for _, images in pairs)) if pairs else None

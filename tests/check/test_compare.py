@@ -1,6 +1,5 @@
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -9,12 +8,13 @@ import yaml
 from fednas.check import cases, compare, speed
 from fednas.cli import main
 from fednas.config import CONF
-from fednas.config.settings import Evolving, locate
-from fednas.federation.devices import choose_device
-from fednas.federation.vetting import remember
-from fednas.models.architecture import Dense
+from fednas.config.settings import Evolving
+from fednas.federation.executors.devices import choose_device
+from fednas.federation.executors.vetting import remember
 from fednas.models.timm_models import timm_network
+from fednas.options import locate
 from fednas.seeding import CPU
+from fednas.spaces.network import CODE, RELAXATIONS
 from tests import pretend_gpu
 from tests.check import faults
 
@@ -30,12 +30,9 @@ def quick(monkeypatch):
 
 
 def test_every_learner_search_and_network_has_a_case():
-    def unwrapped(*makers):
-        for maker in makers:
-            yield getattr(maker, "func", maker)
-            yield getattr(maker, "keywords", {}).get("relaxation", Dense)
-
-    covered = {each for case in cases.CASES for each in unwrapped(case.network, case.learner)}
+    covered = {locate(case.method.target) for case in cases.CASES}
+    covered |= {CODE[case.network["name"]] for case in cases.CASES}
+    covered |= {RELAXATIONS[case.network.get("relaxation", "dense")] for case in cases.CASES}
     files = [
         path for group in ("baseline", "search", "model") for path in CONF.glob(f"**/{group}/*")
     ]
@@ -109,7 +106,7 @@ def test_the_command_replaces_what_runs_remember(quick, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["fedavg, derived", "fednas, search=partial"])
 def test_the_branches_that_a_gpu_takes_agree_with_the_cpus(name, monkeypatch):
     (case,) = (case for case in cases.CASES if case.name == name)
-    case = replace(case, network=partial(case.network, cells=1))
+    case = replace(case, network=case.network | {"cells": 1})
     # Only float32 is taken for a GPU's, so the reference keeps to the stock layers.
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: x.dtype != torch.float32))
     assert 0 < compare.compare(case, CPU).worst < 1e-3

@@ -7,46 +7,53 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 import fednas
-from fednas.data.splits import Client
-from fednas.federation import loop
-from fednas.federation.ending import EarlyEnd
-from fednas.federation.meter import Meter
-from fednas.federation.state import State
-from fednas.federation.tasks import Train
-from fednas.tensors import Tensors
-from tests.federation.test_loop import phase_of
+from fednas.federation import stage
+from fednas.federation.line import Line
+from fednas.federation.state import Snapshot, State
+from fednas.planning.simulation import Simulation
+from fednas.site.messages import Score, Train
+from tests import support
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings
 from tests.runs import FEDAVG, SMALL_SEARCH, outcome, tasks_performed
 
 
-def test_clients_drop_out_independently_at_the_rate():
-    phase = phase_of("client_dropout=0.25")
-    counts = [len(phase.answering(phase.members, round)) for round in range(2000)]
-    assert (np.mean(counts), np.var(counts)) == pytest.approx((3 * 0.75, 3 * 0.75 * 0.25), rel=0.08)
+def test_clients_drop_out_independently_at_the_rate(tmp_path):
+    many = "dataset.limit=null", "partition=iid", "partition.clients=100", "client_dropout=0.25"
+    bench, asked = Bench(tmp_path, *SMALL_NETWORK, *many), np.zeros((50, 100))
+    start = bench.stage.initial_state().latest.shared
+    for round, row in enumerate(asked):
+        line = Line(lambda letters: (None for _ in letters), bench.roster)
+        bench.stage.round(State(Snapshot(round, start)), line)
+        row[list(map(int, line.absent))] = 1
+    assert asked.mean() == pytest.approx(0.75, abs=0.02)
+    for axis, count in enumerate(asked.shape):  # neither a client nor a round is special
+        assert asked.sum(axis).var() == pytest.approx(count * 0.75 * 0.25, rel=0.5)
 
 
 def test_a_client_that_drops_out_is_sent_the_model_and_sends_nothing(run):
-    with tasks_performed() as tasks:
-        done = run(*FEDAVG, "client_dropout=0.5", "rounds=6", "eval_every=6")
-    size = 4 * done.results["parameters"]
+    with crossings() as crossed:
+        done = run(*SMALL_NETWORK, "client_dropout=0.5", "rounds=6", "eval_every=6")
+    trainings = [each for each in crossed if isinstance(each.task, Train)]
     assert {0} < {row["clients"] for row in done.metrics}
     assert done.results["status"] == "finished"
     for row in done.metrics:
-        trained = sum(isinstance(task, Train) and task.round == row["round"] for task in tasks)
-        assert (row["clients"], row["dropped"]) == (trained, 3 - trained)
-        assert (row["bytes_up"], row["bytes_down"]) == (trained * size, 3 * size)
+        sent = [each.up.nbytes for each in trainings if each.task.round == row["round"]]
+        assert (row["clients"], row["dropped"]) == (len(sent), 3 - len(sent))
+        assert row["bytes_up"] == sum(sent)
+        assert row["bytes_down"] == 3 * trainings[0].down.nbytes
 
 
 @pytest.mark.parametrize("mode", ["global", "personalized"])
 def test_unseen_clients_never_train_steer_nothing_and_are_scored_apart(run, mode):
+    overrides = "baseline=fedavg", f"mode={mode}", "partition.clients=4", "unseen_clients=0.5"
     with tasks_performed() as tasks:
-        done = run("baseline=fedavg", f"mode={mode}", "partition.clients=4", "unseen_clients=0.5")
+        done = run(*overrides)
     results = done.results
     unseen = [each for each in results["clients"] if each.get("unseen")]
     seen = [each for each in results["clients"] if each not in unseen]
-    assert {t.client.id for t in tasks if isinstance(t, Train)} == {each["id"] for each in seen}
+    assert {str(t.site) for t in tasks if isinstance(t, Train)} == {each["id"] for each in seen}
     assert len(unseen) == 2
     if mode == "personalized":
         assert results["val_accuracy"] == fmean(each["val_accuracy"] for each in seen)
@@ -55,9 +62,10 @@ def test_unseen_clients_never_train_steer_nothing_and_are_scored_apart(run, mode
         model = fednas.load_model(done, unseen[1]["id"])
         assert model.card.test_accuracy == unseen[1]["test_accuracy"]
         return
-    model, pixels = fednas.load_model(done), tasks[0].pixels.open()
+    federation = Simulation(support.settings(*overrides)).federation
+    model, pixels = fednas.load_model(done), federation.images.pixels.open()
     ids = {each["id"] for each in unseen}
-    apart = [task.client.test for task in tasks if task.client.id in ids and task.round == 1]
+    apart = [shard for each in federation.clients if each.id in ids for shard in each.shards]
     assert sum(map(len, apart)) == sum(e["train"] + e["val"] + e["test"] for e in unseen)
     named = model.probabilities(pixels[np.concatenate([each.rows for each in apart])]).argmax(1)
     hits = named == np.concatenate([each.labels for each in apart])
@@ -74,9 +82,12 @@ def test_unseen_clients_never_train_steer_nothing_and_are_scored_apart(run, mode
         ([None, 0.5, None, 0.4, None, 0.3], 2, True),
     ],
 )
-def test_patience_counts_scores_without_a_gain(scores, every, ended):
-    history = tuple({} if score is None else {"val_accuracy": score} for score in scores)
-    assert bool(EarlyEnd(patience=2).reason(State(None, history=history), every)) == ended
+def test_patience_counts_scores_without_a_gain(tmp_path, scores, every, ended):
+    history = tuple({"clients": 3} | ({"val_accuracy": x} if x else {}) for x in scores)
+    training = Bench(tmp_path, *FEDAVG, "rounds=9", "patience=2").stage
+    training.eval_every = every
+    reason = training.ended_by(State(Snapshot(len(history), None), history=history))
+    assert reason == ("patience" if ended else None)
 
 
 def test_patience_ends_a_run_for_good(run):
@@ -91,7 +102,7 @@ def test_patience_ends_a_run_for_good(run):
 
 def test_a_run_that_the_clock_ends_equals_one_of_that_many_rounds(run, monkeypatch):
     monkeypatch.setattr(
-        loop, "time", SimpleNamespace(perf_counter=itertools.count(step=10).__next__)
+        stage, "time", SimpleNamespace(perf_counter=itertools.count(step=10).__next__)
     )
     common = *SMALL_SEARCH, "eval_every=3"
     timed = run(*common, "rounds=9", "retrain.rounds=9", "max_seconds=15")
@@ -106,13 +117,8 @@ def test_a_run_that_the_clock_ends_equals_one_of_that_many_rounds(run, monkeypat
     assert [row[:3] for row in times[1:]] == expected
 
 
-def test_the_servers_own_test_set_is_no_traffic():
-    tasks = [task_of(images) for images in (3, 0, 1)]
-    meter = Meter(lambda its: [SimpleNamespace(nbytes=10**n, macs=1) for n, _ in enumerate(its)])
-    assert len(list(meter(tasks))) == 3
-    assert (meter.up, meter.down, meter.macs) == (101, 2 * 8, 3)
-
-
-def task_of(images):
-    shared = Tensors.of({"w": torch.zeros(2)})
-    return SimpleNamespace(client=Client(0, "", range(images), (), ()), shared=shared)
+@pytest.mark.parametrize("silent", [Train, Score])
+def test_a_run_without_an_update_or_without_a_score_is_not_finished(run, silent):
+    with crossings(lambda task, answer: None if isinstance(task, silent) else answer):
+        results = run(*SMALL_NETWORK, "mode=personalized").results
+    assert (results["status"], results["test_accuracy"]) == ("unanswered", None)

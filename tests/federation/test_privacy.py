@@ -3,12 +3,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import kstest
 
-from fednas.data.images import Shard
-from fednas.data.splits import Client
-from fednas.federation.privacy import PrivateServer
-from fednas.federation.tasks import Update
+from fednas.federation.privacy import PrivateServer, secure_uniform
+from fednas.federation.server import Sent
+from fednas.site.messages import Train
 from fednas.tensors import Tensors
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings
+from tests.runs import outcome
+
+PRIVATE = *SMALL_NETWORK, "privacy=dp", "privacy.noise=2"
 
 
 def tensors(w, alpha=None, beta=None):
@@ -18,12 +22,12 @@ def tensors(w, alpha=None, beta=None):
     )
 
 
-def server(clients_per_round=1, noise=0.0, clip=5.0, stage="search"):
-    return PrivateServer(0, clients_per_round, noise, clip, alpha_share=0.6, stage=stage)
+def server(clients_per_round=1, noise=0.0, clip=5.0, stage="search", repeatable=True):
+    return PrivateServer(0, clients_per_round, noise, clip, 0.6, stage, repeatable)
 
 
 def update(shared, images=1):
-    return Update(0, images, shared, None, 0.0)
+    return Sent(images, shared)
 
 
 def test_w_and_alpha_are_clipped_to_their_shares_and_averaged_over_a_fixed_denominator():
@@ -50,12 +54,20 @@ def test_no_client_moves_the_sum_by_more_than_the_clipping_bound(rows):
     assert (everyone.flat - others.flat).norm() <= 5 * (1 + 1e-12)
 
 
-def test_an_empty_round_gets_noise_of_the_stated_deviation():
-    previous = tensors(np.ones(40_000), np.ones(40_000))
-    result = server(clients_per_round=4, noise=0.8).aggregate(previous, [], 1)
+# Where the system draws, each tolerance is over six deviations.
+each_source = pytest.mark.parametrize("repeatable", [True, False])
+
+
+@each_source
+def test_an_empty_round_gets_normal_noise_of_the_stated_deviation(repeatable):
+    previous = tensors(np.ones(100_000), np.ones(100_000))
+    result = server(clients_per_round=4, noise=0.8, repeatable=repeatable).aggregate(
+        previous, [], 1
+    )
     for name in result:
         assert (result[name] - 1).std().item() == pytest.approx(0.8 * 5 / 4, rel=0.02)
         assert (result[name] - 1).mean().item() == pytest.approx(0, abs=0.02)
+    assert kstest(result.flat - 1, "norm").pvalue > 1e-9
 
 
 def test_noise_is_independent_across_rounds_and_stages():
@@ -67,12 +79,54 @@ def test_noise_is_independent_across_rounds_and_stages():
     assert np.abs(np.corrcoef(draws) - np.eye(3)).max() < 0.04
 
 
-def test_each_client_joins_independently_at_the_rate():
-    nothing = Shard.empty()
-    clients = [Client(index, str(index), nothing, nothing, nothing) for index in range(20)]
-    rounds = [server(clients_per_round=5).sample(clients, round) for round in range(3000)]
+@each_source
+def test_each_client_joins_independently_at_the_rate(repeatable):
+    sampler = server(clients_per_round=5, repeatable=repeatable)
+    rounds = [sampler.sample(range(20), round) for round in range(8000)]
     sizes = np.array([len(each) for each in rounds])
     assert sizes.mean() == pytest.approx(20 * 0.25, rel=0.03)
     assert sizes.var() == pytest.approx(20 * 0.25 * 0.75, rel=0.1)
-    joined = np.bincount([client.index for each in rounds for client in each]) / 3000
+    joined = np.bincount([client for each in rounds for client in each]) / 8000
     assert joined == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_no_draw_of_the_systems_gives_infinite_noise(monkeypatch, byte):
+    monkeypatch.setattr("os.urandom", lambda count: byte * count)
+    assert 0 < secure_uniform(1)[0] < 1
+
+
+def test_the_seed_tells_neither_the_noise_nor_who_took_part(tmp_path):
+    crowd = "dataset.limit=600", "partition=iid", "partition.clients=50", "clients_per_round=25"
+
+    def silent_round():
+        bench = Bench(tmp_path, "baseline=fedavg", *PRIVATE[-2:], *crowd, "privacy.clip=0.5")
+        start, line = bench.stage.initial_state(), bench.line()
+        line.execute = lambda letters: (None for _ in letters)
+        after, _ = bench.stage.round(start, line)
+        return line.absent, after.shared.flat - start.latest.shared.flat
+
+    (asked, noise), (others, other_noise) = silent_round(), silent_round()
+    assert asked != others
+    assert abs(np.corrcoef(noise, other_noise)[0, 1]) < 0.03
+    assert noise.std().item() == pytest.approx(2 * 0.5 / 25, rel=0.02)
+
+
+def test_only_a_repeatable_run_repeats(run):
+    def twice(*overrides):
+        for out in "ab":
+            with crossings() as crossed:
+                done = run(*PRIVATE, *overrides, out=f"{out}{len(overrides)}")
+            yield done, [each.task.site for each in crossed if isinstance(each.task, Train)]
+
+    (one, _), (other, _) = twice()
+    assert one.results["state_sha256"] != other.results["state_sha256"]
+    (one, sites), (other, same) = twice("privacy.repeatable=true", "clients_per_round=2")
+    assert (outcome(one), sites) == (outcome(other), same)
+
+
+def test_noise_leaves_frozen_tensors_alone(tmp_path):
+    bench = Bench(tmp_path, *PRIVATE, "freeze_backbone=true", "rounds=1")
+    start, end = bench.stage.initial_state().latest.shared, bench.states()[-1].latest.shared
+    moved = [name for name in start if not start[name].equal(end[name])]
+    assert moved == ["head.bias", "head.weight"]

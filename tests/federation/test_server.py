@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fednas.federation.server import Server
-from fednas.federation.tasks import Update
+from fednas.federation.server import Sent, Server
 from fednas.tensors import Tensors
 
 SHAPES = {"alpha": (2, 3), "mean": (4,), "scale": (), "weight": (2, 1, 2)}
@@ -17,7 +16,7 @@ def tensors(**values):
 
 
 def average(previous, *sent):
-    updates = (Update(0, images, shared, None, 0.0) for images, shared in sent)
+    updates = (Sent(images, shared) for images, shared in sent)
     return Server(seed=0, clients_per_round=len(sent)).aggregate(previous, updates, round=1)
 
 

@@ -2,19 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from fednas.federation.aggregation import aggregated
+from fednas.federation.aggregation import Aggregation
+from fednas.federation.server import Sent
 from fednas.federation.server_rules import FedAdam, FedAvgM, FedYogi
 from fednas.federation.state import Snapshot
-from fednas.federation.tasks import Update
-from fednas.planning.clients import load_federation
-from fednas.planning.plan import Plan
-from tests import support
-from tests.runs import FEDAVG, SMALL_SEARCH
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings
+from tests.runs import SMALL_SEARCH
 
 
-def phase_of(*overrides):
-    settings = support.settings(*SMALL_SEARCH, *overrides)
-    return Plan(settings, load_federation(settings)).first_stage().phase
+@pytest.fixture
+def stage_of(tmp_path):
+    return lambda *overrides: Bench(tmp_path, *SMALL_SEARCH, *overrides).stage
 
 
 def adam(second):
@@ -42,50 +40,48 @@ def test_two_steps_worked_out_by_hand(rule, expected):
     assert w.item() == pytest.approx(expected, rel=1e-12)
 
 
-def after_rounds(phase, count, senders=lambda round: [None]):
+def after_rounds(stage, count, senders=lambda round: [None]):
     """Each sender adds 1 to the tensors that it names, or to all. Gives how far each has come."""
-    start = snapshot = phase.initial_state().latest
+    start = snapshot = stage.initial_state().latest
+    aggregation = Aggregation(stage.server, stage.rule, stage.learner, [stage.part(0)], 3)
     for round in range(1, count + 1):
         raised = snapshot.shared.with_values(snapshot.shared.flat + 1)
         parts = (raised.layout.part(names or raised) for names in senders(round))
-        updates = [Update(0, 1, raised.select(part), None, 0.0) for part in parts]
-        shared, state = aggregated(snapshot, updates, phase)
+        shared, state = aggregation.after(snapshot, [Sent(1, raised.select(x)) for x in parts])
         snapshot = Snapshot(round, shared, server=state)
     return {n: (snapshot.shared[n] - start.shared[n]).double().mean().item() for n in start.shared}
 
 
-def test_a_rule_moves_w_while_alpha_and_statistics_are_averaged():
-    moved = after_rounds(phase_of("server=fedavgm"), 2)
+def test_a_rule_moves_w_while_alpha_and_statistics_are_averaged(stage_of):
+    moved = after_rounds(stage_of("server=fedavgm"), 2)
     for name, distance in moved.items():
         is_weight = name.endswith((".weight", ".bias"))
         assert distance == pytest.approx(1 + 1.9 if is_weight else 2, rel=1e-5), name
 
 
-def test_a_tensor_that_nobody_sent_keeps_its_value_and_its_momentum():
+def test_a_tensor_that_nobody_sent_keeps_its_value_and_its_momentum(stage_of):
     senders = {1: [None], 2: [["supernet.head.bias"]], 3: [], 4: [None]}
-    moved = after_rounds(phase_of("server=fedavgm"), 4, senders.get)
+    moved = after_rounds(stage_of("server=fedavgm"), 4, senders.get)
     assert moved["supernet.head.weight"] == pytest.approx(1 + 1.9, rel=1e-5)
     assert moved["supernet.head.bias"] == pytest.approx(1 + 1.9 + 2.71, rel=1e-5)
 
 
-def test_under_privacy_a_rule_steps_on_the_noisy_average_even_if_nobody_came(monkeypatch):
-    monkeypatch.setattr(Plan, "noise_key", None)  # so that both runs draw the same noise
+def test_under_privacy_a_rule_steps_on_the_noisy_average_even_if_nobody_came(stage_of, monkeypatch):
+    monkeypatch.setattr("os.urandom", lambda count: np.random.default_rng(0).bytes(count))
     private = "privacy=dp", "privacy.noise=1"
-    noise = after_rounds(phase_of(*private), 1, lambda _: [])
-    halved = after_rounds(phase_of(*private, "server=fedavgm", "server.lr=0.5"), 1, lambda _: [])
+    noise = after_rounds(stage_of(*private), 1, lambda _: [])
+    halved = after_rounds(stage_of(*private, "server=fedavgm", "server.lr=0.5"), 1, lambda _: [])
     shares = {name: halved[name] / noise[name] for name in noise}
     assert shares.pop("architecture.alpha") == 1
     np.testing.assert_allclose(list(shares.values()), 0.5, rtol=0.01)
 
 
 def test_the_state_is_in_the_checkpoint_and_not_on_the_wire(run):
-    plain, adaptive = run(*FEDAVG, out="plain"), run(*FEDAVG, "server=fedadam")
-    for key in ("bytes_up", "bytes_down", "scoring_bytes_down"):
-        assert (
-            adaptive.results[key] == plain.results[key] == 2 * 3 * 4 * plain.results["parameters"]
-        )
+    with crossings() as crossed:
+        plain, adaptive = run(*SMALL_NETWORK, out="plain"), run(*SMALL_NETWORK, "server=fedadam")
+    sizes = [len(each.down.payload) for each in crossed]
+    assert sizes == sizes[:1] * len(sizes)
+    assert adaptive.results["bytes_down"] == plain.results["bytes_down"]
     assert adaptive.results["state_sha256"] != plain.results["state_sha256"]
     assert len(list(adaptive.folder.glob("checkpoint/train/server-*"))) == 2  # the kept rounds'
     assert not list(plain.folder.glob("checkpoint/train/server-*"))
-    scored = sum(client["val"] + client["test"] for client in plain.results["clients"])
-    assert plain.results["scoring_bytes_up"] == 2 * scored * 10 * 4

@@ -1,19 +1,16 @@
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
-from fednas.check.cases import CASES
+from fednas.check.cases import Case
 from fednas.check.compare import compare
-from fednas.federation.worker import Worker
-from fednas.learners.meta import PerFedAvg
 from fednas.models.pooling import AveragePool
 from fednas.seeding import CPU, seeded_torch, stream
+from fednas.site.blueprint import Method
 from fednas.tensors import Port, Tensors
-
-BY_NAME = {case.name: case for case in CASES}
+from tests.check.jobs import BY_NAME, started
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -54,14 +51,16 @@ def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-def test_scoring_and_the_hessian_product_keep_clear_of_tf32(gpu, tmp_path):
-    def smooth(spec):
-        layers = nn.Conv2d(3, 64, 3), nn.Tanh(), nn.Conv2d(64, 64, 3), nn.Tanh(), nn.Flatten()
-        return nn.Sequential(*layers, nn.Linear(64 * 8 * 6, spec.classes))
+def smooth(spec):
+    layers = nn.Conv2d(3, 64, 3), nn.Tanh(), nn.Conv2d(64, 64, 3), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64 * 8 * 6, spec.classes))
 
-    task = replace(CASES[0], network=smooth, learner=PerFedAvg).task(tmp_path, 0)
-    worker = Worker(gpu)
-    learner, feed = worker.learner_for(task), worker.visit(task).feed
+
+def test_scoring_and_the_hessian_product_keep_clear_of_tf32(gpu, tmp_path):
+    case = Case("", {"name": f"{__name__}.smooth"}, Method(target="fednas.learners.meta.PerFedAvg"))
+    worker, task = started(case, tmp_path, gpu)
+    job = worker.visit(task, {})
+    learner, feed = job.learner, job.visit.feed
     exact, batch = copy.deepcopy(learner).to(CPU, torch.float64), next(feed.in_order())
     wide = batch._replace(images=batch.images.to(CPU, torch.float64), labels=batch.labels.cpu())
     assert relative_error([learner.logits(feed)], [exact.network(wide.images)]) < 1e-5
@@ -75,10 +74,11 @@ def test_scoring_and_the_hessian_product_keep_clear_of_tf32(gpu, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in BY_NAME if "sampled" not in name])
 def test_a_step_never_waits_for_the_gpu(gpu, tmp_path, name):
-    task, worker = BY_NAME[name].task(tmp_path, 0), Worker(gpu)
+    worker, task = started(BY_NAME[name], tmp_path, gpu)
     for _ in range(2):
-        worker.perform(task)
-    learner, feed = worker.learner_for(task), worker.visit(task).feed
+        worker.answer(task, {})
+    job = worker.visit(task, {})
+    learner, feed = job.learner, job.visit.feed
     before = learner.dump()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fednas
-from fednas.federation import vetting
+from fednas.federation.executors import vetting
 from tests import support
 from tests.runs import Crash, tasks_performed
 

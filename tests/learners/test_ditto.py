@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from fednas.learners.ditto import Ditto
+from tests.federation.bench import SMALL_NETWORK, Bench, vector
 from tests.learners.least_squares import FEATURES, Problem, on_a_line, plain_sgd
 
 INITIAL, GLOBAL, OWN = np.random.default_rng(1).normal(size=(3, FEATURES))
-PERSONAL = ("mode=personalized", "rounds=3", "clients_per_round=2")
+PERSONAL = *SMALL_NETWORK, "mode=personalized", "rounds=3", "clients_per_round=2", "eval_every=3"
 
 
 @pytest.mark.parametrize("own", [OWN, None])
@@ -31,17 +32,13 @@ def test_v_settles_at_the_minimum_of_its_objective():
     np.testing.assert_allclose(v, minimum, atol=1e-6)
 
 
-def test_without_a_pull_it_is_training_alone_beside_fedavg(run):
-    ditto = run(*PERSONAL, "baseline=ditto", "baseline.pull=0", "select=last", out="ditto")
-    local = run(*PERSONAL, "baseline=local", "select=last", out="local")
-    fedavg = run(*PERSONAL, "baseline=fedavg", "select=last", out="fedavg")
-    pulled = run(*PERSONAL, "baseline=ditto", "select=last", out="pulled")
-
-    def files(run, kind):  # their names hold their checksums
-        return {path.name for path in run.folder.glob(f"checkpoint/*/{kind}-*")}
-
-    assert files(ditto, "client") == files(local, "client") != files(pulled, "client")
-    assert files(ditto, "shared") == files(fedavg, "shared") == files(pulled, "shared") != set()
-    assert ditto.results["test_accuracy"] == local.results["test_accuracy"]
-    assert local.results["bytes_up"] == local.results["bytes_down"] == 0
-    assert ditto.results["bytes_up"] == fedavg.results["bytes_up"] > 0
+def test_without_a_pull_it_is_training_alone_beside_fedavg(tmp_path):
+    methods = "ditto baseline.pull=0", "local", "fedavg", "ditto"
+    benches = [Bench(tmp_path, *PERSONAL, *f"baseline={each}".split()) for each in methods]
+    ends = [each.states()[-1].selected for each in benches]
+    ditto, local, fedavg, pulled = (each.snapshot for each in ends)
+    assert ditto.personal == local.personal != pulled.personal  # which hold their checksums
+    assert ditto.shared.sha256() == fedavg.shared.sha256() == pulled.shared.sha256()
+    assert ends[0].scores["test_accuracy"] == ends[1].scores["test_accuracy"]
+    sent = [len(vector(each.crossed[0].up)) for each in benches]
+    assert sent == [len(fedavg.shared.flat), 0, *[len(fedavg.shared.flat)] * 2]

@@ -52,13 +52,13 @@ def unfused(monkeypatch):
     "case", [case for case in CASES if "densenet" not in case.name], ids=lambda case: case.name
 )
 def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
-    task = case.task(tmp_path, 0)
-    learner = task.blueprint.build().to(META)
+    blueprint, holdings = case.blueprint(0), case.holdings(tmp_path, 0)
+    learner = blueprint.build().to(META)
     # What Ditto and SCAFFOLD set at the start of a round.
     learner.anchor = learner.correction = [weight.detach() for weight in learner.weights]
     learner.configure_optimizers()
     learner._class_counts = torch.ones(case.spec.classes).numpy()
-    feed = Feed(task.pixels.open(), task.client.train, task.augmentation, 8, META, 0, 0)
+    feed = Feed(holdings.pixels.open(), holdings.clients[0].train, blueprint.augment, 8, META, 0, 0)
     with Watch():  # the first step sends the constants
         learner.training_step(next(learner.batches(feed)))
 

@@ -1,6 +1,7 @@
 """Lightning as its users know it."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import SumMetric
 
 import fednas
-from fednas.check.cases import SMALL, supernet
+from fednas.check.cases import SMALL
 from fednas.data.batches import Batch
 from fednas.errors import FedNASError
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.supervised import Learner
+from fednas.models.architecture import SearchNetwork
 from tests import support
 from tests.learners import plain
 from tests.runs import FEDAVG, SMALL_SEARCH
@@ -78,6 +80,7 @@ def test_each_client_gets_new_callbacks_with_all_their_hooks(tmp_path, monkeypat
     calls = ["backward", "backward", "Adam", "backward", "SGD"] * steps
     assert Watching.seen == [(calls, 2 * steps, {"watched"})] * 3
     assert done.metrics[0]["watched"] == 1
+    shutil.rmtree(done.folder / "sites")  # so that the model has to be made again
     with pytest.raises(FedNASError, match="add --trust"):
         fednas.load_model(done, "0")
 
@@ -94,7 +97,7 @@ def test_callbacks_may_be_a_list_of_names():
 def test_a_stock_trainer_takes_the_steps_that_a_run_takes(loaders):
     def searcher():
         torch.manual_seed(0)
-        network = supernet(SMALL, cells=1, candidates=("skip_connect", "dil_conv_3x3"))
+        network = SearchNetwork(SMALL, 4, 1, ("skip_connect", "dil_conv_3x3"))
         return SearchLearner(network, plain.training(), SearchRules(alpha_lr=0.1))
 
     def loader(part):

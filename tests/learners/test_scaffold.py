@@ -1,17 +1,13 @@
 import numpy as np
 import torch
 
-from fednas.federation.loop import train_round
-from fednas.federation.worker import Worker
+from fednas.federation.stage import fold
 from fednas.learners.scaffold import CONTROL, Scaffold
 from fednas.learners.supervised import Visit
 from fednas.learners.trainer import ClientTrainer
-from fednas.planning.clients import load_federation
-from fednas.planning.plan import Plan
 from fednas.seeding import CPU
-from fednas.store.checkpoint import Checkpoints
 from fednas.tensors import Tensors
-from tests import support
+from tests.federation.bench import Bench, vector
 from tests.learners.least_squares import FEATURES, Problem, as_tensors, on_a_line, plain_sgd
 
 START, C, OWN = np.random.default_rng(2).normal(size=(3, FEATURES))
@@ -35,17 +31,15 @@ def test_steps_are_corrected_and_the_control_becomes_the_mean_gradient():
 
 
 def test_the_servers_control_stays_the_mean_of_all_clients_controls(tmp_path):
-    settings = support.settings("baseline=scaffold", "clients_per_round=1", "dataset.limit=60")
-    phase, shelf = (
-        Plan(settings, load_federation(settings)).first_stage().phase,
-        Checkpoints(tmp_path),
-    )
-    snapshot, worker = phase.initial_state().latest, Worker(CPU)
-    for _ in range(4):
-        snapshot, row = train_round(snapshot, phase, lambda its: map(worker.perform, its), shelf)
-        controls = [shelf.get(each) for each in snapshot.personal.values()]
+    overrides = "baseline=scaffold", "clients_per_round=1", "rounds=4", "eval_every=4"
+    bench = Bench(tmp_path, *overrides, "dataset.limit=60")
+    folder = bench.worker.holdings.folder
+    for state in fold(bench.stage, bench.stage.initial_state(), bench.line):
+        snapshot = state.latest
+        controls = [folder(site).get("train", each) for site, each in snapshot.personal.items()]
         for name in controls[0]:
             mean = sum(each[name] for each in controls) / 3
             torch.testing.assert_close(snapshot.shared[CONTROL + name], mean, atol=1e-6, rtol=1e-4)
     assert len(controls) > 1
-    assert row["bytes_up"] == row["bytes_down"] == 2 * controls[0].layout.nbytes
+    _, down, up = bench.crossed[0]
+    assert vector(up).nbytes == vector(down).nbytes == 2 * controls[0].layout.nbytes

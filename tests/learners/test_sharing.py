@@ -1,40 +1,41 @@
+import shutil
 from dataclasses import replace
-from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fednas
-from fednas.check.cases import SMALL, Case, derived
+from fednas.check.cases import SMALL
 from fednas.errors import FedNASError
-from fednas.federation.worker import Worker
 from fednas.learners import sharing
-from fednas.learners.ditto import Ditto
-from fednas.learners.supervised import Learner
 from fednas.models import baselines
-from fednas.seeding import CPU
+from tests.check.jobs import BY_NAME, started
+from tests.federation.bench import crossings, vector
 from tests.runs import FEDAVG, SMALL_SEARCH
 
 
 def test_the_rules_name_the_right_tensors():
-    resnet, with_two_heads = baselines.resnet18(SMALL), derived(SMALL, auxiliary=True)
+    resnet = baselines.resnet18(SMALL)
+    with_two_heads = BY_NAME["fedavg, derived"].blueprint(0).new_network()
     assert sharing.head(resnet) == ["fc.weight", "fc.bias"]
     assert sharing.head(with_two_heads) == ["head.weight", "head.bias"]
     assert len(sharing.norms(resnet)) == 20 * 5  # ResNet-18 has 20 norms
     assert sharing.matched(resnet, "layer4.*.conv2.*") == [f"layer4.{n}.conv2.weight" for n in "01"]
 
 
-@pytest.mark.parametrize("kind", [Learner, Ditto])
-def test_kept_tensors_go_on_from_where_their_client_left_them(tmp_path, kind):
+@pytest.mark.parametrize("name", ["fedavg, derived", "ditto, derived"])
+def test_kept_tensors_go_on_from_where_their_client_left_them(tmp_path, name):
     """A lone client must then train just as if everything travelled."""
-    usual = Case("", partial(derived, cells=1), kind)
+    usual = replace(BY_NAME[name], network=BY_NAME[name].network | {"cells": 1}, for_training={})
     ends = []
     for case in (usual, replace(usual, options={"keep_local": ("norms", "head")})):
-        task, worker = case.task(tmp_path, 0), Worker(CPU)
+        (worker, task), arrays = started(case, tmp_path), {}
         for round in (1, 2):
-            update = worker.perform(task)
-            task = replace(task, round=round + 1, shared=update.shared, personal=update.personal)
-        ends.append(update)
+            update, arrays = worker.answer(task, arrays)
+            task = task.model_copy(update={"round": round + 1, "personal": update.personal})
+        job = worker.visit(task, arrays)
+        ends.append(SimpleNamespace(shared=job.received, personal=job.kept))
     whole, split = ends
     assert {name.rpartition(".")[2] for name in split.shared} == {"weight"}
     assert {each.dim() for each in split.shared.values()} == {4}  # convolutions alone
@@ -55,8 +56,9 @@ def test_a_local_alpha_is_the_same_by_either_key(run):
 
 def test_a_head_that_stays_is_not_sent_and_its_client_can_be_exported(run):
     common = *FEDAVG, "mode=personalized"
-    kept, sent = run(*common, "keep_local=[head]"), run(*common, out="sent")
-    assert sent.results["bytes_up"] - kept.results["bytes_up"] == 2 * 3 * 4 * (512 * 10 + 10)
+    with crossings() as crossed:
+        kept = run(*common, "keep_local=[head]", "rounds=1")
+    assert kept.results["parameters"] - len(vector(crossed[0].up)) == 512 * 10 + 10
     client = kept.results["clients"][0]
     assert fednas.load_model(kept, client["id"]).card.test_accuracy == client["test_accuracy"]
     with pytest.raises(FedNASError, match="no global one"):
@@ -67,6 +69,7 @@ def test_a_stored_run_imports_no_rule_without_trust(run):
     done = run(
         *FEDAVG, "mode=personalized", "rounds=1", "keep_local=[fednas.learners.sharing:head]"
     )
+    shutil.rmtree(done.folder / "sites")  # so that the model has to be made again
     with pytest.raises(FedNASError, match=r"sharing:head.*add --trust"):
         fednas.load_model(done, "0")
 

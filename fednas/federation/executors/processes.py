@@ -14,7 +14,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from itertools import cycle, islice
 from queue import SimpleQueue
 from typing import Any
@@ -59,7 +58,8 @@ class Pool:
         return all(start.done() for start in self._starts)
 
     def execute(self, tasks: Iterable[Letter]) -> Iterator[Message]:
-        return in_order(partial(self._threads.submit, self._perform), tasks, len(self._workers))
+        size = len(self._workers)
+        return in_order(lambda task: self._threads.submit(self._perform, task), tasks, size)
 
     def close(self) -> None:
         with self._restarting:

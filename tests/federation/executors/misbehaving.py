@@ -1,7 +1,6 @@
 """A learner from outside the package, which fails as its settings ask."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -30,12 +29,8 @@ class Misbehaving(Learner):
                 psutil.Process().kill()
             elif left[0] == "raise":
                 raise ValueError("no such luck")
-            elif left[0].startswith("fill"):
-                raise RuntimeError("CUDA out of memory")
             elif left[0] == "hang":
                 time.sleep(600)
-            else:
-                signal.raise_signal(signal.Signals[left[0]])
         return super().train_round(visit)
 
 

@@ -6,15 +6,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fednas.federation import devices
-from fednas.federation.executors import auto, resources
-from fednas.federation.worker import Worker
+from fednas.federation.executors import auto, devices, resources
+from fednas.federation.executors.base import Workload
+from fednas.federation.line import Line
 from fednas.models.levels.fused import threads
+from fednas.seeding import CPU
 from tests import pretend_gpu
-from tests.federation.executors import misbehaving
+from tests.federation.bench import SMALL_NETWORK, Bench
+from tests.federation.executors import misbehaving, workers
 from tests.runs import SMALL_SEARCH, outcome
 
 GIGABYTE = 2**30
+SHORT = *SMALL_NETWORK, "rounds=1"
 
 
 @pytest.fixture
@@ -27,10 +30,10 @@ def machine(monkeypatch):
 
         def __init__(self, workload, size):
             sizes.append(size)
-            sizes.kernel_threads = workload.kernel_threads
+            sizes.kernel_threads, self.worker = workload.kernel_threads, workload.worker()
 
-        def execute(self, tasks):
-            return map(Worker(torch.device("cpu")).perform, tasks)
+        def execute(self, letters):
+            return (self.worker.perform(each.message) for each in letters)
 
         def close(self):
             pass
@@ -63,23 +66,31 @@ def test_workers_start_only_if_they_help_and_fit(
     run, machine, task_seconds, gigabytes, overrides, pools
 ):
     started = machine(task_seconds, gigabytes)
-    run("baseline=fedavg", "executor=auto", *overrides)
+    run(*SHORT, "executor=auto", *overrides)
     assert started == pools
 
 
-def test_trying_a_sample_then_moving_to_workers_changes_no_bit(run, machine, tmp_path):
-    long_tasks = "batch_size=2", "partition.clients=2", "partition=iid", "rounds=1"
-    inline = run("baseline=fedavg", *long_tasks, out="a")
-    machine(60, pool=auto.Pool)
-    moved = run(*misbehaving.overrides(tmp_path), *long_tasks, "executor=auto", out="b")
+def test_starting_here_then_moving_to_workers_changes_no_bit(run, machine, tmp_path):
+    inline = run(*workers.SITES, "baseline=fedavg", out="a")
+    machine(60, pool=lambda *_: SimpleNamespace(ready=True, execute=execute, close=tuple))
+    execute = workers.pool().execute
+    deeds = misbehaving.overrides(tmp_path)
+    moved = workers.run_on_worker(tmp_path / "b", *deeds, "executor=auto")
     assert {os.getpid()} < misbehaving.trainers(tmp_path)
     assert moved.results["state_sha256"] == inline.results["state_sha256"]
+
+
+def test_a_run_that_is_known_to_be_long_starts_its_workers_at_once(machine, tmp_path):
+    started, bench = machine(0), Bench(tmp_path, *SHORT)
+    with auto.Auto().start(Workload(bench.worker.holdings, CPU, 1, 3, seconds=60)) as execute:
+        assert all(Line(execute, bench.roster).ask(bench.trainings()))
+    assert started == [3]
 
 
 @pytest.mark.parametrize(("idle", "each"), [(8, 2), (5, 1), (-3, 1)])
 def test_workers_share_the_idle_cores(run, machine, idle, each):
     started = machine(60, idle=idle)
-    run("baseline=fedavg", "executor=auto")
+    run(*SHORT, "executor=auto")
     assert (started, started.kernel_threads) == ([3], each)
 
 
@@ -103,5 +114,5 @@ def test_a_gpu_takes_as_many_workers_as_its_memory_holds(
     monkeypatch.setattr(devices, "fault_of", lambda device: None)
     pretend_gpu.everywhere(monkeypatch, tmp_path, gpus)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIGABYTE, 16 * GIGABYTE))
-    run("baseline=fedavg", "executor=auto", "device=cuda", "partition.clients=6", "partition=iid")
+    run(*SHORT, "executor=auto", "device=cuda", "partition.clients=6", "partition=iid")
     assert started == pools

@@ -2,17 +2,20 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from fednas.errors import ClientError, FedNASError
 from fednas.federation.executors import dask as dask_executor
-from tests import support
-from tests.federation.executors import misbehaving
-from tests.federation.executors.misbehaving import alive, trainers
-from tests.federation.executors.tasks import WORKLOAD, tasks_of
+from fednas.federation.line import Line
+from fednas.learners.ditto import Ditto
+from tests.federation.bench import SMALL_NETWORK, Bench
+from tests.federation.executors import misbehaving, workers
+from tests.federation.executors.misbehaving import alive, trainers, wait_until
+from tests.runs import contents, outcome
 
 distributed = pytest.importorskip("distributed")
 
@@ -30,84 +33,79 @@ async def serve():
 
 asyncio.run(serve())
 """
-LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-
-
-@contextmanager
-def started(*arguments, **keywords):
-    with subprocess.Popen([sys.executable, *arguments], text=True, **keywords) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @contextmanager
 def scheduler():
-    with started("-c", SCHEDULER, stdout=subprocess.PIPE) as process:
-        yield process, process.stdout.readline().strip()
-
-
-@pytest.fixture(scope="module")
-def address():
-    with scheduler() as (_, address):
-        worker = "-m", "dask", "worker", address, "--nthreads=1", "--no-nanny", *LOOPBACK
-        with started(*worker, cwd=support.REPOSITORY):
-            yield address
+    command = sys.executable, "-c", SCHEDULER
+    with subprocess.Popen(command, text=True, stdout=subprocess.PIPE) as process:
+        try:
+            yield process, process.stdout.readline().strip()
+        finally:
+            process.kill()
 
 
 def listening(process):
     return {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
 
 
-def test_a_local_cluster_stays_on_loopback_and_outlives_a_killed_worker(run, tmp_path, monkeypatch):
-    hosts, connect = set(), dask_executor._connected
+def test_a_cluster(run, tmp_path, monkeypatch, subtests):
+    """One test, so that one cluster serves however the tests are dealt out."""
+    inline = run("baseline=fedavg", out="inline")
+    with dask_executor._local_cluster(1) as address:
+        remote = "executor=dask", f"executor.address={address}"
+        with subtests.test("it stays on loopback"):
+            family = [each for each in psutil.Process().children() if alive(each.pid)]
+            assert set().union(*map(listening, [*family, psutil.Process()])) == {"127.0.0.1"}
 
-    def watched(address):
-        family = [each for each in psutil.Process().children() if alive(each.pid)]
-        family.append(psutil.Process())
-        hosts.update(*map(listening, family))
-        return connect(address)
+        with subtests.test("a run's own outlives a killed worker"), monkeypatch.context() as patch:
+            patch.setattr(dask_executor, "_local_cluster", lambda _: nullcontext(address))
+            broken = run(*misbehaving.overrides(tmp_path, "die"), "executor=dask", out="broken")
+            assert len(trainers(tmp_path) - {os.getpid()}) == 2
+            assert broken.results["state_sha256"] == inline.results["state_sha256"]
 
-    monkeypatch.setattr(dask_executor, "_connected", watched)
-    deed = misbehaving.overrides(tmp_path, "die")
-    broken = run(*deed, "executor=dask", "executor.workers=1", out="a")
-    assert hosts == {"127.0.0.1"}
-    assert len(trainers(tmp_path) - {os.getpid()}) == 2
+        with subtests.test("a script's learner gives the bits and files of one process"):
+            ditto = *SMALL_NETWORK, "mode=personalized", workers.in_script(monkeypatch, Ditto)
+            ditto += "clients_per_round=2", "server=fedadam", "keep_local=[head]"
+            ditto += "proximal=0.1", "client_dropout=0.2"
+            here, there = run(*ditto, out="here"), run(*ditto, *remote, out="there")
+            assert outcome(there) == outcome(here)
+            assert contents(there.folder / "sites") == contents(here.folder / "sites") != {}
+
+        with (
+            subtests.test("an error names the client"),
+            pytest.raises(ClientError, match=r"'1' failed in round 2: ValueError: no such luck"),
+        ):
+            run(*misbehaving.overrides(tmp_path, "raise"), *remote)
+
+        with subtests.test("a folder that workers cannot see is explained"):
+            bench = Bench(tmp_path / "elsewhere", *SMALL_NETWORK)
+            workload = replace(workers.workload(), holdings=bench.worker.holdings)
+            with (
+                dask_executor.Dask(address=address).start(workload) as execute,
+                pytest.raises(FedNASError, match=r"cannot see .*elsewhere.*all machines share"),
+            ):
+                list(Line(execute, bench.roster).ask(bench.trainings()))
     assert not any(map(alive, trainers(tmp_path)))
-    whole = run("baseline=fedavg", out="b")
-    assert broken.results["state_sha256"] == whole.results["state_sha256"]
 
 
-def test_a_scheduler_gives_the_bits_of_one_process(run, address):
-    ditto = "mode=personalized", "baseline=ditto", "clients_per_round=2"
-    ditto += "server=fedadam", "keep_local=[head]", "proximal=0.1", "client_dropout=0.2"
-    inline = run(*ditto, out="a")
-    remote = run(*ditto, "executor=dask", f"executor.address={address}", out="b")
-    assert remote.results["state_sha256"] == inline.results["state_sha256"]
-    assert remote.metrics == inline.metrics
-
-
-def test_an_error_names_the_client(run, address, tmp_path):
-    deed = misbehaving.overrides(tmp_path, "raise")
-    with pytest.raises(ClientError, match=r"'1' failed in round 2: ValueError: no such luck"):
-        run(*deed, "executor=dask", f"executor.address={address}")
-
-
-def test_a_lost_scheduler_is_explained(monkeypatch):
+def test_a_scheduler_takes_tasks_without_fednas_and_its_loss_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(distributed.Client, "wait_for_workers", lambda *_: None)
     monkeypatch.setattr(dask_executor, "CONNECT_SECONDS", 5)
+    bench = Bench(tmp_path, *SMALL_NETWORK)
 
-    def tasks(process):
-        yield from tasks_of("baseline=fedavg")[:1]
+    def questions(process, address):
+        yield bench.trainings()[0]
+        with dask_executor._connected(address) as client:  # the setup, the payload and the task
+            wait_until(lambda: len(client.who_has()) == 3, seconds=60)
         process.kill()
 
     with (
         scheduler() as (process, address),
         pytest.raises(FedNASError, match="scheduler is gone"),
-        dask_executor.Dask(address=address).start(WORKLOAD) as execute,
+        dask_executor.Dask(address=address).start(workers.workload()) as execute,
     ):
-        list(execute(tasks(process)))
+        list(Line(execute, bench.roster).ask(questions(process, address)))
 
 
 def test_a_scheduler_that_is_not_there_is_explained(run, monkeypatch):

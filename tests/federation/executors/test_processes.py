@@ -2,97 +2,140 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
-from dataclasses import replace
+import threading
 
 import pytest
 
 from fednas.errors import ClientError, FedNASError
 from fednas.federation.executors import processes
-from fednas.federation.worker import Worker
+from fednas.federation.line import Letter, Line
+from fednas.learners.ditto import Ditto
+from fednas.site.messages import Check, Message
+from fednas.stopping import Stopped, stop_on_signals
 from tests import support
-from tests.federation.executors import misbehaving
+from tests.federation.bench import SMALL_NETWORK, Bench
+from tests.federation.executors import misbehaving, stand_in, workers
 from tests.federation.executors.misbehaving import alive, trainers, wait_until
-from tests.federation.executors.tasks import CPU, WORKLOAD, tasks_of
+from tests.runs import SMALL_SEARCH, contents, outcome
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with closing(processes.Pool(WORKLOAD, 1)) as pool:
-        yield pool
+@pytest.fixture
+def stand_ins(monkeypatch):
+    monkeypatch.setattr(processes, "PROGRAM", stand_in.PROGRAM)
+    return lambda count: processes.Processes(workers=count).start(workers.workload())
 
 
-def test_a_search_gives_the_bits_of_one_process(run):
-    inline, parallel = run(out="a"), run("executor=processes", "executor.workers=2", out="b")
-    assert parallel.results["state_sha256"] == inline.results["state_sha256"]
-    assert parallel.metrics == inline.metrics
+def letters(*deeds):
+    """For three clients, of which the second does those deeds."""
+    for site in range(3):
+        header = Check(site=site, stage="train", round=1, references=()).model_dump_json()
+        payload = "\n".join(map(str, deeds)) if site == 1 else ""
+        yield Letter(site, Message(header.encode(), payload.encode() or b"."), 0)
 
 
-def test_a_killed_worker_changes_nothing(run, tmp_path):
-    deed = misbehaving.overrides(tmp_path, "die")
-    broken = run(*deed, "executor=processes", "executor.workers=1", out="a")
-    assert len(trainers(tmp_path)) == 2
-    assert not any(map(alive, trainers(tmp_path)))
-    whole = run("baseline=fedavg", out="b")
-    assert broken.results["state_sha256"] == whole.results["state_sha256"]
+def processes_of(answers):
+    assert [each.header for each in answers] == [each.message.header for each in letters()]
+    return [int(each.payload) for each in answers]
 
 
-def test_workers_that_keep_dying_end_the_run_and_name_the_client(monkeypatch):
-    monkeypatch.setattr(processes, "PROGRAM", "pass")
-    tasks = tasks_of("baseline=fedavg")
+@pytest.mark.parametrize(
+    "method",
+    [(*SMALL_SEARCH, "keep_local=[alpha]"), (*SMALL_NETWORK, "baseline=ditto")],
+    ids=["search", "ditto"],
+)
+def test_a_worker_gives_the_bits_and_the_sites_files_of_one_process(run, tmp_path, method):
+    here, there = run(*workers.SITES, *method), workers.run_on_worker(tmp_path / "there", *method)
+    assert outcome(there) == outcome(here)
+    files = contents(here.folder / "sites")
+    assert contents(there.folder / "sites") == files
+    assert any("personal-" in name for name in files)
+
+
+def test_a_killed_worker_is_replaced_and_none_outlives_the_run(stand_ins, tmp_path, warnings):
+    with stand_ins(1) as execute:
+        first, second, third = processes_of(list(execute(letters(tmp_path / "die"))))
+    assert first != second == third
+    assert warnings == ["A worker died. Client '1' starts again."]
+    assert not any(map(alive, (first, second)))
+
+
+def test_workers_that_keep_dying_end_the_run_and_name_the_client(stand_ins, tmp_path):
     with (
-        processes.Processes(workers=1).start(WORKLOAD) as execute,
+        stand_ins(1) as execute,
         pytest.raises(ClientError, match=r"Client '1' failed in round 1.*executor\.workers"),
     ):
-        list(execute(tasks[1:2]))
+        list(execute(letters(*(tmp_path / f"die {n}" for n in range(processes.ATTEMPTS)))))
 
 
-def test_an_error_names_the_client_and_keeps_its_trace(pool, tmp_path):
-    tasks = [replace(each, round=2) for each in tasks_of(*misbehaving.overrides(tmp_path, "raise"))]
+def test_workers_back_off_when_memory_runs_out_until_one_is_left(stand_ins, tmp_path, warnings):
+    with stand_ins(2) as execute:
+        _, second, _ = processes_of(list(execute(letters(tmp_path / "fill"))))
+        assert warnings == ["Memory ran out on cpu, which goes on with one worker fewer."]
+        assert not alive(int((tmp_path / "fill").read_text()))
+        assert processes_of(list(execute(letters()))) == [second] * 3
+        with pytest.raises(ClientError, match="not enough memory"):
+            list(execute(letters(tmp_path / "fill again")))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+def test_ctrl_c_reaches_the_driver_alone_which_ends_a_busy_worker(stand_ins, tmp_path):
+    deed, groups = tmp_path / "hang", []
+
+    def interrupt():
+        wait_until(lambda: deed.exists() and deed.read_text())
+        groups.append(os.getpgid(int(deed.read_text())))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(Stopped), stop_on_signals(), stand_ins(1) as execute:
+        list(execute(letters(deed)))
+    assert groups == [int(deed.read_text())] != [os.getpgid(0)]
+    assert not alive(groups[0])
+
+
+def test_an_error_names_the_client_and_keeps_its_trace(tmp_path):
     with pytest.raises(ClientError, match=r"'1' failed in round 2: ValueError: no such") as raised:
-        list(pool.execute(tasks))
+        workers.run_on_worker(tmp_path / "run", *misbehaving.overrides(tmp_path, "raise"))
     assert "in train_round" in raised.value.__notes__[0]
 
 
-def test_workers_back_off_when_memory_runs_out_until_one_is_left(tmp_path, warnings):
-    def second_round(*deeds):
-        return [replace(t, round=2) for t in tasks_of(*misbehaving.overrides(tmp_path, *deeds))]
-
-    expected = [Worker(CPU).perform(task).shared.sha256() for task in second_round()]
-    with processes.Processes(workers=2).start(WORKLOAD) as execute:
-        assert [update.shared.sha256() for update in execute(second_round("fill"))] == expected
-        assert warnings == ["Memory ran out on cpu, which goes on with one worker fewer."]
-        with pytest.raises(ClientError, match="not enough memory"):
-            list(execute(second_round("fill_again")))
+def test_one_worker_serves_different_networks_and_empty_rounds(tmp_path):
+    fixed, search = (Bench(tmp_path, *workers.SITES, *x) for x in (SMALL_NETWORK, SMALL_SEARCH))
+    questions = fixed.trainings()
+    questions.insert(1, search.trainings()[1])
+    sent = [Letter(each.task.site, each.message, 0) for each in questions]
+    assert list(workers.pool().execute([])) == []
+    assert list(workers.pool().execute(sent)) == [fixed.worker.perform(x.message) for x in sent]
 
 
-def test_one_worker_serves_different_networks_and_empty_rounds(pool):
-    fixed, search = tasks_of("baseline=fedavg"), tasks_of()
-    tasks = [fixed[0], search[1], fixed[1], fixed[2]]
-    expected = [Worker(CPU).perform(task).shared.sha256() for task in tasks]
-    assert list(pool.execute([])) == []
-    assert [update.shared.sha256() for update in pool.execute(tasks)] == expected
+def test_the_global_tensors_go_to_a_worker_once_a_round(monkeypatch, tmp_path):
+    bench, pool = Bench(tmp_path, *workers.SITES, *SMALL_NETWORK), workers.pool()
+    wait_until(lambda: pool.ready)
+    payloads, send = [], processes.child.send
 
-
-def test_the_global_tensors_go_to_a_worker_once_a_round(pool, monkeypatch):
-    sizes, send = [], processes.child.send
-
-    def measured(pipe, message):
-        sizes.append(len(message))
+    def watched(pipe, message):
+        payloads.append(message[1])
         send(pipe, message)
 
-    monkeypatch.setattr(processes.child, "send", measured)
-    tasks = tasks_of("baseline=fedavg")
-    list(pool.execute(tasks))
-    assert [size > tasks[0].shared.layout.nbytes for size in sizes] == [True, False, False]
+    monkeypatch.setattr(processes.child, "send", watched)
+    assert all(Line(pool.execute, bench.roster).ask(questions := bench.trainings()))
+    assert payloads == [questions[0].payload, None, None]
 
 
-def test_a_module_that_workers_cannot_import_is_explained(pool, tmp_path, monkeypatch):
+def test_a_module_that_workers_cannot_import_is_explained(tmp_path, monkeypatch):
     source = "from fednas.learners.supervised import Learner\nclass Late(Learner): pass\n"
     (tmp_path / "found_late.py").write_text(source)
+    workers.pool()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(FedNASError, match=r"found_late.*PYTHONPATH"):
-        list(pool.execute(tasks_of("baseline=fedavg", "baseline._target_=found_late.Late")))
+        workers.run_on_worker(tmp_path / "run", *SMALL_NETWORK, "baseline._target_=found_late.Late")
+
+
+def test_a_scripts_learner_that_cannot_be_sent_is_explained(run, monkeypatch):
+    target = workers.in_script(monkeypatch, Ditto)
+    sys.modules["__main__"].Own.lock = threading.Lock()
+    with pytest.raises(FedNASError, match=r"cannot be sent to a worker.*executor=inline"):
+        run(*SMALL_NETWORK, "mode=personalized", target, "executor=processes")
 
 
 SCRIPT = """
@@ -109,33 +152,24 @@ support.run(*sys.argv[1:], "baseline._target_=__main__.Own")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_a_busy_worker_ends_with_a_script_that_has_no_main_guard(tmp_path, stop):
+def test_a_scripts_own_learner_reaches_a_worker_which_ends_with_the_killed_script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    arguments = [*misbehaving.overrides(tmp_path, "hang"), "executor=processes"]
+    overrides = *misbehaving.overrides(tmp_path, "hang"), "executor=processes", "executor.workers=1"
     driver = subprocess.Popen(
-        [
-            sys.executable,
-            tmp_path / "script.py",
-            tmp_path / "run",
-            *arguments,
-            "executor.workers=1",
-        ],
+        [sys.executable, tmp_path / "script.py", tmp_path / "run", *overrides],
         env=os.environ | {"PYTHONPATH": str(support.REPOSITORY)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
     )
     try:
         wait_until(lambda: (tmp_path / "hang").exists() or driver.poll() is not None)
-        os.killpg(driver.pid, getattr(signal, stop))  # as a terminal sends Ctrl-C
+        driver.kill()
         output, _ = driver.communicate(timeout=60)
     finally:
         driver.kill()
-    assert driver.returncode != 0
-    assert output.count("script started") == 1
-    assert "KeyboardInterrupt" not in output
+    assert driver.returncode == -signal.SIGKILL, output
+    assert output.count("script started") == 1  # though it has no guard for `__main__`
     (worker,) = trainers(tmp_path)
     assert worker != driver.pid
     wait_until(lambda: not alive(worker), seconds=60)

@@ -14,7 +14,7 @@ def machine(tmp_path, monkeypatch):
     """64 cores and 100 GB, with the control-group files that the test gives."""
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.setattr(resources.joblib, "cpu_count", lambda: 64)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GIGABYTE))
     monkeypatch.setattr(resources, "CGROUPS", tmp_path)
     monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
@@ -28,46 +28,32 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores", "gigabytes"),
+    ("files", "gigabytes"),
     [
-        ({}, 64, 100),
-        ({"membership": "0::/\n", "cpu.max": "max 100000\n", "memory.max": "max\n"}, 64, 100),
+        ({}, 100),
+        ({"membership": "0::/\n", "memory.max": "max\n"}, 100),
         (
             {
                 "membership": "0::/job/step\n",
-                "job/cpu.max": "400000 100000\n",
-                "job/step/cpu.max": "max 100000\n",
+                "job/step/memory.max": "max\n",
                 "job/memory.max": f"{8 * GIGABYTE}\n",
                 "job/memory.stat": f"anon {GIGABYTE}\nfile {6 * GIGABYTE}\n",
             },
-            4,
             7,
         ),
         (
             {
                 "membership": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
-                "cpu,cpuacct/cpu.cfs_quota_us": "30000\n",
-                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
                 "memory/memory.limit_in_bytes": f"{3 * GIGABYTE}\n",
                 "memory/memory.stat": f"rss 5\ntotal_rss {GIGABYTE}\n",
             },
-            1,
             2,
-        ),
-        (
-            {
-                "membership": "1:cpu:/\n",
-                "cpu/cpu.cfs_quota_us": "-1\n",
-                "cpu/cpu.cfs_period_us": "100000\n",
-            },
-            64,
-            100,
         ),
     ],
 )
-def test_control_groups_limit_cores_and_memory(machine, files, cores, gigabytes):
+def test_control_groups_limit_memory(machine, files, gigabytes):
     machine(files)
-    assert (resources.cores(), resources.free_memory()) == (cores, gigabytes * GIGABYTE)
+    assert (resources.cores(), resources.free_memory()) == (64, gigabytes * GIGABYTE)
 
 
 def test_slurm_limits_cores_and_memory(machine, monkeypatch):

@@ -4,9 +4,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from fednas.check import brief
 from fednas.errors import FedNASError
-from fednas.federation import vetting
-from fednas.federation.devices import choose_device
+from fednas.federation.executors import vetting
+from fednas.federation.executors.devices import choose_device
 from tests import pretend_gpu
 from tests.runs import warnings_given
 
@@ -40,8 +41,10 @@ def assert_refused(message):
     return warnings[0]
 
 
-def test_a_pass_is_remembered_for_that_device_and_those_versions(gpu, monkeypatch):
-    started = gpu(ONE_CASE)
+def test_a_pass_is_remembered_for_that_device_and_those_versions(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(brief, "CASES", brief.CASES[:1])
+    brief.main("cpu")
+    started = gpu(f"import os; os.write(1, {capsys.readouterr().out.encode()}); os._exit(0)")
     assert [str(choose_device(name)) for name in ("auto", "cuda:0")] == ["cuda", "cuda:0"]
     assert len(started) == 1
     gpu("import os; os._exit(3)")

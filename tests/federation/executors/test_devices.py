@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fednas.errors import FedNASError
-from fednas.federation import devices, vetting
-from fednas.federation.devices import choose_device
+from fednas.federation.executors import devices, vetting
+from fednas.federation.executors.devices import choose_device
 
 
 @pytest.fixture

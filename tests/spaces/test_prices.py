@@ -8,17 +8,17 @@ from fednas.models.derived import DerivedNetwork
 from fednas.models.size import count_macs, count_parameters
 from fednas.models.space import CELL_KINDS, IDENTITY, OPERATIONS, ZERO
 from fednas.models.spec import NetworkSpec
-from fednas.spaces.cost import Cost
 from fednas.spaces.genotype import PUBLISHED, derive
-from fednas.spaces.limits import Budget, Limits
+from fednas.spaces.limits import Limits
+from fednas.spaces.prices import Prices
 
 CIFAR = NetworkSpec(3, (32, 32), 10)
-COSTS = [Cost.of(measure, NetworkSpec(1, (9, 8), 3), 6, 4) for measure in ("parameters", "macs")]
+COSTS = [Prices.of(measure, NetworkSpec(1, (9, 8), 3), 6, 4) for measure in ("parameters", "macs")]
 
 
 def test_prices_add_up_to_the_published_counts():
-    assert Cost.of("parameters", CIFAR, 16, 8)(PUBLISHED["FedNAS_V1"]) == 337_626
-    assert Cost.of("parameters", CIFAR, 36, 20)(PUBLISHED["DARTS_V2"]) == 3_349_342
+    assert Prices.of("parameters", CIFAR, 16, 8)(PUBLISHED["FedNAS_V1"]) == 337_626
+    assert Prices.of("parameters", CIFAR, 36, 20)(PUBLISHED["DARTS_V2"]) == 3_349_342
 
 
 @pytest.mark.parametrize(("size", "cells"), [((8, 8), 1), ((11, 9), 3), ((70, 67), 4)])
@@ -26,8 +26,8 @@ def test_prices_add_up_to_the_built_networks_size(size, cells):
     spec = NetworkSpec(3, size, 5)
     genotype = derive(np.random.default_rng(cells).random((2, 14, 8)))
     network = DerivedNetwork(spec, 6, cells, genotype)
-    assert Cost.of("parameters", spec, 6, cells)(genotype) == count_parameters(network)
-    assert Cost.of("macs", spec, 6, cells)(genotype) == count_macs(network, spec)
+    assert Prices.of("parameters", spec, 6, cells)(genotype) == count_parameters(network)
+    assert Prices.of("macs", spec, 6, cells)(genotype) == count_macs(network, spec)
 
 
 def test_expected_cost_is_the_mean_over_drawn_genotypes():
@@ -58,7 +58,7 @@ def test_any_strengths_give_a_genotype_within_any_limits_that_can_be_met(
     assert least <= cost(free)
 
     most = round(least + slack * (cost(free) - least))
-    genotype = Limits(Budget(cost, most), identities).derive(strengths, candidates)
+    genotype = Limits(cost, most, identities).derive(strengths, candidates)
     assert least <= cost(genotype) <= most
     assert max(map(genotype.identities, CELL_KINDS)) <= (8 if identities is None else identities)
     assert slack < 1 or genotype == free
@@ -69,7 +69,7 @@ def test_a_budget_is_used_and_not_only_met():
     for _ in range(10):
         strengths = rng.random((2, 14, 8))
         most = (cost.fixed + cost(derive(strengths))) // 2
-        genotype = Limits(Budget(cost, most)).derive(strengths, OPERATIONS)
+        genotype = Limits(cost, most).derive(strengths, OPERATIONS)
         assert most - cost.prices.max() < cost(genotype) <= most
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
-from fednas.federation.ridge import PENALTIES, Sums, solve
+from fednas.site.ridge import PENALTIES, Sums, solve
 
 CLASSES = 4
 
@@ -68,3 +68,17 @@ def test_sums_give_the_error_on_other_images():
 def test_features_that_never_vary_give_the_classes_shares(images, level):
     head = solve(Sums.of(np.full((images, 3), level), np.ones(images, dtype=int), np.ones(2)))
     assert (head.weight.any(), head.bias.tolist()) == (False, [0, 1])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x[:-1], lambda x: -x, lambda x: 2 * x, lambda x: np.append(x[:-1], x[-1:] * 0, 0)],
+    ids=["short", "negative", "other images", "more than any features give"],
+)
+def test_sums_come_back_unless_no_images_could_have_given_them(spoil):
+    sums = Sums.of(*problem(0), np.ones(CLASSES))
+    arrays, shape = sums.arrays("train"), sums.fy.shape
+    read = Sums.read(arrays, "train", shape, images=60)
+    np.testing.assert_allclose(np.hstack([read.ff, read.fy]), np.hstack([sums.ff, sums.fy]))
+    with pytest.raises(ValueError, match="its sums"):
+        Sums.read(arrays | {"train:ff": spoil(arrays["train:ff"])}, "train", shape, images=60)

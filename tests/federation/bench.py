@@ -1,0 +1,102 @@
+"""Ways to stand between a coordinator and its sites."""
+
+from collections import OrderedDict
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+from torch import nn
+
+from fednas.federation.executors.inline import Inline
+from fednas.federation.line import Line
+from fednas.federation.stage import conclude, fold
+from fednas.models.spec import make_norm
+from fednas.planning.plan import Plan
+from fednas.planning.simulation import Simulation
+from fednas.seeding import CPU
+from fednas.site.messages import TASKS, Message, Task, packed, unpacked
+from fednas.site.worker import Worker
+from tests import support
+
+SMALL_NETWORK = "baseline=fedavg", f"model._target_={__name__}.small_network", "dataset.limit=60"
+# Every stage that comes before training, for two budgets.
+EVOLUTION = (
+    *("mode=personalized", "dataset.limit=60", "partition=iid", "closed_form_head=true"),
+    *("space=nasbench201", "search=evolution", "search.budgets=[1,0.7]", "search.population=2"),
+    *("search.generations=1", "search.shared_rounds=2", "search.trial_epochs=1"),
+)
+
+
+def small_network(spec):
+    body = nn.Conv2d(spec.in_channels, 6, 3, stride=2), make_norm(spec.norm, 6), nn.ReLU()
+    head = nn.Linear(6 * 3 * 3, spec.classes)
+    return nn.Sequential(OrderedDict(body=nn.Sequential(*body, nn.Flatten()), head=head))
+
+
+class Crossing(NamedTuple):
+    task: Task
+    down: Message
+    up: Message | None
+
+
+def unchanged(task, answer):
+    return answer
+
+
+def answering(worker, meddle=unchanged, crossed=None):
+    def execute(letters):
+        for letter in letters:
+            task = TASKS.validate_json(letter.message.header)
+            answer = meddle(task, worker.perform(letter.message))
+            if crossed is not None:
+                crossed.append(Crossing(task, letter.message, answer))
+            yield answer
+
+    return execute
+
+
+@contextmanager
+def crossings(meddle=unchanged):
+    """Lists all that crosses in inline runs. `meddle(task, answer)` gives what arrives."""
+    crossed = []
+
+    @contextmanager
+    def start(_, workload):
+        yield answering(workload.worker(), meddle, crossed)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Inline, "start", start)
+        yield crossed
+
+
+def with_arrays(message, change):
+    arrays = unpacked(message.payload)
+    return message._replace(payload=packed({name: change(arrays[name]) for name in arrays}))
+
+
+def vector(message):
+    """The tensors that travelled."""
+    (flat,) = (each for name, each in unpacked(message.payload).items() if name[:5] == "flat:")
+    return flat
+
+
+class Bench:
+    """A tiny simulation's first stage, without a driver or checkpoints."""
+
+    def __init__(self, folder, *overrides):
+        self.sites = Simulation(settings := support.settings(*overrides))
+        self.stage, self.roster = Plan(settings, self.sites.roster).stages[0], self.sites.roster
+        self.worker, self.crossed = Worker(self.sites.holdings(folder), CPU), []
+
+    def line(self, meddle=unchanged):
+        return Line(answering(self.worker, meddle, self.crossed), self.roster)
+
+    def states(self, meddle=unchanged):
+        """One for each round."""
+        folded = fold(self.stage, self.stage.initial_state(), lambda: self.line(meddle))
+        *earlier, last = {state.round: state for state in folded}.values()
+        return [*earlier, conclude(self.stage, last, self.line(meddle))]
+
+    def trainings(self):
+        """The first round's questions."""
+        return list(self.stage.trainings(self.roster.clients, self.stage.initial_state()))
