@@ -5,11 +5,12 @@ from itertools import combinations
 import pytest
 
 from fednas.errors import FedNASError
+from tests.federation import bench
 from tests.federation.executors.workers import SITES, run_on_worker
 from tests.runs import SMALL_SEARCH, Crash, outcome, rounds_trained, tasks_performed
 
 BASE = *SMALL_SEARCH, *SITES, "rounds=2"
-FIXED = "model=derived genotype=DARTS_V2"
+FIXED = f"model=resnet8 model._target_={bench.__name__}.small_network"
 METHODS = (
     "baseline=fednas",
     *(f"baseline={name} {FIXED}" for name in ("scaffold", "fedrep", "ditto")),

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import NamedTuple
 
 import pytest
@@ -16,21 +17,29 @@ from fednas.planning.simulation import Simulation
 from fednas.seeding import CPU
 from fednas.site.messages import TASKS, Message, Task, packed, unpacked
 from fednas.site.worker import Worker
+from fednas.spaces.space import Space
 from tests import support
 
 SMALL_NETWORK = "baseline=fedavg", f"model._target_={__name__}.small_network", "dataset.limit=60"
 # Every stage that comes before training, for two budgets.
 EVOLUTION = (
     *("mode=personalized", "dataset.limit=60", "partition=iid", "closed_form_head=true"),
-    *("space=nasbench201", "search=evolution", "search.budgets=[1,0.7]", "search.population=2"),
+    *("space=nasbench201", f"space._target_={__name__}.Widths", "search=evolution"),
+    *("search.budgets=[1,0.7]", "search.fill=0.5", "search.population=2"),
     *("search.generations=1", "search.shared_rounds=2", "search.trial_epochs=1"),
 )
 
 
-def small_network(spec):
-    body = nn.Conv2d(spec.in_channels, 6, 3, stride=2), make_norm(spec.norm, 6), nn.ReLU()
-    head = nn.Linear(6 * 3 * 3, spec.classes)
+def small_network(spec, genotype=None):
+    width = genotype["width"] if genotype else 6
+    body = nn.Conv2d(spec.in_channels, width, 3, stride=2), make_norm(spec.norm, width), nn.ReLU()
+    head = nn.Linear(width * 3 * 3, spec.classes)
     return nn.Sequential(OrderedDict(body=nn.Sequential(*body, nn.Flatten()), head=head))
+
+
+class Widths(Space):
+    network = small_network
+    decisions = MappingProxyType({"width": range(4, 21)})
 
 
 class Crossing(NamedTuple):

@@ -144,21 +144,23 @@ def test_the_same_search_finds_tensors_that_do_travel_in_every_stage(tmp_path):
 
 
 def test_a_frozen_resnets_head_costs_kilobytes(run):
-    frozen = (
-        *FEDAVG,
-        "mode=personalized",
-        "model=resnet18",
-        "freeze_backbone=true",
-        "closed_form_head=true",
-    )
+    one_client = "dataset.limit=20", "partition=iid", "partition.clients=1"
     with crossings() as crossed:
-        done = run(*frozen, "rounds=1", "partition.clients=2")
+        done = run(*FEDAVG, "model=resnet18", "freeze_backbone=true", "rounds=1", *one_client)
     head = 4 * (512 * 10 + 10)
     for task, down, up in crossed:
         assert down.nbytes < head + 4096
         if isinstance(task, Train):
             assert vector(down).nbytes == vector(up).nbytes == head
     assert 4 * done.results["parameters"] > 1000 * done.results["phases"]["train"]["bytes_up"]
+
+
+def test_no_stage_sends_a_frozen_tensor(tmp_path):
+    frozen = *PERSONAL, "baseline=ditto", "closed_form_head=true", "freeze_backbone=true"
+    _, crossed, secrets = recorded(tmp_path, *frozen, entries=["body.*"])
+    both_ways = [message for each in crossed for message in (each.down, each.up)]
+    assert {stage for stage, _, _ in secrets.local} == {"head", "train"}
+    assert not found_in(both_ways, [values for _, _, values in secrets.local])
 
 
 def test_a_frozen_tensor_that_a_site_cannot_build_is_sent(tmp_path):

@@ -27,8 +27,9 @@ def built(monkeypatch):
 
 
 def test_evolution_holds_one_candidate_at_a_time(tmp_path, built):
-    one_judge = "search.shared_rounds=0", "search.budgets=[0.3]", "clients_per_round=1"
-    bench, counts = Bench(tmp_path, *EVOLUTION, *one_judge, "search.population=10"), []
+    one_judge = "search.shared_rounds=0", "search.budgets=[1]", "clients_per_round=1"
+    many = "search.population=32", "search.fill=0"  # a whole budget gets a quarter of them
+    bench, counts = Bench(tmp_path, *EVOLUTION, *one_judge, *many), []
 
     def count(task, answer):
         gc.collect()

@@ -4,6 +4,8 @@ It takes the branches that a GPU takes, refuses a CPU tensor that is mixed in, a
 give, so any wait for the device is an error.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -52,6 +54,8 @@ def unfused(monkeypatch):
     "case", [case for case in CASES if "densenet" not in case.name], ids=lambda case: case.name
 )
 def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
+    if "cells" in case.network and case.name not in ("fedavg, derived", "fednas, search=dense"):
+        case = replace(case, network=case.network | {"cells": 1})  # those two have both kinds
     blueprint, holdings = case.blueprint(0), case.holdings(tmp_path, 0)
     learner = blueprint.build().to(META)
     # What Ditto and SCAFFOLD set at the start of a round.

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from fednas.learners.supervised import Learner
+from tests.federation.bench import SMALL_NETWORK
 
 TARGET = f"baseline._target_={__name__}.Misbehaving"
 
@@ -25,18 +26,15 @@ class Misbehaving(Learner):
         left = [deed for deed in self.deeds if not (self.folder / deed).exists()]
         if (visit.feed.client, visit.round) == (1, 2) and left:
             (self.folder / left[0]).touch()
-            if left[0] == "die":
-                psutil.Process().kill()
-            elif left[0] == "raise":
+            if left[0] == "raise":
                 raise ValueError("no such luck")
-            elif left[0] == "hang":
-                time.sleep(600)
+            time.sleep(600)
         return super().train_round(visit)
 
 
 def overrides(folder, *deeds):
     own = f"+baseline.folder='{folder}'", f"+baseline.deeds=[{','.join(deeds)}]"
-    return "baseline=fedavg", TARGET, *own
+    return *SMALL_NETWORK, TARGET, *own
 
 
 def trainers(folder):

@@ -71,7 +71,7 @@ def test_workers_start_only_if_they_help_and_fit(
 
 
 def test_starting_here_then_moving_to_workers_changes_no_bit(run, machine, tmp_path):
-    inline = run(*workers.SITES, "baseline=fedavg", out="a")
+    inline = run(*workers.SITES, *SMALL_NETWORK, out="a")
     machine(60, pool=lambda *_: SimpleNamespace(ready=True, execute=execute, close=tuple))
     execute = workers.pool().execute
     deeds = misbehaving.overrides(tmp_path)

@@ -33,6 +33,10 @@ async def serve():
 
 asyncio.run(serve())
 """
+DYING = f"""
+import os, sys, types
+sys.modules["{dask_executor.__name__}"] = types.SimpleNamespace(_perform=lambda *_: os._exit(9))
+"""  # in its first task, and so before it has spent seconds on imports
 
 
 @contextmanager
@@ -51,7 +55,7 @@ def listening(process):
 
 def test_a_cluster(run, tmp_path, monkeypatch, subtests):
     """One test, so that one cluster serves however the tests are dealt out."""
-    inline = run("baseline=fedavg", out="inline")
+    inline = run(*SMALL_NETWORK, out="inline")
     with dask_executor._local_cluster(1) as address:
         remote = "executor=dask", f"executor.address={address}"
         with subtests.test("it stays on loopback"):
@@ -60,8 +64,10 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
 
         with subtests.test("a run's own outlives a killed worker"), monkeypatch.context() as patch:
             patch.setattr(dask_executor, "_local_cluster", lambda _: nullcontext(address))
-            broken = run(*misbehaving.overrides(tmp_path, "die"), "executor=dask", out="broken")
-            assert len(trainers(tmp_path) - {os.getpid()}) == 2
+            with dask_executor._connected(address) as client:
+                (doomed,) = client.run(exec, DYING, {}).keys()
+                broken = run(*SMALL_NETWORK, "executor=dask", out="broken")
+                assert doomed not in client.nthreads()
             assert broken.results["state_sha256"] == inline.results["state_sha256"]
 
         with subtests.test("a script's learner gives the bits and files of one process"):
@@ -86,7 +92,9 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
                 pytest.raises(FedNASError, match=r"cannot see .*elsewhere.*all machines share"),
             ):
                 list(Line(execute, bench.roster).ask(bench.trainings()))
-    assert not any(map(alive, trainers(tmp_path)))
+    (worker,) = trainers(tmp_path)
+    assert worker != os.getpid()
+    assert not alive(worker)
 
 
 def test_a_scheduler_takes_tasks_without_fednas_and_its_loss_is_explained(monkeypatch, tmp_path):
