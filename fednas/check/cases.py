@@ -16,20 +16,20 @@ from fednas.site.blueprint import Blueprint, Method, Searching
 from fednas.site.storage import Holdings
 from fednas.spaces import genotype_text
 from fednas.spaces.choices import Choices
-from fednas.spaces.genotype import Edge, Genotype
+from fednas.spaces.genotype import Genotype
 from fednas.spaces.network import Network
 
 IMAGES = 8
 SMALL = NetworkSpec(3, (12, 10), 4)
 LARGE = replace(SMALL, image_size=(66, 40))  # takes the stem for large images
+WITHOUT_BN = replace(SMALL, norm="group")
 AUGMENTATION = Augmentation(shift=1, resized_crop=True, flip=True, cutout=3)
-EDGES = (
+CELL: Any = (
     *(("avg_pool_3x3", 0), ("sep_conv_3x3", 1)),
     *(("skip_connect", 0), ("dil_conv_5x5", 2)),
     *(("max_pool_3x3", 1), ("avg_pool_3x3", 3)),
     *(("sep_conv_5x5", 0), ("dil_conv_3x3", 1)),
 )
-CELL = tuple(Edge(*each) for each in EDGES)
 
 
 @dataclass(frozen=True)
@@ -74,51 +74,36 @@ def _of_space(space: str, choices: dict[str, Any]) -> dict[str, Any]:
 
 SIZE = {"channels": 4, "cells": 3}
 SUPERNET = {"name": "supernet", **SIZE}
+ONE_CELL = SUPERNET | {"cells": 1}
 DERIVED = {"name": "derived", "genotype": genotype_text.to_json(Genotype(CELL, CELL)), **SIZE}
-SEARCH = Method(
-    target="fednas.learners.search.SearchLearner", search=Searching(rules={"halves": False})
-)
+IN_HALVES = Method(target="fednas.learners.search.SearchLearner", search=Searching())
+SEARCH = Method(target=IN_HALVES.target, search=Searching(rules={"halves": False}))
+FEDREP = _method("fedrep.FedRep", head_epochs=1)
+HESSIAN_FREE = _method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
+LOCAL_ALPHA = {"keep_local": ("alpha",)}
 BENCH_CELL = {"0_1": "nor_conv_3x3", "0_2": "avg_pool_3x3", "1_2": "none"}
 BENCH_CELL |= {"0_3": "skip_connect", "1_3": "nor_conv_1x1", "2_3": "nor_conv_3x3"}
 BLOCKS = {"block1.1": 0.125, "block1.2": 0, "block2.1": 0, "block2.2": 0.125}
+SUB_RESNET = _of_space("resnet", {"scale": 0.75, "stages": 2, **BLOCKS})
 
 CASES = (
     Case("fedavg, derived", DERIVED, brief=True, for_training={"auxiliary": True}),
     Case("fednas, search=dense", SUPERNET, SEARCH, brief=True),
     Case("fednas, search=partial", SUPERNET | {"relaxation": "partial"}, SEARCH, brief=True),
     Case("fednas, search=sampled", SUPERNET | {"relaxation": "sampled"}, SEARCH),
-    Case("fednas, large images", SUPERNET | {"cells": 1}, SEARCH, LARGE),
-    Case(
-        "fednas, private with local α",
-        SUPERNET | {"cells": 1},
-        SEARCH.model_copy(update={"search": Searching()}),
-        replace(SMALL, norm="group"),
-        options={"keep_local": ("alpha",)},
-    ),
+    Case("fednas, large images", ONE_CELL, SEARCH, LARGE),
+    Case("fednas, private with local α", ONE_CELL, IN_HALVES, WITHOUT_BN, options=LOCAL_ALPHA),
     Case("fedavg, cnn", {"name": "cnn"}, spec=LARGE, options={"class_weights": True, "clip": 0.1}),
     Case("fedavg, resnet18", {"name": "resnet18"}, spec=LARGE, brief=True),
     Case("fedavg, densenet201", {"name": "densenet201"}),
     Case("fedavg, resnet8", {"name": "resnet8"}),
-    Case(
-        "fedavg, space=resnet",
-        _of_space("resnet", {"scale": 0.75, "stages": 2, **BLOCKS}),
-        spec=LARGE,
-    ),
+    Case("fedavg, space=resnet", SUB_RESNET, spec=LARGE),
     Case("fedavg, space=nasbench201", _of_space("nasbench201", BENCH_CELL) | SIZE),
     Case("ditto, derived", DERIVED, _method("ditto.Ditto")),
     Case("local, derived", DERIVED, _method("ditto.Local")),
     Case("scaffold, derived", DERIVED, _method("scaffold.Scaffold"), options={"momentum": 0}),
-    Case(
-        "fedrep, derived",
-        DERIVED,
-        _method("fedrep.FedRep", head_epochs=1),
-        options={"proximal": 1, "local_epochs": 2},
-    ),
+    Case("fedrep, derived", DERIVED, FEDREP, options={"proximal": 1, "local_epochs": 2}),
     Case("perfedavg, derived", DERIVED, _method("meta.PerFedAvg", inner_lr=0.01)),
-    Case(
-        "perfedavg Hessian-free, derived",
-        DERIVED,
-        _method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True),
-    ),
+    Case("perfedavg Hessian-free, derived", DERIVED, HESSIAN_FREE),
     Case("maml, derived", DERIVED, _method("meta.Maml", inner_lr=0.01), brief=True),
 )

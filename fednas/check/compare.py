@@ -16,8 +16,8 @@ from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
 from fednas.seeding import CPU
-from fednas.site import messages
 from fednas.site.blueprint import Blueprint
+from fednas.site.messages import Train
 from fednas.site.worker import Worker
 from fednas.tensors import Tensors
 
@@ -75,9 +75,8 @@ def _errors(case: Case, folder: Path, seed: int, device: torch.device) -> dict[s
 
 def _observe(worker: Worker, blueprint: Blueprint) -> Observed:
     """Scores the start, and trains. Values come from the live tensors and from what is sent."""
-    task = messages.Train(site=0, stage="check", round=1, blueprint=blueprint)
-    start = blueprint.build().sharing.first_global()
-    visit, learner, *_ = worker.visit(task, messages.as_arrays(start, start.layout))
+    task = Train(site=0, stage="check", round=1, blueprint=blueprint)
+    visit, learner, *_ = worker.visit(task, {})
     network = learner.network
     if learner.has_global_model:
         learner.receive(visit)
