@@ -23,7 +23,7 @@ def most(client: Member) -> int:
     return 8 * min(classes * int(client.counts.sum()), math.prod(tally.histogram_shape(classes)))
 
 
-def read(task: Score, client: Member, scores: Scores, arrays: Arrays) -> tuple[Scores, np.ndarray]:
+def read(task: Score, client: Member, scores: Scores, arrays: Arrays) -> tuple[Scores, Arrays]:
     """Raises ValueError unless the sums are over the images that the site said it has."""
     _, val, test = client.counts
     if task.images == "all":
@@ -33,20 +33,26 @@ def read(task: Score, client: Member, scores: Scores, arrays: Arrays) -> tuple[S
     tests = scores.test, scores.unadapted_test or scores.test
     if not (scores.val.fits(val) and all(each.fits(test) for each in tests)):
         raise ValueError("its scores do not add up to its images")
+    if test.any():
+        tally.require_histograms(arrays, test)
     require_description(scores.description)
-    candidates = task.blueprint.network.candidates
-    if "genotype" in scores.description or (candidates and task.personalize):
-        # It may become a network, and an operation's name may be code.
-        genotype = genotype_text.from_json(scores.description["genotype"])
-        cells = genotype.normal + genotype.reduce if isinstance(genotype, Genotype) else ()
-        if candidates and not (cells and all(edge.operation in candidates for edge in cells)):
-            raise ValueError("its genotype is not one of this search")
-        scores.description["genotype"] = genotype_text.to_json(genotype)
-    return scores, tally.read_histograms(arrays, test)
+    candidates = task.blueprint.network.candidates if task.personalize else None
+    if candidates or "genotype" in scores.description:
+        scores.description["genotype"] = _genotype(scores.description["genotype"], candidates)
+    return scores, arrays
+
+
+def _genotype(given: Any, candidates: Sequence[str] | None) -> dict[str, Any]:
+    """A search's may become a network, and an operation's name may be code."""
+    genotype = genotype_text.from_json(given)
+    edges = genotype.normal + genotype.reduce if isinstance(genotype, Genotype) else ()
+    if candidates and not (edges and all(edge.operation in candidates for edge in edges)):
+        raise ValueError("its genotype is not one of this search")
+    return genotype_text.to_json(genotype)
 
 
 def pooled(
-    answers: Iterable[tuple[Member, tuple[Scores, np.ndarray] | None]],
+    answers: Iterable[tuple[Member, tuple[Scores, Arrays] | None]],
     roster: Roster,
     unseen: frozenset[int],
     personalized: bool,
@@ -57,7 +63,8 @@ def pooled(
     for client, answer in answers:
         if answer is not None:
             scored.append((client, answer[0]))
-            histograms += 0 if client.index in unseen else answer[1]
+            if answer[0].test.confusion and client.index not in unseen:
+                tally.add_histograms(histograms, answer[1])
     scored.sort(key=lambda pair: pair[0].index)
     seen = [pair for pair in scored if pair[0].index not in unseen]
     apart = [pair for pair in scored if pair[0].index in unseen]

@@ -119,9 +119,10 @@ class Federated(Stage):
 
     def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Question:
         """It stores the model that gave those scores, whichever rule chose that one."""
+        if before.get("own_norms"):
+            return next(self.scorings([client], snapshot))
         personalize = self.personalized and not before.get("kept_global")
-        certain = {"personalize": personalize, "keep_better": None}
-        return next(self.scorings([client], snapshot, **{} if "own_norms" in before else certain))
+        return next(self.scorings([client], snapshot, personalize=personalize, keep_better=None))
 
     def scores(self, state: State, line: Line) -> dict[str, Any] | None:
         selected = state.selected and state.selected.snapshot.round
@@ -171,10 +172,10 @@ class Federated(Stage):
             part = self.part(client.index)
             groups[part if part in timed else timed[0]].append(client)
         for part, scored in groups.items():
-            trained = [x for x in scored if x.train and x.index not in self.unseen]
-            one = [next(x for x in trained if self.part(x.index) is part)]
-            yield Load(next(self.trainings(one, state)), trained, self.rounds * rate)
-            yield Load(next(self.scorings(one, state.latest, stores=False)), scored, scorings)
+            trained = [each for each in scored if each.train and each.index not in self.unseen]
+            owners = [each for each in trained if self.part(each.index) is part]
+            yield Load(next(self.trainings(owners, state)), trained, self.rounds * rate)
+            yield Load(next(self.scorings(owners, state.latest, stores=False)), scored, scorings)
 
     @cached_property
     def _scored(self) -> list[Member]:

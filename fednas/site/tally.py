@@ -28,8 +28,7 @@ class Tally(Options):
         if not len(labels):
             return cls()
         named = named_classes(logits)
-        pairs, counts = np.unique([labels, named], axis=1, return_counts=True)
-        confusion = np.vstack([pairs, counts]).T.tolist()
+        confusion = _cells(Counter(zip(labels.tolist(), named.tolist(), strict=True)))
         if not in_full:
             return cls(confusion=confusion)
         chances = _chances(logits)
@@ -47,8 +46,7 @@ class Tally(Options):
             pairs.update({(true, named): images for true, named, images in part.confusion})
             for tenth, *sums in part.confidence:
                 bins[tenth] += sums
-        confusion = tuple((*pair, pairs[pair]) for pair in sorted(pairs))
-        return cls(confusion=confusion, confidence=_occupied(bins))
+        return cls(confusion=_cells(pairs), confidence=_occupied(bins))
 
     def counts(self) -> Counter[int]:
         """Images by true class."""
@@ -109,17 +107,18 @@ def histograms(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     return {"bins": bins.astype(np.uint32), "counts": counts.astype(np.uint32)}
 
 
-def read_histograms(arrays: Mapping[str, np.ndarray], images: np.ndarray) -> np.ndarray:
+def require_histograms(arrays: Mapping[str, np.ndarray], images: np.ndarray) -> None:
     """Raises ValueError unless they count that many images of each class."""
-    counts = np.zeros(histogram_shape(len(images)))
-    if images.any():
-        bins, found = arrays["bins"], arrays["counts"]
-        if not (bins.dtype == found.dtype == np.uint32 and bins.shape == found.shape):
-            raise ValueError("its histograms have the wrong size or type")
-        counts.put(bins, found, mode="clip")
-    if (counts.sum(2) != np.column_stack([images.sum() - images, images])).any():
+    bins, counts, steps = arrays["bins"], arrays["counts"], histogram_shape(len(images))[2]
+    if not (bins.dtype == counts.dtype == np.uint32 and (bins < 2 * len(images) * steps).all()):
+        raise ValueError("its histograms have the wrong size or type")
+    others, own = np.bincount(bins // steps, counts, 2 * len(images)).reshape(-1, 2).T
+    if (own != images).any() or (others != images.sum() - images).any():
         raise ValueError("its histograms do not add up to its images")
-    return counts
+
+
+def add_histograms(total: np.ndarray, arrays: Mapping[str, np.ndarray]) -> None:
+    np.add.at(total.reshape(-1), arrays["bins"], arrays["counts"])
 
 
 def auroc(counts: np.ndarray) -> float | None:
@@ -148,6 +147,10 @@ def _exact_auroc(chances: np.ndarray, labels: np.ndarray) -> float | None:
             beaten = (others.searchsorted(own, "left") + others.searchsorted(own, "right")) / 2
             areas.append(beaten.mean() / len(others))
     return fmean(areas) if areas else None
+
+
+def _cells(pairs: Counter[tuple[int, int]]) -> tuple[tuple[int, int, int], ...]:
+    return tuple((*pair, pairs[pair]) for pair in sorted(pairs))
 
 
 def _occupied(bins: np.ndarray) -> tuple[Any, ...]:

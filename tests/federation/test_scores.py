@@ -25,8 +25,7 @@ def answer(client, personalized):
         test=Tally.of(test, labels, in_full=True),
         unadapted_test=Tally.of(-test, labels) if personalized else None,
     )
-    arrays = tally.histograms(test, labels)
-    return scores, tally.read_histograms(arrays, np.bincount(labels, minlength=2))
+    return scores, tally.histograms(test, labels)
 
 
 def scores(clients, personalized=False, tested=True, absent=()):

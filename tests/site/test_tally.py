@@ -11,8 +11,10 @@ from fednas.site.tally import Tally, clearly_better
 
 
 def counts_of(logits, labels):
-    images = np.bincount(labels, minlength=logits.shape[1])
-    return tally.read_histograms(tally.histograms(logits, labels), images)
+    classes, arrays = logits.shape[1], tally.histograms(logits, labels)
+    tally.require_histograms(arrays, np.bincount(labels, minlength=classes))
+    tally.add_histograms(counts := np.zeros(tally.histogram_shape(classes)), arrays)
+    return counts
 
 
 @settings(max_examples=20)

@@ -142,13 +142,8 @@ def test_keep_better_keeps_the_global_model_only_on_real_evidence(
     tmp_path, monkeypatch, misses, kept
 ):
     monkeypatch.setattr(Wrong, "misses", misses)
-    own = (
-        f"baseline._target_={__name__}.Wrong",
-        "keep_better=true",
-        "val_share=0.5",
-        "partition=iid",
-    )
-    bench = Bench(tmp_path, *SMALL_NETWORK, "mode=personalized", *own)
+    own = f"baseline._target_={__name__}.Wrong", "mode=personalized", "keep_better=true"
+    bench = Bench(tmp_path, *SMALL_NETWORK, *own, "val_share=0.5", "partition=iid")
     start = bench.stage.initial_state().latest
     (question,) = bench.stage.scorings(bench.roster.clients[:1], start)
     scores = Scores.model_validate_json(bench.worker.perform(question.message).header)
