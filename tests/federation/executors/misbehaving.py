@@ -1,13 +1,13 @@
 """A learner from outside the package, which fails as its settings ask."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
 import psutil
 
 from fednas.learners.supervised import Learner
-from tests.federation.bench import SMALL_NETWORK
 
 TARGET = f"baseline._target_={__name__}.Misbehaving"
 
@@ -28,13 +28,15 @@ class Misbehaving(Learner):
             (self.folder / left[0]).touch()
             if left[0] == "raise":
                 raise ValueError("no such luck")
-            time.sleep(600)
+            if left[0] == "hang":
+                time.sleep(600)
+            signal.raise_signal(signal.Signals[left[0]])
         return super().train_round(visit)
 
 
 def overrides(folder, *deeds):
     own = f"+baseline.folder='{folder}'", f"+baseline.deeds=[{','.join(deeds)}]"
-    return *SMALL_NETWORK, TARGET, *own
+    return "baseline=fedavg", TARGET, *own
 
 
 def trainers(folder):

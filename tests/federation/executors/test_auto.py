@@ -74,7 +74,7 @@ def test_starting_here_then_moving_to_workers_changes_no_bit(run, machine, tmp_p
     inline = run(*workers.SITES, *SMALL_NETWORK, out="a")
     machine(60, pool=lambda *_: SimpleNamespace(ready=True, execute=execute, close=tuple))
     execute = workers.pool().execute
-    deeds = misbehaving.overrides(tmp_path)
+    deeds = *SMALL_NETWORK, *misbehaving.overrides(tmp_path)
     moved = workers.run_on_worker(tmp_path / "b", *deeds, "executor=auto")
     assert {os.getpid()} < misbehaving.trainers(tmp_path)
     assert moved.results["state_sha256"] == inline.results["state_sha256"]

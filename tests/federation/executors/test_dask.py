@@ -82,7 +82,7 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
             subtests.test("an error names the client"),
             pytest.raises(ClientError, match=r"'1' failed in round 2: ValueError: no such luck"),
         ):
-            run(*misbehaving.overrides(tmp_path, "raise"), *remote)
+            run(*SMALL_NETWORK, *misbehaving.overrides(tmp_path, "raise"), *remote)
 
         with subtests.test("a folder that workers cannot see is explained"):
             bench = Bench(tmp_path / "elsewhere", *SMALL_NETWORK)
