@@ -7,10 +7,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 from fednas import FedNASError, load_model
 from fednas.cli import main
 from fednas.config.settings import Settings
+from fednas.models.operations import Separable
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
 from fednas.site.messages import unpacked
@@ -120,6 +123,19 @@ def test_the_pages_operation_is_searched_priced_trained_and_drawn(folder, monkey
         load_model(stored)
     with pytest.raises(FedNASError, match=r"add it to search\.candidates"):
         support.run(folder / "b", "dataset.limit=60", "mode=retrain", f"genotype={stored.folder}")
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3)])
+@pytest.mark.parametrize("side", [1, 3, 7])
+def test_a_separable_of_any_window_has_the_right_gradient(side, stride, dilation):
+    torch.manual_seed(0)
+    layer = Separable(2, side, stride, dilation, nn.BatchNorm2d).depthwise
+    images = torch.randn(2, 2, 8, 8)
+    ours, stock = (
+        torch.autograd.grad(output.square().sum(), layer.weight)
+        for output in (layer(images), nn.Conv2d.forward(layer, images))
+    )
+    torch.testing.assert_close(ours, stock)
 
 
 def test_the_pages_space_is_searched_and_exported(folder):

@@ -23,7 +23,7 @@ class Depthwise(nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        if _meets_slow_gradients(input):
+        if self.kernel_size[0] in (3, 5) and self.dilation[0] < 3 and _meets_slow_gradients(input):
             return depthwise(input, self.weight, self.stride[0], self.dilation[0])
         return super().forward(input)
 
