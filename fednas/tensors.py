@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import gt
 from typing import Self
@@ -12,6 +12,10 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+
+from fednas.seeding import CPU
+
+LARGE_TENSOR = 2**14  # values, on average
 
 
 def leading(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -170,7 +174,8 @@ class Tensors(Mapping[str, Tensor]):
         }
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.flat.numpy()).all())
+        """A sum is quicker, and tells as much unless it overflows."""
+        return bool(self.flat.sum().isfinite() or np.isfinite(self.flat.numpy()).all())
 
     def sha256(self) -> str:
         layout = self.layout
@@ -201,27 +206,32 @@ class Port:
 
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         self.layout = Layout.of(live)
-        tensors = [live[name].detach() for name in self.layout.names]
-        self._staging = torch.empty(
-            sum(self.layout.sizes),
-            dtype=self.layout.flat_dtype,
-            device=tensors[0].device if tensors else None,
-        )
-        # Older CUDA builds copy wrong values when the targets differ in type (PyTorch #173531).
-        self._by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for tensor, view in zip(tensors, self.layout.views(self._staging), strict=True):
-            own, staged = self._by_type.setdefault(tensor.dtype, ([], []))
-            own.append(tensor)
-            staged.append(view)
+        self._live = [live[name].detach() for name in self.layout.names]
+        device, size = self._live[0].device if live else CPU, sum(self.layout.sizes)
+        self._new = partial(torch.empty, size, dtype=self.layout.flat_dtype, device=device)
+        # Many small tensors go through one lasting vector, as their views cost more than a copy.
+        is_direct = device == CPU and size > LARGE_TENSOR * len(live)
+        self._staging = None if is_direct else self._new()
+        self._staged = [] if self._staging is None else self._by_type(self._staging)
 
     def load(self, tensors: Tensors) -> None:
         if tensors.layout != self.layout:
             raise ValueError("these tensors belong to another network")
-        self._staging.copy_(tensors.flat)
-        for own, staged in self._by_type.values():
-            torch._foreach_copy_(own, staged)
+        flat = tensors.flat if self._staging is None else self._staging.copy_(tensors.flat)
+        for own, views in self._staged or self._by_type(flat):
+            torch._foreach_copy_(own, views)
 
     def dump(self) -> Tensors:
-        for own, staged in self._by_type.values():
-            torch._foreach_copy_(staged, own)
-        return Tensors(self.layout, self._staging.to("cpu", copy=True))
+        flat = self._new() if self._staging is None else self._staging
+        for own, views in self._staged or self._by_type(flat):
+            torch._foreach_copy_(views, own)
+        return Tensors(self.layout, flat.to(CPU, copy=flat is self._staging))
+
+    def _by_type(self, flat: Tensor) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """Older CUDA builds copy wrong values when the targets differ in type (PyTorch #173531)."""
+        groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for tensor, view in zip(self._live, self.layout.views(flat), strict=True):
+            own, views = groups.setdefault(tensor.dtype, ([], []))
+            own.append(tensor)
+            views.append(view)
+        return list(groups.values())

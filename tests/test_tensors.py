@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fednas.tensors import Layout, Port, Tensors
+from fednas.tensors import LARGE_TENSOR, Layout, Port, Tensors
 
 MIXED = {
     "weight": torch.arange(6.0).reshape(2, 3).T,
@@ -39,17 +39,24 @@ def test_a_part_can_be_selected():
     assert_same(Tensors.of(MIXED).select(Layout.of(part)), part)
 
 
-def test_a_dump_shares_no_memory_with_the_network():
-    network = nn.BatchNorm1d(2)
+def test_huge_values_are_finite_though_their_sum_is_not():
+    values = [3e38, 3e38], [3e38, torch.inf], [torch.inf, -torch.inf], [0, torch.nan]
+    found = [Tensors.of({"w": torch.tensor(each)}).is_finite() for each in values]
+    assert found == [True, False, False, False]
+
+
+@pytest.mark.parametrize("width", [2, 2 * LARGE_TENSOR])
+def test_a_dump_shares_no_memory_with_the_network(width):
+    network = nn.BatchNorm1d(width)
     port = Port(network.state_dict())
     start = port.dump()
     checksum = start.sha256()
     port.load(start)
-    network(torch.randn(4, 2))
+    network(torch.randn(4, width))
     assert port.dump()["num_batches_tracked"] == 1
     assert start.sha256() == checksum
     port.load(start)
-    assert_same(start, dict(nn.BatchNorm1d(2).state_dict()))
+    assert_same(start, dict(nn.BatchNorm1d(width).state_dict()))
     assert network.num_batches_tracked == 0
 
 
