@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import gt
 from typing import Self
@@ -12,6 +12,10 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+
+from fednas.seeding import CPU
+
+LARGE_TENSOR = 2**14  # values, on average
 
 
 def leading(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -60,14 +64,12 @@ class Layout:
     @cached_property
     def integer_positions(self) -> Tensor:
         kinds = zip(self.names, self.dtypes, strict=True)
-        return self.positions(tuple(name for name, kind in kinds if not kind.is_floating_point))
+        return self.positions({name for name, kind in kinds if not kind.is_floating_point})
 
-    def positions(self, names: tuple[str, ...]) -> Tensor:
+    def positions(self, names: Container[str]) -> Tensor:
         """The indices of those tensors' elements in the flat vector."""
-        starts = np.array([self.starts[name] for name in names], dtype=np.int64)
-        sizes = np.array([self.sizes[self.order[name]] for name in names], dtype=np.int64)
-        shifts = np.repeat(starts - (sizes.cumsum() - sizes), sizes)
-        return torch.from_numpy(shifts + np.arange(len(shifts)))
+        chosen = np.array([name in names for name in self.names], dtype=bool)
+        return torch.from_numpy(np.flatnonzero(chosen.repeat(self.sizes)))
 
     def part(self, names: Container[str]) -> "Layout":
         entries = zip(self.names, self.shapes, self.dtypes, strict=True)
@@ -77,14 +79,14 @@ class Layout:
         pieces = flat.split_with_sizes(self.sizes)
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
+    def view(self, flat: Tensor, name: str) -> Tensor:
+        index, start = self.order[name], self.starts[name]
+        return flat[start : start + self.sizes[index]].view(self.shapes[index])
+
     def regions(self, flat: Tensor, part: "Layout") -> list[Tensor]:
         """Views of where `part`'s tensors lie in this layout's vector. They may be narrower."""
-        found = []
-        for name, shape in zip(part.names, part.shapes, strict=True):
-            index, start = self.order[name], self.starts[name]
-            whole = flat[start : start + self.sizes[index]].view(self.shapes[index])
-            found.append(leading(whole, shape))
-        return found
+        entries = zip(part.names, part.shapes, strict=True)
+        return [leading(self.view(flat, name), shape) for name, shape in entries]
 
     def first_lacking(self, part: "Layout") -> str | None:
         """The name of a tensor of `part` that has no region here."""
@@ -105,9 +107,8 @@ class Tensors(Mapping[str, Tensor]):
     Integer buffers share the floating vector, which holds them exactly up to 2²⁴.
     """
 
-    def __init__(self, layout: Layout, flat: Tensor | np.ndarray) -> None:
-        self.layout = layout
-        self.flat = torch.as_tensor(flat)
+    def __init__(self, layout: Layout, flat: Tensor) -> None:
+        self.layout, self.flat = layout, flat
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
@@ -131,8 +132,7 @@ class Tensors(Mapping[str, Tensor]):
                 blanks[name] = torch.zeros(widest, dtype=kind)
         whole = cls.of(blanks)
         for part in reversed(parts):
-            if regions := whole.layout.regions(whole.flat, part.layout):
-                torch._foreach_copy_(regions, part.layout.views(part.flat))
+            whole._overwrite(part)
         return whole
 
     def select(self, layout: Layout) -> "Tensors":
@@ -145,17 +145,15 @@ class Tensors(Mapping[str, Tensor]):
     def only(self, names: Container[str]) -> "Tensors":
         return self.select(self.layout.part(names))
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.layout.order
-
     def updated(self, some: "Tensors") -> "Tensors":
         """These tensors, with new values for some of them."""
-        flat = self.flat.clone()
-        if some:
-            torch._foreach_copy_(
-                self.layout.regions(flat, some.layout), some.layout.views(some.flat)
-            )
-        return Tensors(self.layout, flat)
+        if some.layout == self.layout:
+            return some
+        if not some:
+            return self
+        copy = Tensors(self.layout, self.flat.clone())
+        copy._overwrite(some)
+        return copy
 
     def with_values(self, flat: Tensor) -> "Tensors":
         """The same names with new values, rounded where a tensor is an integer."""
@@ -166,18 +164,18 @@ class Tensors(Mapping[str, Tensor]):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Each tensor as an array of its own type. Several times quicker than `dict(self)`."""
-        layout, flat = self.layout, self.flat.numpy()
+        layout = self.layout
         types = {kind: torch.empty(0, dtype=kind).numpy().dtype for kind in set(layout.dtypes)}
-        entries = zip(
-            layout.starts.items(), layout.sizes, layout.shapes, layout.dtypes, strict=True
-        )
+        pieces = np.split(self.flat.numpy(), list(layout.starts.values()))[1:]
+        entries = zip(layout.names, pieces, layout.shapes, layout.dtypes, strict=True)
         return {
-            name: flat[start : start + size].reshape(shape).astype(types[kind], copy=False)
-            for (name, start), size, shape, kind in entries
+            name: piece.reshape(shape).astype(types[kind], copy=False)
+            for name, piece, shape, kind in entries
         }
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.flat.numpy()).all())
+        """A sum is quicker, and tells as much unless it overflows."""
+        return bool(self.flat.sum().isfinite() or np.isfinite(self.flat.numpy()).all())
 
     def sha256(self) -> str:
         layout = self.layout
@@ -185,11 +183,16 @@ class Tensors(Mapping[str, Tensor]):
         digest.update(self.flat.numpy().data)
         return digest.hexdigest()
 
+    def _overwrite(self, some: "Tensors") -> None:
+        if regions := self.layout.regions(self.flat, some.layout):
+            torch._foreach_copy_(regions, some.layout.views(some.flat))
+
     def __getitem__(self, name: str) -> Tensor:
         layout = self.layout
-        index, start = layout.order[name], layout.starts[name]
-        piece = self.flat[start : start + layout.sizes[index]]
-        return piece.view(layout.shapes[index]).to(layout.dtypes[index])
+        return layout.view(self.flat, name).to(layout.dtypes[layout.order[name]])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout.order
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.layout.names)
@@ -203,27 +206,32 @@ class Port:
 
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         self.layout = Layout.of(live)
-        tensors = [live[name].detach() for name in self.layout.names]
-        self._staging = torch.empty(
-            sum(self.layout.sizes),
-            dtype=self.layout.flat_dtype,
-            device=tensors[0].device if tensors else None,
-        )
-        # Older CUDA builds copy wrong values when the targets differ in type (PyTorch #173531).
-        self._by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for tensor, view in zip(tensors, self.layout.views(self._staging), strict=True):
-            own, staged = self._by_type.setdefault(tensor.dtype, ([], []))
-            own.append(tensor)
-            staged.append(view)
+        self._live = [live[name].detach() for name in self.layout.names]
+        device, size = self._live[0].device if live else CPU, sum(self.layout.sizes)
+        self._new = partial(torch.empty, size, dtype=self.layout.flat_dtype, device=device)
+        # Many small tensors go through one lasting vector, as their views cost more than a copy.
+        is_direct = device == CPU and size > LARGE_TENSOR * len(live)
+        self._staging = None if is_direct else self._new()
+        self._staged = [] if self._staging is None else self._by_type(self._staging)
 
     def load(self, tensors: Tensors) -> None:
         if tensors.layout != self.layout:
             raise ValueError("these tensors belong to another network")
-        self._staging.copy_(tensors.flat)
-        for own, staged in self._by_type.values():
-            torch._foreach_copy_(own, staged)
+        flat = tensors.flat if self._staging is None else self._staging.copy_(tensors.flat)
+        for own, views in self._staged or self._by_type(flat):
+            torch._foreach_copy_(own, views)
 
     def dump(self) -> Tensors:
-        for own, staged in self._by_type.values():
-            torch._foreach_copy_(staged, own)
-        return Tensors(self.layout, self._staging.to("cpu", copy=True))
+        flat = self._new() if self._staging is None else self._staging
+        for own, views in self._staged or self._by_type(flat):
+            torch._foreach_copy_(views, own)
+        return Tensors(self.layout, flat.to(CPU, copy=flat is self._staging))
+
+    def _by_type(self, flat: Tensor) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """Older CUDA builds copy wrong values when the targets differ in type (PyTorch #173531)."""
+        groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for tensor, view in zip(self._live, self.layout.views(flat), strict=True):
+            own, views = groups.setdefault(tensor.dtype, ([], []))
+            own.append(tensor)
+            views.append(view)
+        return list(groups.values())

@@ -4,6 +4,8 @@ It takes the branches that a GPU takes, refuses a CPU tensor that is mixed in, a
 give, so any wait for the device is an error.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -52,13 +54,15 @@ def unfused(monkeypatch):
     "case", [case for case in CASES if "densenet" not in case.name], ids=lambda case: case.name
 )
 def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
-    task = case.task(tmp_path, 0)
-    learner = task.blueprint.build().to(META)
+    if "cells" in case.network and case.name not in ("fedavg, derived", "fednas, search=dense"):
+        case = replace(case, network=case.network | {"cells": 1})  # those two have both kinds
+    blueprint, holdings = case.blueprint(0), case.holdings(tmp_path, 0)
+    learner = blueprint.build().to(META)
     # What Ditto and SCAFFOLD set at the start of a round.
     learner.anchor = learner.correction = [weight.detach() for weight in learner.weights]
     learner.configure_optimizers()
     learner._class_counts = torch.ones(case.spec.classes).numpy()
-    feed = Feed(task.pixels.open(), task.client.train, task.augmentation, 8, META, 0, 0)
+    feed = Feed(holdings.pixels.open(), holdings.clients[0].train, blueprint.augment, 8, META, 0, 0)
     with Watch():  # the first step sends the constants
         learner.training_step(next(learner.batches(feed)))
 

@@ -24,6 +24,7 @@ from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
 from fednas.federation.line import Execute, Letter
+from fednas.site.drivers import each_of
 from fednas.site.messages import Message
 
 ATTEMPTS = 3  # at a task whose worker dies
@@ -44,7 +45,7 @@ class Pool:
     """A thread waits on each busy worker, and replaces it if it dies."""
 
     def __init__(self, workload: Workload, size: int) -> None:
-        devices = islice(cycle(workload.devices()), size)
+        devices = islice(cycle(each_of(workload.device)), size)
         self._workload, packed = workload, workload.packed()
         self._workers = [_Process(device, workload.threads, packed) for device in devices]
         self._idle: SimpleQueue[_Process] = SimpleQueue()

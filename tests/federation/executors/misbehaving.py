@@ -26,16 +26,11 @@ class Misbehaving(Learner):
         left = [deed for deed in self.deeds if not (self.folder / deed).exists()]
         if (visit.feed.client, visit.round) == (1, 2) and left:
             (self.folder / left[0]).touch()
-            if left[0] == "die":
-                psutil.Process().kill()
-            elif left[0] == "raise":
+            if left[0] == "raise":
                 raise ValueError("no such luck")
-            elif left[0].startswith("fill"):
-                raise RuntimeError("CUDA out of memory")
-            elif left[0] == "hang":
+            if left[0] == "hang":
                 time.sleep(600)
-            else:
-                signal.raise_signal(signal.Signals[left[0]])
+            signal.raise_signal(signal.Signals[left[0]])
         return super().train_round(visit)
 
 
