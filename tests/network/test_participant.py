@@ -27,7 +27,8 @@ def honest(scans):
     """North's first task, and its seat."""
     settings = Settings.checked(composed([*STUDY, f"dataset.root={scans}"]))
     plan = Plan(settings, roster := Simulation(settings).roster)
-    question = (stage := plan.stages[0]).training(roster.clients[0], stage.initial_state())
+    stage = plan.stages[0]
+    question = next(stage.trainings(roster.clients, stage.initial_state()))
     return question, Seat(index=0, classes=roster.classes, unseen=False)
 
 
