@@ -48,6 +48,7 @@ refresh_norms: true # measure BN's statistics again for each client's own model
 keep_better: false # keep the global model where adaptation loses on validation
 pretrained: false # true, or a safetensors file
 freeze_backbone: false # train the head alone
+tuning: full # or head, or lora: which weights of a pretrained network train; auto for space=backbones
 closed_form_head: false # start from the head that ridge regression gives
 eval_every: 1
 select: accuracy # or balanced_accuracy, or last

@@ -122,11 +122,20 @@ def _start_problems(settings: Settings) -> Iterator[str]:
             f"There are no pretrained weights for {what}. Use pretrained=false, or space=resnet, "
             "model=resnet18 or model=timm."
         )
-    if settings.freeze_backbone and settings.uses_space:
+    frozen = "freeze_backbone" if settings.freeze_backbone else f"tuning={settings.tuning}"
+    if settings.frozen_body and settings.uses_space:
         yield (
-            f"A network of {what} has to be trained. For freeze_backbone, use a whole one: "
+            f"A network of {what} has to be trained. For {frozen}, use a whole one: "
             "baseline=fedavg model=resnet18 pretrained=true."
         )
+    if settings.tuning == "auto":
+        yield "tuning=auto belongs to the search of space=backbones. Use tuning=head, lora or full."
+    if settings.tuning != "full" and not settings.pretrained:
+        yield f"tuning={settings.tuning} keeps the weights that it starts from. Add pretrained=true."
+    if settings.tuning == "lora" and settings.freeze_backbone:
+        yield "freeze_backbone trains the head alone, and tuning=lora adapters too. Remove one."
+    if not (settings.rounds or settings.closed_form_head):
+        yield "rounds=0 leaves a random head. Add closed_form_head=true, or raise rounds."
     if settings.closed_form_head and settings.trains_alpha:
         yield "closed_form_head suits fixed networks and search=evolution. Remove it."
     if settings.closed_form_head and settings.privacy.private:
@@ -166,7 +175,7 @@ def _limit_problems(settings: Settings) -> Iterator[str]:
         yield f"search.{limits[0]} limits a genotype, and model={settings.model.name} has none."
     if search.max_identities is not None and set(search.candidates) <= {ZERO, IDENTITY}:
         yield f"search.max_identities needs a candidate besides {IDENTITY}. Add one."
-    if search.warmup_rounds >= settings.rounds:
+    if search.warmup_rounds >= max(1, settings.rounds):
         yield (
             f"search.warmup_rounds={search.warmup_rounds} leaves none of the {settings.rounds} "
             "rounds for α. Lower it, or raise rounds."

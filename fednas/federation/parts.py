@@ -74,7 +74,8 @@ class Part:
 
     @cached_property
     def cost(self) -> Cost:
-        network = self.blueprint.model_copy(update={"weights": None}).build().network
+        merged = self.blueprint.tuned("full")  # as it is exported
+        network = merged.model_copy(update={"weights": None}).build().network
         macs = count_macs(network, self.blueprint.spec)
         return Cost.model_construct(parameters=count_parameters(network), macs=macs)
 

@@ -17,6 +17,7 @@ from fednas.data.files.decode import Unreadable, decode, is_dicom, read_image, r
 from fednas.data.files.scale import Raw, eight_bits
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
+from fednas.models.adapters import merged
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
@@ -33,7 +34,7 @@ class Classifier:
     def __init__(self, card: Card, weights: Mapping[str, Tensor], trust: bool = False) -> None:
         self.card, self.classes = card, card.classes
         self.network = card.build(trust).eval()
-        live = self.network.state_dict()
+        live, weights = self.network.state_dict(), merged(weights)
         # A run may have trained more than predicts, such as an auxiliary head.
         used = {name: weights[name] for name in live if name in weights}
         if Layout.of(used) != Layout.of(live):

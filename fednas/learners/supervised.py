@@ -19,6 +19,7 @@ from fednas.learners.norms import measure_norms
 from fednas.learners.sharing import Sharing, matched
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
+from fednas.models.adapters import add_adapters
 from fednas.models.heads import freeze_backbone
 from fednas.on_device import sent, without_tf32
 from fednas.seeding import seeded_torch
@@ -70,7 +71,9 @@ class Learner(ClassifierModule):
         self.round, self.adapting = 1, False
         self._losses: list[Tensor] = []
         self._class_counts: np.ndarray = np.ones(1)
-        if settings.freeze_backbone:
+        if settings.tuning == "lora":
+            add_adapters(network)
+        elif settings.frozen_body:
             freeze_backbone(network)
 
     # What a method decides.
@@ -155,7 +158,7 @@ class Learner(ClassifierModule):
         network, entries = self.network, (*self.settings.keep_local, *self.always_local)
         local = [name for entry in entries for name in matched(network, entry)]
         frozen = [name for name, each in network.named_parameters() if not each.requires_grad]
-        frozen += [name for name, _ in network.named_buffers() if self.settings.freeze_backbone]
+        frozen += [name for name, _ in network.named_buffers() if self.settings.frozen_body]
         return Sharing(hooks.tensors(self.initial_shared, self.initial_shared()), local, frozen)
 
     @property
@@ -172,7 +175,7 @@ class Learner(ClassifierModule):
     def train(self, mode: bool = True) -> Self:
         """A frozen backbone keeps its BN statistics too."""
         super().train(mode)
-        if self.settings.freeze_backbone:
+        if self.settings.frozen_body:
             self.network.eval()
         return self
 
@@ -220,7 +223,7 @@ class Learner(ClassifierModule):
     def refresh_norms(self, visit: Visit) -> None:
         """After a client's few steps, BN's running statistics still describe earlier weights."""
         settings = self.settings
-        if settings.refresh_norms and settings.adapt_epochs and not settings.freeze_backbone:
+        if settings.refresh_norms and settings.adapt_epochs and not settings.frozen_body:
             measure_norms(self.network, visit.feed.keyed("norms", visit.round).shuffled())
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:

@@ -8,10 +8,11 @@ from fednas.options import BelowOne, Count, CountOrZero, NonNegative, Options, P
 Schedule = Literal["cosine", "constant", "cosine_rounds"]
 Optimizer = Literal["sgd", "adamw"]
 Precision = Literal["float32", "bfloat16"]
+Tuning = Literal["auto", "head", "lora", "full"]
 
 
 class Training(Options):
-    rounds: Count
+    rounds: CountOrZero
     local_epochs: Count
     batch_size: Count
     lr: Positive
@@ -31,6 +32,12 @@ class Training(Options):
     freeze_backbone: bool = False
     callbacks: dict[str, dict[str, Any]] | None = None
     adapt_lr: Positive | None = None
+    tuning: Tuning = "full"
+
+    @property
+    def frozen_body(self) -> bool:
+        """Whether the body's own weights and BN statistics stay as they came."""
+        return self.freeze_backbone or self.tuning != "full"
 
     def progress(self, round: int) -> float:
         """0 in the first round and 1 in the last."""

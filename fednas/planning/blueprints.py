@@ -58,7 +58,7 @@ class Blueprints:
     def spec(self) -> NetworkSpec:
         settings, roster = self.settings, self.roster
         # BN's running statistics are an average of clients' images, which privacy must not send.
-        no_bn = settings.privacy.private and not (settings.pretrained or settings.freeze_backbone)
+        no_bn = settings.privacy.private and not (settings.pretrained or settings.frozen_body)
         imagenet = bool(settings.pretrained) and settings.has_known_weights
         shape = roster.channels, roster.image_size, len(roster.classes)
         return NetworkSpec(*shape, "group" if no_bn else "batch", imagenet)

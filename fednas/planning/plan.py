@@ -140,7 +140,7 @@ class Plan:
         for client in largest_first(self.members):
             clients.setdefault(given.genotypes[client.index], []).append(client)
         # Only a frozen network will go on using the statistics that it came with.
-        measures = not self.settings.freeze_backbone
+        measures = not self.settings.frozen_body
         return ClosedFormHeads(
             name="head",
             rounds=1,
@@ -210,6 +210,7 @@ class Plan:
             name += " for each budget" * (networks > 1)
             name += f", by search.pick={settings.search.pick}" * (settings.search.pick != "best")
         name += ", pretrained" * bool(settings.pretrained) + ", frozen" * settings.freeze_backbone
+        name += f", tuning={settings.tuning}" * (settings.tuning != "full")
         return name + f" (C={network.channels} L={network.cells})" * bool(network.cells)
 
     def _by_client(self, one_or_each: Sequence[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from fednas.learners.ditto import Local
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.sharing import is_code
 from fednas.learners.supervised import Learner
-from fednas.learners.training import Training
+from fednas.learners.training import Training, Tuning
 from fednas.models import baselines, pretrained
 from fednas.models.importance import most_important_first
 from fednas.models.spec import NetworkSpec
@@ -108,6 +108,10 @@ class Blueprint(Options):
         yield from filter(is_code, self.method.search.candidates if self.method.search else ())
         yield from filter(is_code, self.training.keep_local)
         yield from (str(each.get("_target_")) for each in (self.training.callbacks or {}).values())
+
+    def tuned(self, tuning: Tuning) -> Self:
+        training = self.training.model_copy(update={"tuning": tuning})
+        return self.model_copy(update={"training": training})
 
     def new_network(self) -> nn.Module:
         return self.network.build(self.spec, **self.for_training)

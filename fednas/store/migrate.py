@@ -46,6 +46,7 @@ NEUTRAL: dict[str, Any] = {
     "keep_local": [],
     "callbacks": None,
     "privacy.repeatable": False,
+    "tuning": "full",
 }
 MOVED = {
     "fednas.data.tensors.OwnTensors": "fednas.data.own_tensors.OwnTensors",
