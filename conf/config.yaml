@@ -3,8 +3,8 @@ defaults:
   - _self_
   - model: resnet18 # the mode, then the dataset, then the baseline may choose another
   - partition: lda
-  - space: darts
   - search: dense
+  - space: darts
   - privacy: none
   - server: fedavg
   - executor: auto
@@ -70,8 +70,8 @@ search:
   max_parameters: null # a budget for the derived network; give this or max_macs
   max_macs: null
   cost_weight: 1.0 # how hard a budget steers α
-  budgets: null # for search=evolution: shares of the largest network's cost, as [1,0.35] or by client
-  pick: best # or a control in its place: random, largest, uniform or shallow
+  budgets: null # shares, or amounts: [1,0.35], or by client as {phone:[5ms,8MB],clinic:50MMAC}
+  pick: best # or a control in its place: imagenet, random, largest, uniform or shallow
 
 retrain:
   rounds: 20

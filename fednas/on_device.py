@@ -1,12 +1,13 @@
 """Getting values to a device without making it wait, and computing there in true float32."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 
@@ -62,6 +63,14 @@ def _tf32_switches() -> list[tuple[Any, str, Any]]:
     if hasattr(cudnn, "conv"):  # from torch 2.9, where the older switch may refuse to be read
         return [(each, "fp32_precision", "ieee") for each in (cudnn.conv, matmul)]
     return [(each, "allow_tf32", False) for each in (cudnn, matmul)]
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def one_numpy_thread() -> AbstractContextManager[Any]:
+    """Its linear algebra would otherwise round by the number of a machine's cores."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 @contextmanager

@@ -23,13 +23,22 @@ def model_parser(command: str, description: str) -> ArgumentParser:
 def main(arguments: Sequence[str]) -> int:
     parser = model_parser("export", "Write a model as safetensors and ONNX.")
     parser.add_argument("--out", metavar="DIR", help="by default DIR/export, or client-ID in that")
+    parser.add_argument("--int8", action="store_true", help="int8 weights; needs the run's data")
     given = parser.parse_args(arguments)
     model = fednas.load_model(given.folder, given.client, data=given.data, trust=given.trust)
+    source, before = Path(given.folder).expanduser(), None
+    if given.int8:
+        from fednas.cli.export_int8 import quantised  # brings in Lightning, which takes seconds
+
+        model, before = quantised(model, source, given.data, given.trust)
     card = model.card
-    folder = model.export(given.out or _default_out(Path(given.folder), card.client))
+    folder = model.export(given.out or f"{_default_out(source, card.client)}{'-int8' * card.int8}")
     owner = "the global model" if card.client is None else f"the model of client {card.client!r}"
     score = "" if card.test_accuracy is None else f", test accuracy {card.test_accuracy:.2%}"
-    facts = f"{printable(card.network.name)}, round {card.round}{score}"
+    score += "" if before is None else f" in int8 and {before:.2%} in float"
+    cost = f", {card.megabytes:.3g} MB, {card.latency_ms:.3g} ms" if card.latency_ms else ""
+    name = (card.network.genotype or {}).get("text") if card.network.name == "backbone" else None
+    facts = f"{printable(name or card.network.name)}, round {card.round}{score}{cost}"
     print(f"Exported {owner} ({facts}) to {folder}")
     return 0
 

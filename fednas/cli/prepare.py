@@ -25,13 +25,17 @@ def main(arguments: Sequence[str]) -> int:
     # Imported here, so that a mistyped key need not wait for torch.
     from fednas.config.combinations import refuse_nonsense
     from fednas.config.settings import Settings
+    from fednas.models.pretrained import files_of
     from fednas.planning.blueprints import weights_file
+    from fednas.planning.plan import Plan
+    from fednas.planning.simulation import Simulation
     from fednas.running.preview import show_download
 
     settings = Settings.checked(config)
     dataset = settings.dataset
     if settings.pretrained:
         refuse_nonsense(settings)
+    if settings.pretrained and not settings.among_backbones:
         console.print(f"Pretrained weights: {weights_file(settings)}")
     if forecast := dataset.forecast():
         show_download(settings, forecast)
@@ -43,4 +47,11 @@ def main(arguments: Sequence[str]) -> int:
         f"{dataset.name} is ready: {count:,} images, {len(images.classes):,} classes{clients}."
     )
     console.print(f"Cache: {images.pixels.path} ({size(images.pixels.path.stat().st_size)})")
+    if settings.among_backbones and (
+        among := Plan(settings, Simulation(settings).roster).backbones
+    ):
+        # The run's machine may be quicker than this one, so no budget in ms rules anything out.
+        needed = among.fitting(found := among.foreseen).needed(found)
+        for path in files_of(needed, found.own_file):
+            console.print(f"Pretrained weights: {path}")
     return 0

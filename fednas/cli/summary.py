@@ -1,17 +1,24 @@
 """What the command prints when a run has ended."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rich.table import Table
 from rich.text import Text
 
 from fednas.console import console, duration, printable, size
 from fednas.errors import FedNASError, some_of
 from fednas.models.space import CELL_KINDS, NODES
 from fednas.spaces import genotype_text
+from fednas.spaces.budget import UNITS
 from fednas.spaces.choices import Choices
 from fednas.store.stored import FAILED, StoredRun
+
+LISTED = 30  # networks, and sites. The report has them all.
+SEARCHES = ("shared", "evolution", "budgets", "halving")
 
 
 def conclude(run: StoredRun) -> int:
@@ -19,10 +26,12 @@ def conclude(run: StoredRun) -> int:
     results = run.results
     unsearched = results.get("unsearched_cells", ())
     console.print()
-    if any("budget_macs" in client for client in results["clients"]):
+    if any(client.keys() & {"budget", "budget_macs"} for client in results["clients"]):
         _print_budgets(results["clients"], unsearched)
     elif results["genotype"]:
         _print_network(results["genotype"], unsearched)
+    if "alone_test_accuracy" in results and run.config["baseline"]["name"] != "local":
+        _print_sites(results)
     for label, value in _facts(run):
         console.print(Text.assemble((f"{label:16}", "bold"), value))
     if failure := FAILED.get(results["status"]):
@@ -31,16 +40,33 @@ def conclude(run: StoredRun) -> int:
 
 
 def _print_budgets(clients: Sequence[Mapping[str, Any]], unsearched: Sequence[str]) -> None:
-    for most in sorted({client["budget_macs"] for client in clients}, reverse=True):
-        its = [client for client in clients if client["budget_macs"] == most]
+    groups = defaultdict(list)
+    for client in sorted(clients, key=lambda each: -each.get("budget_macs", math.inf)):
+        groups[
+            str(client.get("budget") or client.get("budget_macs")), str(client["genotype"])
+        ].append(client)
+    for its in list(groups.values())[:LISTED]:
         names = some_of([printable(client["id"]) for client in its])
         console.print(Text(f"Network for {names}", "bold"))
         scores = [client["test_accuracy"] for client in its if "test_accuracy" in client]
-        console.print(
-            f"  {its[0]['macs']:,} of {most:,} multiply-accumulates, {its[0]['parameters']:,} "
-            "parameters" + (f", test accuracy {fmean(scores):.2%}" if scores else "")
-        )
+        budget, facts = its[0].get("budget") or {"macs": its[0].get("budget_macs")}, []
+        for name in filter(its[0].get, UNITS):
+            most = f" of {budget[name]:,}" if budget.get(name) else ""
+            facts.append(f"{round(its[0][name], 2):,}{most} {UNITS[name]}")
+        facts += [f"test accuracy {fmean(scores):.2%}"] if scores else []
+        console.print(f"  {', '.join(facts)}")
         _print_network(its[0]["genotype"], unsearched)
+
+
+def _print_sites(results: Mapping[str, Any]) -> None:
+    """By the measure that selects."""
+    measure = "balanced_accuracy" if results["selected_by"] == "balanced_accuracy" else "accuracy"
+    table = Table("Site", f"Test {measure.replace('_', ' ')}", "Alone", "Gain", box=None)
+    for client in [each for each in results["clients"] if "alone_test_accuracy" in each][:LISTED]:
+        joined, alone = client[f"test_{measure}"], client[f"alone_test_{measure}"]
+        scores = f"{joined:.2%}", f"{alone:.2%}", f"{100 * (joined - alone):+.2f}"
+        table.add_row(printable(client["id"]), *scores)
+    console.print(table)
 
 
 def _print_network(fields: Mapping[str, Any], unsearched: Sequence[str]) -> None:
@@ -72,7 +98,7 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
         yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}{given}"
     sent = size(results["bytes_up"] + results["bytes_down"])
     phases = results.get("phases", {})
-    search = sum(phases[name]["seconds"] for name in ("shared", "evolution") if name in phases)
+    search = sum(phases[name]["seconds"] for name in SEARCHES if name in phases)
     share = f" ({search / results['seconds']:.0%} of it the search)" if search else ""
     yield "Cost", f"{duration(results['seconds'])}{share}, {sent} sent"
     for warning in results.get("warnings", ()):
@@ -92,5 +118,8 @@ def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Over clients", f"weighted mean {shown['test_weighted_accuracy']}, {spread}"
     if "unseen_test_accuracy" in results:
         yield "Unseen clients", shown["unseen_test_accuracy"]
+    if "tuning_kept" in results:
+        kept = results["tuning_kept"]
+        yield "Tuning kept", "none: the closed-form head alone" if kept == "head" else kept
     if "adaptation_gain" in results:
         yield "Adaptation", f"{100 * results['adaptation_gain']:+.2f} points over the global model"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fednas.config.settings import Evolving, Settings
+from fednas.config.settings import BackboneChoice, Evolving, Halves, Settings
 from fednas.errors import FedNASError
 from fednas.federation.server_rules import ServerRule
 from fednas.learners.meta import MetaLearner
@@ -16,9 +16,36 @@ from fednas.options import locate
 def refuse_nonsense(settings: Settings) -> None:
     of_search = _method_problems, _space_problems, _evolution_problems, _limit_problems
     of_training = _start_problems, _step_problems, _privacy_problems, _sharing_problems
-    for check in (*of_search, *of_training):
+    for check in (_backbone_problems, *of_search, *of_training):
         for problem in check(settings):
             raise FedNASError(problem)
+
+
+def _backbone_problems(settings: Settings) -> Iterator[str]:
+    search, pick = settings.search, settings.search.pick
+    if isinstance(settings.space, BackboneChoice) and settings.uses_space:
+        if settings.genotype or settings.model.model_extra or not settings.among_backbones:
+            yield (
+                "space=backbones finds its own networks. For one of them, use baseline=fednas "
+                "space.architectures=[NAME] space.sizes=[N], and to draw one search.pick=random."
+            )
+    elif pick == "imagenet" or (settings.uses_space and isinstance(search, Halves)):
+        yield "search=halving and search.pick=imagenet belong to space=backbones. Use that space."
+    if not settings.among_backbones:
+        return
+    if not isinstance(search, Halves):
+        yield f"space=backbones is searched by halving. Remove search={search.name}."
+    if pick in ("uniform", "shallow"):
+        yield f"search.pick={pick} narrows a ResNet. Use imagenet, largest or random."
+    if not settings.pretrained:
+        yield "space=backbones needs pretrained weights. For random ones, use space=resnet."
+    if settings.freeze_backbone or settings.keep_local:
+        yield (
+            "Among backbones, heads are sites' own and BN is frozen already. Remove keep_local and "
+            "freeze_backbone, and use tuning=head to train nothing."
+        )
+    if getattr(search, "lend", False) and not settings.baseline.learner_class.has_global_model:
+        yield "Under baseline=local no site shares its sums. Remove search.lend."
 
 
 def _method_problems(settings: Settings) -> Iterator[str]:
@@ -62,7 +89,9 @@ def _method_problems(settings: Settings) -> Iterator[str]:
         )
     if not given and model == "derived" and baseline != "random":
         yield "model=derived needs a genotype, such as genotype=FedNAS_V1."
-    if isinstance(settings.search, Evolving):  # which a baseline passes over, as it does α's keys
+    if isinstance(
+        settings.search, Evolving | Halves
+    ):  # which a baseline passes over, as it does α's keys
         return
     groups = locate(settings.search.target).channel_groups
     if not searches and settings.search.name != "dense":
@@ -82,7 +111,8 @@ def _space_problems(settings: Settings) -> Iterator[str]:
     for key in ("max_parameters", "max_macs", "max_identities"):
         if getattr(search, key) is not None:
             yield f"search.{key} limits an α. Use search=evolution with search.budgets."
-    if model.model_extra or locate(model.target) not in (SearchNetwork, DerivedNetwork):
+    is_own = model.model_extra or locate(model.target) not in (SearchNetwork, DerivedNetwork)
+    if is_own and not settings.among_backbones:
         yield f"Here space={space} builds the network. Remove the model's own _target_ and keys."
     retrains = not settings.picks_networks and settings.mode.name != "personalized"
     if retrains and (settings.retrain.drop_path or settings.retrain.auxiliary):
@@ -103,17 +133,19 @@ def _evolution_problems(settings: Settings) -> Iterator[str]:
                 )
         return
     if settings.mode.name == "transfer":
-        yield "search=evolution gives each client a small network already. Use mode=personalized."
+        yield f"search={search.name} gives each client a network already. Use mode=personalized."
     if settings.privacy.private:
         yield (
-            "privacy=dp does not cover the scores and networks of search=evolution. Use "
+            f"privacy=dp does not cover the scores and networks of search={search.name}. Use "
             "privacy=none, or train a genotype that was found on public images."
         )
     if search.warmup_rounds or settings.privacy.local_alpha:
-        yield "search=evolution has no α. Remove search.warmup_rounds and privacy.local_alpha."
+        yield f"search={search.name} has no α. Remove search.warmup_rounds and privacy.local_alpha."
 
 
 def _start_problems(settings: Settings) -> Iterator[str]:
+    if settings.among_backbones:
+        return
     baseline = settings.baseline
     what = f"space={settings.space.name}" if settings.uses_space else f"model={settings.model.name}"
     any_file_serves = isinstance(settings.pretrained, str) and not settings.uses_space
@@ -131,7 +163,7 @@ def _start_problems(settings: Settings) -> Iterator[str]:
     if settings.tuning == "auto":
         yield "tuning=auto belongs to the search of space=backbones. Use tuning=head, lora or full."
     if settings.tuning != "full" and not settings.pretrained:
-        yield f"tuning={settings.tuning} keeps the weights that it starts from. Add pretrained=true."
+        yield f"tuning={settings.tuning} keeps the first weights. Add pretrained=true."
     if settings.tuning == "lora" and settings.freeze_backbone:
         yield "freeze_backbone trains the head alone, and tuning=lora adapters too. Remove one."
     if not (settings.rounds or settings.closed_form_head):

@@ -14,12 +14,13 @@ from pydantic import (
 
 from fednas.config.plain import PlainSettings
 from fednas.data.partition import Partition
-from fednas.data.reader import Reader
+from fednas.data.reader import Reader, Side
 from fednas.data.splits import TEST_SHARE, VAL_SHARE
 from fednas.federation.executors.base import Executor
 from fednas.federation.privacy import Privacy
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.learners.callbacks import Callbacks
+from fednas.learners.ditto import Local
 from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
@@ -38,6 +39,7 @@ from fednas.options import (
     locate,
 )
 from fednas.site.blueprint import FILLED_IN_BY_THE_RUN
+from fednas.spaces.backbones import Backbones
 from fednas.spaces.budget import as_written
 from fednas.spaces.darts import Darts
 from fednas.spaces.network import own_arguments
@@ -60,6 +62,12 @@ def _by_target(base: type[Component]) -> BeforeValidator:
         return locate(str(given.get("_target_", "")), base).model_validate(given)
 
     return BeforeValidator(build)
+
+
+def _listed(given: Any) -> Any:
+    """One entry needs no brackets, and none counts twice."""
+    entries = given if isinstance(given, list | tuple) else [given]
+    return [each for at, each in enumerate(entries) if each not in entries[:at]]
 
 
 class Mode(Options):
@@ -113,6 +121,19 @@ class SpaceChoice(Component):
         return self
 
 
+class BackboneChoice(SpaceChoice):
+    """The further keys of space=backbones."""
+
+    architectures: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_listed)]
+    sizes: Annotated[tuple[Side, ...], Field(min_length=1), BeforeValidator(_listed)]
+    max_macs: Count
+
+
+def _with_its_keys(given: Any) -> Any:
+    kind = isinstance(given, dict) and locate(str(given.get("_target_", "")))
+    return BackboneChoice.model_validate(given) if kind is Backbones else given
+
+
 DARTS = SpaceChoice.model_validate({"name": "darts", "_target_": "fednas.spaces.darts.Darts"})
 
 
@@ -128,7 +149,7 @@ class Search(Component):
     max_macs: Count | None = None
     cost_weight: NonNegative = 1.0
     budgets: Any = None
-    pick: Literal["best"] | Control = "best"
+    pick: Literal["best", "imagenet", Control] = "best"
 
     @field_validator("budgets")
     @classmethod
@@ -183,10 +204,18 @@ class Evolving(Search):
         return default if self.trial_epochs is None else self.trial_epochs
 
 
+class Halves(Search):
+    """The further keys of search=halving."""
+
+    images: Count
+    head_images: Count
+    lend: bool
+
+
 def _of_its_kind(given: Any) -> Any:
     """`_target_` names a relaxation of α, or else the keys of a search without one."""
-    evolves = isinstance(given, dict) and locate(str(given.get("_target_", ""))) is Evolving
-    return Evolving.model_validate(given) if evolves else given
+    kind: Any = isinstance(given, dict) and locate(str(given.get("_target_", "")))
+    return kind.model_validate(given) if kind in (Evolving, Halves) else given
 
 
 class Retrain(Options):
@@ -209,7 +238,7 @@ class Settings(PlainSettings):
     mode: Mode
     baseline: Baseline
     model: Model
-    space: SpaceChoice = DARTS
+    space: Annotated[SerializeAsAny[SpaceChoice], BeforeValidator(_with_its_keys)] = DARTS
     search: Annotated[SerializeAsAny[Search], BeforeValidator(_of_its_kind)]
     retrain: Retrain
     privacy: Privacy
@@ -222,10 +251,17 @@ class Settings(PlainSettings):
     callbacks: Callbacks = None
 
     @property
+    def among_backbones(self) -> bool:
+        """Other baselines pass over the space."""
+        learner = self.baseline.learner_class
+        searches = issubclass(learner, SearchLearner) or learner is Local
+        return searches and isinstance(self.space, BackboneChoice)
+
+    @property
     def picks_networks(self) -> bool:
-        """Whether each budget gets a network, from search=evolution or from a control."""
+        """Whether each budget gets a network, from a search or from a control."""
         searches = issubclass(self.baseline.learner_class, SearchLearner) and not self.genotype
-        return searches and isinstance(self.search, Evolving)
+        return self.among_backbones or (searches and isinstance(self.search, Evolving))
 
     @property
     def trains_alpha(self) -> bool:
@@ -234,7 +270,8 @@ class Settings(PlainSettings):
     @property
     def uses_space(self) -> bool:
         """False for a fixed network, such as model=resnet18."""
-        return self.model.name in ("supernet", "derived") or self.genotype is not None
+        derived = self.model.name in ("supernet", "derived") or self.genotype is not None
+        return derived or self.among_backbones
 
     @property
     def in_darts(self) -> bool:
@@ -256,7 +293,7 @@ class Settings(PlainSettings):
     def has_known_weights(self) -> bool:
         """Whether pretrained=true can serve this network."""
         if self.uses_space:
-            return issubclass(self.space.space_class, ResNets)
+            return issubclass(self.space.space_class, ResNets | Backbones)
         return locate(self.model.target) in (resnet18, timm_network)
 
     def schedules(self, searching: bool, retraining: bool) -> list[str]:

@@ -48,6 +48,14 @@ class Augmentation(Options):
         return _cutout(images, self.cutout, rng) if self.cutout else images
 
 
+def rescaled(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """Of uint8 on a CPU, where it gives what Pillow's bilinear filter does."""
+    if pixels.shape[2:] == size:
+        return pixels
+    pixels = pixels.contiguous(memory_format=torch.channels_last)  # three times as quick
+    return F.interpolate(pixels, size, mode="bilinear", antialias=True)
+
+
 def _shift(pixels: Tensor, most: int, rng: np.random.Generator) -> Tensor:
     """Pad with black, and cut a window of the old size anywhere."""
     count, _, height, width = pixels.shape

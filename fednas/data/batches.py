@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fednas.data.augment import Augmentation
+from fednas.data.augment import Augmentation, rescaled
 from fednas.data.images import Shard
 from fednas.data.resident import Resident
 from fednas.on_device import sent
@@ -33,6 +33,7 @@ class Feed:
     client: int
     keys: tuple[int | str, ...] = ()
     resident: Resident | None = None
+    size: tuple[int, int] | None = None  # of the network's input, if not that of the pixels
 
     def keyed(self, *keys: int | str) -> "Feed":
         """The same images, with shuffles and augmentation independent of this feed's."""
@@ -77,7 +78,10 @@ class Feed:
         return (shard[start : start + size] for start in range(0, len(shard), size))
 
     def _load(self, part: Shard) -> tuple[Tensor, Tensor]:
-        if self.resident and self.resident.holds(part.rows):
+        if self.size and self.size != self.pixels.shape[2:]:
+            stored = torch.from_numpy(np.asarray(self.pixels[part.rows]))
+            pixels = sent(rescaled(stored, self.size), self.device)
+        elif self.resident and self.resident.holds(part.rows):
             pixels = self.resident.take(part.rows)
         else:
             pixels = sent(np.asarray(self.pixels[part.rows]), self.device)

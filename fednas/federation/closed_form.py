@@ -13,11 +13,9 @@ from fednas.federation.probing import Probing
 from fednas.federation.stage import Handover, Load, Stage
 from fednas.federation.state import Row, Snapshot, State
 from fednas.models.heads import head_tensors
-from fednas.site.ridge import solve
+from fednas.site.ridge import LOGIT_SCALE, solve
 from fednas.tensors import Tensors
 
-# Regression aims at outputs of 0 and 1. As logits, they would be far too unsure.
-LOGIT_SCALE = 8.0
 WEIGHT, BIAS = "weight", "bias"
 
 

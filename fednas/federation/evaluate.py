@@ -30,9 +30,11 @@ def read(task: Score, client: Member, scores: Scores, arrays: Arrays) -> tuple[S
         val, test = 0 * val, client.counts.sum(0)
     elif task.images == "val":
         test = 0 * test
-    tests = scores.test, scores.unadapted_test or scores.test
+    tests = scores.test, scores.unadapted_test or scores.test, scores.alone_test or scores.test
     if not (scores.val.fits(val) and all(each.fits(test) for each in tests)):
         raise ValueError("its scores do not add up to its images")
+    if max(map(abs, scores.gain or [0])) > 2 * val.sum():
+        raise ValueError("its gain is more than its images allow")
     if test.any():
         tally.require_histograms(arrays, test)
     require_description(scores.description)
@@ -110,6 +112,8 @@ def _accuracies(client: Member, scores: Scores) -> dict[str, Any]:
     found = scores.val.accuracies("val") | scores.test.accuracies("test")
     if scores.unadapted_test:
         found["unadapted_test_accuracy"] = scores.unadapted_test.accuracy()
+    if scores.alone_test:
+        found |= scores.alone_test.accuracies("alone_test")
     return found | _majority(client.counts[0], scores.test)
 
 

@@ -15,7 +15,7 @@ from fednas.federation.parts import Part
 from fednas.federation.roster import Member, Roster, largest_first
 from fednas.federation.server import Sent, Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
-from fednas.federation.stage import HEADLINE_SCORES, Handover, Load, Stage
+from fednas.federation.stage import HEADLINE_SCORES, Handover, Load, Passes, Stage
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Snapshot, State
 from fednas.learners import hooks
 from fednas.learners.supervised import Learner
@@ -148,9 +148,9 @@ class Federated(Stage):
 
     def ended_by(self, state: State) -> str | None:
         reason = super().ended_by(state)
-        if not (reason and state.round):
+        if not (reason and state.history):
             return reason
-        untrained = not any(row["clients"] for row in state.history)
+        untrained = state.round and not any(row["clients"] for row in state.history)
         unscored = not state.diverged and not state.selected and "unscored" in state.history[-1]
         return "unanswered" if untrained or unscored else reason
 
@@ -164,7 +164,7 @@ class Federated(Stage):
     def hand_over(self, state: State) -> Handover:
         return self.given
 
-    def loads(self) -> Iterator[Load]:
+    def loads(self) -> Iterator[Load | Passes]:
         state, rate = self.initial_state(), self.tasks_per_round / len(self.members)
         scorings = max(1, math.ceil(self.rounds / self.eval_every)) if self.eval_every else 0
         timed, groups = self.parts(self.members)[:TIMED_NETWORKS], defaultdict(list)

@@ -10,6 +10,7 @@ from fednas.learners.norms import statistics
 from fednas.learners.sharing import head
 from fednas.learners.supervised import Learner
 from fednas.models.architecture import is_architecture
+from fednas.models.backbone import Backbone
 from fednas.models.size import count_macs, count_parameters
 from fednas.site import messages
 from fednas.site.blueprint import Blueprint
@@ -26,6 +27,8 @@ class Part:
         learner = blueprint.build(own_file=given.own_file)
         network, sharing, start = learner.network, learner.sharing, given.start_of(genotype)
         self._apart = {*head(network), *statistics(network)} if mark else set()
+        if isinstance(network, Backbone):  # whose names say nothing of another architecture's
+            self._apart = set(network.state_dict())
         self.on_client, self.on_server = sharing.travelling, self._marked(sharing.travelling)
         weights = {name for name, _ in network.named_parameters() if not is_architecture(name)}
         self.weights = self._marked(self.on_client.part(weights)).names  # w

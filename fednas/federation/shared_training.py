@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fednas.errors import FedNASError
 from fednas.federation.federated import Federated
 from fednas.federation.line import Line
-from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.stage import Handover, Load, Passes, Stage
 from fednas.federation.state import Row, Snapshot, State
 from fednas.site.blueprint import Blueprint
 from fednas.tensors import Tensors
@@ -34,5 +34,5 @@ class SharedTraining(Stage):
     def hand_over(self, state: State) -> Handover:
         return replace(self.given, weights=dict(state.latest.shared))
 
-    def loads(self) -> Iterator[Load]:
+    def loads(self) -> Iterator[Load | Passes]:
         return self.drawn(1).loads()

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from fednas.federation.line import Line, Question
 from fednas.federation.roster import Member
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
-from fednas.site.blueprint import Start, Weights
+from fednas.site.blueprint import Blueprint, Start, Weights
 from fednas.site.messages import Criterion
+from fednas.spaces.budget import Cost
 from fednas.tensors import Tensors
 
+EVIDENCE = "tuning_evidence"  # of a gain over the frozen network, in standard errors
 HEADLINE_SCORES = (
+    EVIDENCE,
     "val_accuracy",
     "val_balanced_accuracy",
     "test_accuracy",
@@ -34,6 +37,11 @@ class Handover:
     weights: Start = field(default_factory=dict)  # that every network inherits
     heads: Mapping[Any, Start] = field(default_factory=dict)  # by genotype
     searched_rounds: int = 0
+    # Among backbones:
+    offers: Sequence[Sequence[Any]] = ()  # by client: each architecture's dearest that it affords
+    files: Mapping[str, Weights] = field(default_factory=dict)  # by architecture
+    costs: Mapping[tuple[int, Any], Cost] = field(default_factory=dict)  # by client and genotype
+    own_heads: Mapping[int, Any] = field(default_factory=dict)  # by client
 
     def start_of(self, genotype: Any) -> Start:
         return {**self.weights, **self.heads.get(genotype, {})}
@@ -47,6 +55,14 @@ class Load(NamedTuple):
     times: float  # that each of them is asked
 
 
+class Passes(NamedTuple):
+    """The same for work whose features a site keeps, and that so cannot be timed twice."""
+
+    blueprint: Blueprint
+    images: float  # that go forward through its network
+    sent: float  # bytes
+
+
 @dataclass(kw_only=True)
 class Stage(ABC):
     """A round depends on the state alone, so every stage resumes exactly."""
@@ -57,6 +73,7 @@ class Stage(ABC):
     tasks_per_round: int
     summary: str = ""  # what it works on, in a few words
     chooses: bool = False  # whether the images decide the genotypes in it
+    narrows: bool = False  # whether the later stages' time is known only after it
     folder: str = ""  # of its checkpoints; by default its name
     networks: str = ""  # a checksum, so that no other networks continue from those checkpoints
     rounds_key: str | None = None  # the setting by which a stored run gets more of its rounds
@@ -78,13 +95,17 @@ class Stage(ABC):
         """What the next stage starts from."""
 
     @abstractmethod
-    def loads(self) -> Iterator[Load]: ...
+    def loads(self) -> Iterator[Load | Passes]: ...
 
     def initial_state(self) -> State:
         return State(Snapshot(0, Tensors.of({})))
 
     def scores(self, state: State, line: Line) -> dict[str, Any] | None:
         return None
+
+    def concluded(self, state: State, line: Line) -> State:
+        """After the last round's scores."""
+        return state
 
     def is_stuck(self, history: Sequence[Row]) -> bool:
         return False
@@ -131,11 +152,13 @@ def fold(stage: Stage, state: State, connect: Callable[[], Line]) -> Iterator[St
 
 def conclude(stage: Stage, state: State, line: Line) -> State:
     """Score the last round too. Kept out of the fold, so a run that is extended forgets it."""
-    if not stage.eval_every or stage.ended_by(state) in FAILURES or _is_scored(state):
+    if not stage.eval_every or stage.ended_by(state) in FAILURES:
         return state
-    started = time.perf_counter()
+    started, fresh = time.perf_counter(), Line(line.execute, line.roster, line.on_answer)
     untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0, MACS: 0}
-    state = _scored(stage, replace(state, history=state.history or (untrained,)), line)
+    if not _is_scored(state):
+        state = _scored(stage, replace(state, history=state.history or (untrained,)), line)
+    state = stage.concluded(state, fresh)
     return replace(state, seconds=state.seconds + time.perf_counter() - started)
 
 

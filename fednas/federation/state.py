@@ -11,6 +11,7 @@ Row = dict[str, Any]  # one round's line of metrics.csv
 SECONDS = "round_seconds"  # in a row too, but not in that file, which is equal for equal runs
 MACS = "round_macs"  # likewise: what the clients computed, which times.csv has beside the seconds
 CANDIDATES = "candidates"  # likewise: those that a generation of a search has scored
+DECIDED = "decided"  # likewise: what a stage has measured or chosen, to hand it over
 SCORING_TRAFFIC = ("scoring_bytes_up", "scoring_bytes_down")
 
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # it brings in Lightning, which predicting does not need
     from fednas.site.blueprint import Blueprint
 
 FORMAT = 1
+MEASURED = ("megabytes", "latency_ms")
+OPTIONAL = ("warnings", "origin", "int8", *MEASURED)
 
 
 class Preprocessing(Options):
@@ -37,6 +39,7 @@ class Preprocessing(Options):
     decoding: Version = 1
     window: Window | None = None  # the values that are black and white, in every deep image
     scale: Window | None = None  # the same, but only in those that do not say so themselves
+    stored: tuple[Side, Side] | None = None  # a size that its images had first
 
     @model_validator(mode="after")
     def _one_number_a_channel(self) -> Self:
@@ -62,6 +65,9 @@ class Card(Options):
     test_accuracy: float | None = None  # as the run reported it
     warnings: tuple[str, ...] = ()  # what its scores say against it
     origin: tuple[dict[str, Any], ...] = ()  # the data and splits that it has met
+    megabytes: Positive | None = None  # of its ONNX file
+    latency_ms: Positive | None = None  # of that file, for one image on one thread
+    int8: bool = False
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:
@@ -73,8 +79,9 @@ class Card(Options):
             raise FedNASError(f"{path} is damaged ({where}: {fault['msg']}). Restore it.") from None
 
     def to_json(self) -> dict[str, Any]:
-        empty = {name for name in ("warnings", "origin") if not getattr(self, name)}
-        fields = self.model_dump(mode="json", exclude=empty)
+        fields = self.model_dump(mode="json", exclude={x for x in OPTIONAL if not getattr(self, x)})
+        if not self.preprocessing.stored:
+            del fields["preprocessing"]["stored"]
         return fields | {"network": self.network.model_dump(mode="json", exclude_none=True)}
 
     def stored(self) -> dict[str, Any]:
@@ -92,12 +99,20 @@ class Card(Options):
 
 
 def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: Any) -> Card:
-    channels, (height, width), augment = roster.channels, roster.image_size, blueprint.augment
+    channels, (height, width), augment = (
+        roster.channels,
+        blueprint.spec.image_size,
+        blueprint.augment,
+    )
     steps: dict[str, Any] = asdict(roster.decoding or Decoding())
     steps |= {"decoding": steps.pop("version"), "height": height, "width": width}
+    steps["stored"] = None if roster.image_size == (height, width) else roster.image_size
     mean, std = (each * (channels // len(each)) for each in (augment.mean, augment.std))
     facts["preprocessing"] = Preprocessing(**steps, channels=channels, mean=mean, std=std)
     facts |= {"round": results["selected_round"], "origin": results["origin"]}
+    served = (x for x in results["clients"] if facts.get("client") in (None, x["id"]))
+    if measured := [each for each in served if "latency_ms" in each]:  # a global model's slowest
+        facts |= {name: max(each[name] for each in measured) for name in MEASURED}
     return Card(classes=roster.classes, network=blueprint.network, **facts)
 
 

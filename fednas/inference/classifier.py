@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fednas.data.arrays import ROUNDING, as_array, as_pixels
-from fednas.data.augment import Augmentation
+from fednas.data.augment import Augmentation, rescaled
 from fednas.data.files.decode import Unreadable, decode, is_dicom, read_image, resized
 from fednas.data.files.scale import Raw, eight_bits
 from fednas.errors import FedNASError
@@ -50,10 +50,7 @@ class Classifier:
 
     def probabilities(self, images: Any) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
-        device = next(self.network.parameters()).device
-        # As in the ONNX file. A few images are not worth compiling kernels for.
-        with torch.no_grad(), without_tf32(), forced(Termwise):
-            logits = [self.network(batch.to(device)).cpu() for batch in self._batches(images)]
+        logits = list(map(self._logits, self._batches(images)))
         return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
 
     def preprocess(self, images: Any) -> Tensor:
@@ -72,6 +69,12 @@ class Classifier:
         owner = "global" if card.client is None else f"client {card.client!r}"
         return f"<Classifier: {card.network.name}, {owner}, {len(self.classes)} classes>"
 
+    def _logits(self, images: Tensor) -> Tensor:
+        device = next(self.network.parameters()).device
+        # As in the ONNX file. A few images are not worth compiling kernels for.
+        with torch.no_grad(), without_tf32(), forced(Termwise):
+            return self.network(images.to(device)).cpu()
+
     def _batches(self, images: Any) -> Iterator[Tensor]:
         steps = self.card.preprocessing
         normalise = Augmentation(mean=steps.mean, std=steps.std).normalise
@@ -83,7 +86,7 @@ class Classifier:
             images = self._checked(as_pixels(self._on_scale(images), "The images"))
         for start in range(0, len(images), BATCH_SIZE):
             pixels = np.stack([fitted(image) for image in images[start : start + BATCH_SIZE]])
-            yield normalise(torch.from_numpy(pixels))
+            yield normalise(rescaled(torch.from_numpy(pixels), steps.size).contiguous())
 
     def _on_scale(self, images: Any) -> np.ndarray:
         """Arrays of more than 8 bits are scaled as the model's own images were."""
@@ -107,7 +110,12 @@ class Classifier:
         return pixels
 
     def _fit(self, pixels: np.ndarray) -> np.ndarray:
-        return resized(pixels, self.card.preprocessing.size)
+        steps = self.card.preprocessing
+        return (
+            pixels
+            if pixels.shape[1:] == steps.size
+            else resized(pixels, steps.stored or steps.size)
+        )
 
     def _read(self, path: str | os.PathLike[str]) -> np.ndarray:
         steps = self.card.preprocessing
@@ -116,13 +124,13 @@ class Classifier:
                 f"The model takes {steps.channels} channels, which no image file gives. "
                 "Pass arrays to fednas.load_model(...).predict."
             )
-        file = Path(path).expanduser()
+        file, size = Path(path).expanduser(), steps.stored or steps.size
         try:
-            colour = decode(file, steps.size, steps.bits, steps.of_files).pixels
+            colour = decode(file, size, steps.bits, steps.of_files).pixels
         except Unreadable:
             if steps.decoding > 1 or not is_dicom(file):
                 raise
-            colour = read_image(file, steps.size, steps.bits)  # decoding 1 knew no DICOM
+            colour = read_image(file, size, steps.bits)  # decoding 1 knew no DICOM
         if (window := steps.window or steps.scale) and np.ptp(colour) <= 1:
             log.warning("%s is blank on the model's scale, from %g to %g.", file, *window)
         if steps.channels == 3:

@@ -8,7 +8,7 @@ from typing import Any
 
 import safetensors.numpy
 import safetensors.torch
-from torch import Tensor, nn
+from torch import nn
 
 from fednas.atomic import write_bytes
 from fednas.errors import Damaged, FedNASError
@@ -24,17 +24,25 @@ log = logging.getLogger(__name__)
 
 
 def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
-    from fednas.inference.export_onnx import to_onnx  # takes seconds to import
+    from fednas.models.onnx_file import to_onnx, with_card  # takes seconds to import
 
-    _refuse_foreign_files(folder)
     arrays = Tensors.of(network.state_dict()).arrays()
     # The weights may be copied alone, and given as `pretrained`.
     metadata = {"origin": json.dumps(card.origin)} if card.origin else None
-    weights, head = safetensors.numpy.save(arrays, metadata), card.stored()
-    files = {WEIGHTS: weights, ONNX: to_onnx(card, network, json.dumps(head))}
+    model = to_onnx(network, card.preprocessing.channels, card.preprocessing.size)
+    files = {WEIGHTS: safetensors.numpy.save(arrays, metadata)}
+    return write_files(card, files | {ONNX: with_card(model, json.dumps(card.stored()))}, folder)
+
+
+def write_files(card: Card, files: dict[str, bytes], folder: Path) -> Path:
+    _refuse_foreign_files(folder)
+    if card.int8 and "scored" in (_card_fields(folder) or {}):
+        raise FedNASError(f"{folder} holds a site's only float model. Choose another --out.")
     # The card goes first: it marks the folder as ours, and its checksums expose a write cut short.
     checksums = {name: _sha256(content) for name, content in files.items()}
-    write_json(folder / CARD, head | {"sha256": checksums})
+    write_json(folder / CARD, card.stored() | {"sha256": checksums})
+    if WEIGHTS not in files:
+        (folder / WEIGHTS).unlink(missing_ok=True)
     for name, content in files.items():
         write_bytes(folder / name, content)
     for warning in card.warnings:
@@ -42,15 +50,17 @@ def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
     return folder
 
 
-def read_export(folder: Path) -> tuple[Card, dict[str, Tensor]]:
+def read_export(folder: Path) -> tuple[Card, Any]:
+    """With its tensors, or with the bytes of an int8 model's ONNX file."""
     if (fields := _card_fields(folder)) is None:
         raise Damaged(folder / CARD, "If it is from FedNAS, export it again.")
     migrate.require_format(fields.get("format"), [FORMAT], folder / CARD)
     known = {name: value for name, value in fields.items() if name in Card.model_fields}
-    with reading(folder / WEIGHTS, "Copy or export it again."):
-        if _sha256(content := (folder / WEIGHTS).read_bytes()) != fields["sha256"][WEIGHTS]:
+    name = ONNX if (card := Card.from_json(known, folder / CARD)).int8 else WEIGHTS
+    with reading(folder / name, "Copy or export it again."):
+        if _sha256(content := (folder / name).read_bytes()) != fields["sha256"][name]:
             raise ValueError("another checksum")
-        return Card.from_json(known, folder / CARD), safetensors.torch.load(content)
+        return card, content if card.int8 else safetensors.torch.load(content)
 
 
 def _refuse_foreign_files(folder: Path) -> None:

@@ -48,6 +48,10 @@ def _exported(folder: Path, client: str | None, trust: bool) -> Classifier:
         raise FedNASError(
             f"{folder} is an export of {held}. For client {client!r}, give the run's folder."
         )
+    if card.int8:
+        from fednas.inference.int8 import Int8Classifier  # brings in ONNX Runtime
+
+        return Int8Classifier(card, weights)
     return Classifier(card, weights, trust)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from fednas.errors import FedNASError
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 def client_model(
     run: StoredRun, index: int, data: str | os.PathLike[str] | None, trust: bool
 ) -> Classifier:
-    sites, folder, results = _dealt_again(run, data, trust), RunFolder(run.folder), run.results
+    why = "This client's model is not stored, so it is made again from the run's data."
+    sites, folder, results = dealt_again(run, data, trust, why), RunFolder(run.folder), run.results
     plan, reported, device = Plan(sites.settings, sites.roster), results["clients"][index], CPU
     with suppress(FedNASError):  # the kind that scored the model, if this computer has one
         device = choose_device(folder.identity().environment["device"])
@@ -51,7 +53,8 @@ def client_model(
         stage: Any = plan.makers[-1](Handover(genotypes, searched_rounds=searched))
         checkpoints = folder.checkpoints(stage.folder)
         snapshot = checkpoints.load_round(results["selected_round"])
-        if index not in snapshot.personal and stage.learner.first_personal() is not None:
+        is_new = index not in snapshot.personal and stage.learner.first_personal() is not None
+        if is_new or plan.backbones:
             stage = plan.makers[-1](_first_weights(plan, folder, stage.given))
 
         pixels, client = sites.federation.images.pixels, sites.federation.clients[index]
@@ -60,7 +63,9 @@ def client_model(
             kept, site = checkpoints.personal(index, reference), holdings.folder(index)
             snapshot = replace(snapshot, personal={index: site.put(stage.folder, 1, kept)})
         question = stage.scoring_again(plan.roster.clients[index], snapshot, reported)
-        answer = (worker := Worker(holdings, device)).perform(question.message)
+        answer = Worker(holdings, device).perform(question.message)
+        (scored,) = holdings.folder(index).path.glob(f"{stage.folder}/scored-*")
+        weights = safetensors.torch.load(scored.read_bytes())
     accuracy = Scores.model_validate_json(answer.header).test.accuracy()
     if accuracy != reported["test_accuracy"]:
         log.warning(
@@ -70,11 +75,12 @@ def client_model(
         )
     origin = {"origin": ORIGINS.dump_python(sites.origins(), mode="json")}
     card = client_card(stage.blueprints[index], plan.roster, origin | results, index)
-    weights = worker.built(question.task).learner.network.state_dict()
     return Classifier(card.model_copy(update={"test_accuracy": accuracy}), weights, trust)
 
 
-def _dealt_again(run: StoredRun, data: str | os.PathLike[str] | None, trust: bool) -> Simulation:
+def dealt_again(
+    run: StoredRun, data: str | os.PathLike[str] | None, trust: bool, why: str
+) -> Simulation:
     """The run's clients, with the very images that they had."""
     changes = {"executor": choice("executor/inline"), "logger": choice("logger/none")}
     moved = {} if data is None else {"dataset.root": os.path.abspath(os.path.expanduser(data))}
@@ -88,16 +94,16 @@ def _dealt_again(run: StoredRun, data: str | os.PathLike[str] | None, trust: boo
             raise FedNASError(f"The images, labels or splits of {name} are not those of the run.")
     except FedNASError as error:
         raise FedNASError(
-            f"This client's model is not stored, so it is made again from the run's data. {error}\n"
+            f"{why} {error}\n"
             "If the data has moved, say where with --data PATH (in Python, data=PATH)."
         ) from None
     return sites
 
 
 def _first_weights(plan: Plan, folder: RunFolder, found: Handover) -> Handover:
-    """A client that never trained still has them, wherever it keeps tensors of its own."""
+    """A client that never trained still has them, and a head on a backbone is never trained."""
     given = replace(plan.first_handover, genotypes=found.genotypes)
     for make in plan.makers[:-1]:
-        if not (stage := make(given)).chooses:
+        if not (stage := make(given)).chooses or plan.backbones:
             given = stage.hand_over(folder.checkpoints(stage.folder).load_final())
     return replace(given, searched_rounds=found.searched_rounds)

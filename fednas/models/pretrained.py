@@ -1,8 +1,9 @@
 """Pretrained weights: where they come from, what they expect of images, and whether they fit."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fednas.console import size
 from fednas.errors import FedNASError
 from fednas.heartbeat import activity
 from fednas.models import timm_models
@@ -24,6 +26,8 @@ COUNTER = "num_batches_tracked"  # which many files leave out
 CLASSIFIER = re.compile(r"(fc|head|classifier)\d*\.(\d+\.)?(weight|bias)")
 
 Builder = Callable[[NetworkSpec], nn.Module]
+
+log = logging.getLogger(__name__)
 
 
 class _Misfit(Exception):
@@ -52,13 +56,38 @@ def repository_of(architecture: str) -> str:
     raise FedNASError(f"timm has no weights for {architecture}. Give pretrained=FILE.safetensors.")
 
 
+def files_of(architectures: Sequence[str], own: Path | None) -> list[Path]:
+    """The user's own file, or those in the user's folder, or else the Hub's."""
+    if own is None:
+        announce_download(architectures)
+        return [fetched(repository_of(each)) for each in architectures]
+    paths = [own / f"{each}.safetensors" if own.is_dir() else own for each in architectures]
+    for path in (each for each in paths if not each.is_file()):
+        raise FedNASError(f"There is no {path}. Add it, or take it out of space.architectures.")
+    return paths
+
+
+def announce_download(architectures: Sequence[str]) -> None:
+    if missing := [each for each in architectures if not _at_hand(repository_of(each))]:
+        weights = (x for each in missing for x in timm_models.outline(each).parameters())
+        total = size(sum(each.nbytes for each in weights))
+        log.info("About %s of pretrained weights to download: %s.", total, ", ".join(missing))
+
+
+def _at_hand(repository: str) -> Path | None:
+    import huggingface_hub as hub
+
+    copy = hub.try_to_load_from_cache(repository, HUB_FILE)
+    return Path(copy) if isinstance(copy, str) else None
+
+
 def fetched(repository: str) -> Path:
     """The cache's copy of a repository's weights on the Hugging Face Hub."""
     import huggingface_hub as hub
 
     # A copy at hand wins, so that a stored run keeps its weights and needs no network.
-    if isinstance(copy := hub.try_to_load_from_cache(repository, HUB_FILE), str):
-        return Path(copy)
+    if copy := _at_hand(repository):
+        return copy
     try:
         with activity(lambda: f"Fetching {repository}"):
             return Path(hub.hf_hub_download(repository, HUB_FILE))
@@ -66,7 +95,8 @@ def fetched(repository: str) -> Path:
         raise FedNASError(
             f"Cannot fetch {repository} ({type(error).__name__}), and there is no copy here. On "
             f"any computer, save https://huggingface.co/{repository}/resolve/main/{HUB_FILE}, "
-            f"and give it as pretrained=PATH/{HUB_FILE}."
+            f"and give it as pretrained=PATH/{HUB_FILE}. For space=backbones, save each "
+            "architecture's as FOLDER/NAME.safetensors, and give pretrained=FOLDER."
         ) from error
 
 

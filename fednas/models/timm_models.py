@@ -80,10 +80,19 @@ def recipe(architecture: str) -> Any:
         found = None
     if not found:
         raise FedNASError(
-            f"timm has no model.architecture={architecture!r:.80}. "
+            f"timm has no architecture {architecture!r:.80}. "
             "timm.list_pretrained() gives the names, such as resnet18.a1_in1k."
         )
     return found
+
+
+def outline(architecture: str) -> Any:
+    """The network as it was published, with tensors that take no memory."""
+    import timm
+
+    recipe(architecture)
+    with torch.device("meta"):
+        return timm.create_model(architecture)
 
 
 def _created(spec: NetworkSpec, architecture: str, **options: Any) -> Any:

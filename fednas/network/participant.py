@@ -49,6 +49,7 @@ class Participant:
             with activity(lambda: "Reading the data"):
                 self._read = settings.dataset, settings.dataset.load(one_site=True)
         images, pixels = self._read[1], self._read[1].pixels
+        self.pixels = pixels
         profile = Profile(
             version=fednas.__version__,
             torch=str(torch.__version__),
@@ -121,6 +122,7 @@ class Participant:
         blueprint = task.blueprint
         self._require_trusted(blueprint.imports())
         self._require_enough(task.sample or self.rules.fewest)
+        self._require_enough(min(task.solving.images) if task.solving else self.rules.fewest)
         searches = blueprint.method.search and blueprint.network.genotype is None
         local = {*study["keep_local"], *["alpha"] * bool(searches and study["privacy.local_alpha"])}
         on_everything = isinstance(task, Score) and task.images == "all" and not seat.unseen

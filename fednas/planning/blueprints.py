@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def weights_file(settings: Settings) -> Path:
     """Of pretrained weights: the user's own, or those that are fetched, once."""
-    return own_weights(settings) or pretrained.fetched(pretrained.repository_of(_name(settings)))
+    return pretrained.files_of([_name(settings)], own_weights(settings))[0]
 
 
 def pretrained_weights(settings: Settings) -> tuple[Weights | None, Path | None]:
@@ -80,7 +80,10 @@ class Blueprints:
         as_model = settings.picks_networks or settings.mode.name == "personalized"
         size = settings.model if as_model else settings.retrain
         candidates = settings.search.candidates
-        return choice.space_class(choice.name, self.spec, size.channels, size.cells, candidates)
+        own = choice.model_dump(exclude={"name", "target"})
+        return choice.space_class(
+            choice.name, self.spec, size.channels, size.cells, candidates, **own
+        )
 
     @cached_property
     def searching(self) -> Searching:

@@ -45,7 +45,7 @@ def within_budgets(plan: "Plan") -> tuple[list[Cost], list[Any], list["Maker"]]:
             "unseen_clients leaves one of search.budgets without a client that trains, so its "
             "network would never be trained. Lower it, or give that budget more clients."
         )
-    rule: picking.Control = "random" if search.pick == "best" else search.pick
+    rule: Any = "random" if search.pick == "best" else search.pick
     picked = {}
     for most in set(allowed):
         point = picking.control(space, rule, most, stream(settings.seed, "control", most))

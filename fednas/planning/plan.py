@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from fednas.federation.server import Server
 from fednas.federation.stage import Handover, Stage
 from fednas.learners.training import Training
 from fednas.planning import picking
+from fednas.planning.backbones import AmongBackbones
 from fednas.planning.blueprints import Blueprints, pretrained_weights
 from fednas.planning.given_genotypes import given_genotypes, random_genotype
 from fednas.planning.simulation import unseen_clients
@@ -49,7 +51,12 @@ class Plan:
         self._genotypes = self.given or [None]
 
         searches = settings.trains_alpha
+        self.backbones = AmongBackbones(self) if settings.among_backbones else None
         retrains = settings.mode.name != "personalized" and (searches or bool(self.given))
+        if self.backbones:
+            self.budgets, self.makers = self.backbones.budgets, self.backbones.makers
+            self._genotypes = list(self.backbones.foreseen.genotypes)
+            return
         if settings.picks_networks:
             self.budgets, self._genotypes, self.makers = picking.within_budgets(self)
         if searches:
@@ -65,7 +72,14 @@ class Plan:
     @cached_property
     def stages(self) -> list[Stage]:
         """As they can be foreseen: with stand-ins for a search's result, and random weights."""
-        return [make(Handover(self._by_client(self._genotypes))) for make in self.makers]
+        given = (
+            self.first_handover if self.backbones else Handover(self._by_client(self._genotypes))
+        )
+        return [make(given) for make in self.makers]
+
+    def foresee(self, given: Handover) -> None:
+        """Once a stage has narrowed what the later ones may meet."""
+        self.stages = [make(replace(given, files={})) for make in self.makers]
 
     @property
     def training_stages(self) -> list[Federated]:
@@ -73,6 +87,8 @@ class Plan:
 
     @cached_property
     def first_handover(self) -> Handover:
+        if self.backbones:
+            return self.backbones.foreseen
         return Handover(self._by_client(self._genotypes), *pretrained_weights(self.settings))
 
     @cached_property
@@ -94,7 +110,7 @@ class Plan:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @cached_property
-    def _method(self) -> Method:
+    def method(self) -> Method:
         """Of the last stage, if that is no search."""
         sample = self.blueprints.plain(self._genotypes[0], self.settings.training(), Handover(()))
         return self.blueprints.without_search(sample)
@@ -115,7 +131,7 @@ class Plan:
         settings, training = self.settings, self.settings.training(retraining)
         of_darts = retraining and settings.in_darts
         options = settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
-        changes = {"method": self._method, "for_training": options if of_darts else {}}
+        changes = {"method": self.method, "for_training": options if of_darts else {}}
         distinct = {
             genotype: self.blueprints.plain(genotype, training, given).model_copy(update=changes)
             for genotype in dict.fromkeys(given.genotypes)

@@ -32,7 +32,7 @@ def require_sound(plan: Plan, sites: Simulation, given: dict[str, list[Origin]])
         )
     if architecture := settings.timm_architecture:
         timm_models.require_size(plan.blueprints.spec, architecture)
-    if path := own_weights(settings):
+    if (path := own_weights(settings)) and not plan.backbones:
         stage.blueprints[0].backbone(path, strict=True)
     for entry in settings.keep_local:
         if not matched(network := stage.learner.network, entry):

@@ -53,7 +53,7 @@ def results_of(
         "selected_round": selected.snapshot.round if selected else None,
         "selected_by": stage.select,
         **scores,
-        "optimistic_test_accuracy": max(tests, default=None),
+        "optimistic_test_accuracy": max(tests, default=scores["test_accuracy"]),
         "classes": list(roster.classes),
         "image_size": list(roster.image_size),
         **_clients_and_networks(plan, stage, scores.get("clients")),

@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from fednas.data.splits import Client
 from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import resources
 from fednas.federation.federated import Federated
-from fednas.federation.stage import Load, Stage
+from fednas.federation.stage import Load, Passes, Stage
 from fednas.models.skeleton import Cell
 from fednas.on_device import numbered
 from fednas.planning.plan import Plan
@@ -26,7 +27,7 @@ from fednas.site.messages import Score, Train
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
 
-NOISE_IMAGES = 64
+NOISE_IMAGES, PASSED_IMAGES = 64, 4
 FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
@@ -44,14 +45,37 @@ class Estimate(NamedTuple):
 def estimates(plan: Plan, device: torch.device) -> Iterator[Estimate]:
     for trained in plan.training_stages:
         _refuse_oversized(trained, device)
+    paces: dict[str, float] = {}
     shape = NOISE_IMAGES, plan.roster.channels, *plan.roster.image_size
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         np.save(path := Path(folder, "noise.npy"), stream(0).integers(256, size=shape, dtype="u1"))
         worker = Worker(Holdings(Pixels(path, ""), {}, Path(folder)), device)
         for stage in plan.stages:
-            loads = [load for load in stage.loads() if load.times and load.sites]
-            sent, seconds = np.sum([_cost(load, stage, worker) for load in loads], 0)
+            costs = [(0.0, 0.0)]
+            for load in stage.loads():
+                if isinstance(load, Passes):
+                    costs.append((load.sent, _passing(load, device, paces)))
+                elif load.times and load.sites:
+                    costs.append(_cost(load, stage, worker))
+            sent, seconds = np.sum(costs, 0)
             yield Estimate(stage, sent / max(1, stage.rounds), seconds)
+
+
+@torch.no_grad()
+def _passing(load: Passes, device: torch.device, paces: dict[str, float]) -> float:
+    """`paces` has each architecture's seconds for a pixel, from the first size that was met."""
+    blueprint, spec = load.blueprint, load.blueprint.spec
+    name, pixels = (
+        (blueprint.network.genotype or {})["choices"]["architecture"],
+        math.prod(spec.image_size),
+    )
+    if name not in paces:
+        with seeded_torch(stream(0)):
+            network = blueprint.new_network().to(device)
+            images = torch.randn(PASSED_IMAGES, spec.in_channels, *spec.image_size).to(device)
+        timings = timeit.repeat(lambda: network(images).cpu(), number=1, repeat=2)
+        paces[name] = min(timings) / PASSED_IMAGES / pixels
+    return load.images * pixels * paces[name]
 
 
 def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:

@@ -13,9 +13,13 @@ from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.data.files.cache import only_a_sample
 from fednas.errors import FedNASError
+from fednas.federation.executors.base import Workload
 from fednas.federation.executors.devices import choose_device
+from fednas.federation.executors.inline import Inline
+from fednas.federation.line import Line
 from fednas.federation.stage import FAILURES
 from fednas.heartbeat import activity
+from fednas.models.pretrained import announce_download
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
@@ -88,7 +92,7 @@ def _carry_out(
     privacy.announce(plan)
     for fault in identity.faults:
         log.warning("%s", fault)
-    seconds = preview.show_time_ahead(plan, device, folder)
+    seconds = 0 if plan.stages[0].narrows else preview.show_time_ahead(plan, device, folder)
 
     with plan.settings.logger.track(folder.path, plan.settings.as_config()) as tracker:
         with sites.start(folder.path, device, plan.clients_per_round, seconds) as execute:
@@ -100,6 +104,9 @@ def _carry_out(
                 if stage.ended_by(state) in FAILURES or make is plan.makers[-1]:
                     break
                 given = stage.hand_over(state)
+                if stage.narrows:
+                    plan.foresee(given)
+                    preview.show_time_ahead(plan, device, folder)
             with activity(lambda: "Writing the results"):
                 results = conclusions.results_of(plan, ended, folder, identity, sites.origins())
                 driver.adopt(stage, state, results)
@@ -157,4 +164,10 @@ def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downlo
     preview.show_opening(plan, device, folder)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.roster)
+    if plan.backbones:  # measuring needs no weights, and writes nothing
+        with Inline().start(Workload(sites.holdings(folder.path), device, 1, 1)) as execute:
+            fitting = plan.backbones.fitting(plan.first_handover)
+            plan.foresee(found := fitting.measured_on(Line(execute, plan.roster)))
+        if not found.own_file:
+            announce_download(fitting.needed(found))
     preview.show_dry_run(plan, device, len(sites.federation.images.pixels.open()))

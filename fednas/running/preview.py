@@ -108,7 +108,7 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
     epochs = sum(x.rounds * x.blueprints[0].training.local_epochs for x in plan.training_stages)
     is_small = images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
-    if is_small or elsewhere or not plan.roster.simulated:
+    if not plan.backbones and (is_small or elsewhere or not plan.roster.simulated):
         return 0
     seconds = 0.0
     try:
@@ -127,12 +127,13 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
 
 def _show_costs(plan: Plan, device: torch.device) -> None:
     found, stand_in = _timed(plan, device), ""
-    for stage, sent, seconds in found:
+    for stage, sent, seconds in (each for each in found if not each.stage.narrows):
         taken = duration(seconds / _workers(plan, device))
         _say(stage.name, f"{stage.rounds:,} rounds, {size(sent)} sent a round, about {taken}")
         if isinstance(stage, Federated):
             _say("", f"{stage.summary}{stand_in}: {stage.cost(0)}")
-        stand_in = " (a random genotype stands in)" if stage.chooses else stand_in
+        which = "the dearest network" if plan.backbones else "a random genotype"
+        stand_in = f" ({which} stands in)" if stage.chooses else stand_in
     _show_time(plan, device, sum(each.seconds for each in found))
     memory = size(resources.peak_memory())
     if device.type == "cuda":

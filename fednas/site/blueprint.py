@@ -17,6 +17,7 @@ from fednas.learners.sharing import is_code
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training, Tuning
 from fednas.models import baselines, pretrained
+from fednas.models.backbone import BODY
 from fednas.models.importance import most_important_first
 from fednas.models.spec import NetworkSpec
 from fednas.options import Count, CountOrZero, Options, checked_arguments, locate
@@ -73,12 +74,12 @@ class Weights(Options):
     """Pretrained weights never travel. Each side finds them itself, and checks their checksum."""
 
     sha256: str
-    architecture: str | None = None  # timm's name for them, unless they are the user's own file
+    architecture: str | None = None  # timm's name, by which the Hub or a folder has them
 
     def file(self, own: Path | None) -> Path:
         if own is None and self.architecture is None:
             raise FedNASError("This run starts from a file of weights. Give it as pretrained=PATH.")
-        path = own or pretrained.fetched(pretrained.repository_of(str(self.architecture)))
+        (path,) = pretrained.files_of([str(self.architecture)], own)
         if file_sha256(path) != self.sha256:
             raise FedNASError(
                 f"{path} is not the file of weights that this run starts from. Give that one as "
@@ -131,6 +132,10 @@ class Blueprint(Options):
 
     def backbone(self, path: Path, strict: bool = False) -> Start:
         """That file's tensors for this network. A part of a ResNet-18 takes them from the whole."""
+        if self.network.name == "backbone" and self.weights:
+            name = str(self.weights.architecture)
+            whole = pretrained.backbone(path, self.spec, name, strict=strict)
+            return {BODY + each: whole[each] for each in whole}
         network = "" if self.network.name == "resnet" else self.network.model_dump_json()
         return _backbone(path, file_sha256(path), self.spec, network, strict)
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 from pydantic import Field, TypeAdapter
 
-from fednas.options import Count, CountOrZero, Options
+from fednas.options import Count, CountOrZero, NonNegative, Options
 from fednas.site.blueprint import Blueprint
 from fednas.site.tally import Tally
 from fednas.tensors import Layout, Tensors
@@ -23,8 +23,10 @@ Reference = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{64}$")]  # a rou
 
 START = "start:"  # marks first weights that a site cannot build by itself
 NORMS = "norms:"  # marks BN's statistics, as a probe has measured them
+OWN = "own"  # a site's own head on a backbone: a row of biases, then one for each feature
 # What results.json says of a client without being told, as it does that client's accuracies.
 KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
+ACCURACY = re.compile(r"(val|test|unadapted_test|alone_test)(_balanced)?_accuracy")
 LARGEST_COUNT = 2**63
 
 
@@ -55,6 +57,9 @@ class Scores(Answer):
     val: Tally
     test: Tally
     unadapted_test: Tally | None = None
+    alone_test: Tally | None = None  # with a head from the site's own images only
+    # Of tuning, over validation images: the sum and the norm of the Brier score's falls, and hits.
+    gain: tuple[float, NonNegative, float] | None = None
     description: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -70,6 +75,14 @@ class Task(Options):
     round: CountOrZero
 
 
+class Solving(Options):
+    """How heads on a backbone are solved and judged."""
+
+    images: tuple[CountOrZero, CountOrZero]  # for training, and for validation
+    balanced: bool  # whether every class counts alike
+    width: Count | None = None  # of a random projection, which takes the features' place
+
+
 class Work(Task):
     """Its payload is the global tensors."""
 
@@ -77,6 +90,7 @@ class Work(Task):
     personal: Reference | None = None
     # For a candidate of a search: the most images of each split. Such work leaves nothing behind.
     sample: Count | None = None
+    solving: Solving | None = None
 
 
 class Train(Work):
@@ -105,6 +119,26 @@ class Probe(Work):
     val: bool  # whether to sum over validation images too
 
 
+class Measure(Work):
+    """Answered by the size and the latency of the exported network. No image is used."""
+
+    kind: Literal["measure"] = "measure"
+
+
+class Summarise(Work):
+    """Answered by the sums of a frozen backbone's features."""
+
+    kind: Literal["summarise"] = "summarise"
+    solving: Solving
+
+
+class Judge(Work):
+    """Answered by sums of errors: of the heads in its payload, or else of the site's own."""
+
+    kind: Literal["judge"] = "judge"
+    solving: Solving
+
+
 class Check(Task):
     """Whether the site still has these personal tensors."""
 
@@ -124,7 +158,8 @@ class Adopt(Task):
     spare: CountOrZero | None = None  # a round that a longer run may select instead
 
 
-AnyTask = Annotated[Train | Score | Probe | Check | Adopt, Field(discriminator="kind")]
+AnyWork = Train | Score | Probe | Measure | Summarise | Judge
+AnyTask = Annotated[AnyWork | Check | Adopt, Field(discriminator="kind")]
 TASKS: TypeAdapter[AnyTask] = TypeAdapter(AnyTask)
 
 
@@ -132,7 +167,7 @@ def require_description(fields: Any) -> None:
     """Raises ValueError or TypeError unless they can go into a client's results."""
     json.dumps(fields, allow_nan=False)
     for name in fields:
-        if name in KNOWN or re.fullmatch(r"(val|test|unadapted_test)(_balanced)?_accuracy", name):
+        if name in KNOWN or ACCURACY.fullmatch(name):
             raise ValueError(f"the results have a field {name!r} already")
     if not (isinstance(macs := fields.get("macs", 0), int) and 0 <= macs < LARGEST_COUNT):
         raise ValueError("its macs are no count")

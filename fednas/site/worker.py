@@ -1,7 +1,8 @@
 """Where a task is carried out. The answer depends on the task and the site's own files alone."""
 
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,11 @@ from fednas.learners.supervised import Learner, Visit
 from fednas.learners.trainer import ClientTrainer
 from fednas.models.levels import kernel_threads
 from fednas.models.size import count_macs, passes_through
-from fednas.on_device import numbered
+from fednas.on_device import numbered, one_numpy_thread
 from fednas.seeding import CPU, stream
-from fednas.site import jobs, messages
+from fednas.site import backbone_jobs, jobs, messages
 from fednas.site.blueprint import Blueprint, Start
+from fednas.site.features import KeptFeatures
 from fednas.site.gpu_use import room_for_images
 from fednas.site.messages import START, Adopt, Answer, Arrays, Check, Message, Receipt, Task, Work
 from fednas.site.storage import Holdings
@@ -26,6 +28,8 @@ from fednas.tensors import Tensors
 
 FEWEST_KEPT, MOST_KEPT, KEPT_WEIGHTS = 3, 16, 2_000_000  # learners, where networks differ
 WORK: dict[str, Any] = {"train": jobs.train, "score": jobs.score, "probe": jobs.probe}
+ON_BACKBONES: dict[str, Any] = {"train": backbone_jobs.train, "score": backbone_jobs.score}
+ON_FEATURES: dict[str, Any] = {"summarise": backbone_jobs.summarise, "judge": backbone_jobs.judge}
 
 
 class _Built(NamedTuple):
@@ -42,6 +46,7 @@ class Worker:
         self._built: dict[tuple[str, str], _Built] = {}
         self._firsts: dict[tuple[str, str], Tensors | None] = {}
         self._payload: tuple[bytes, Arrays] = b"", {}
+        self._frozen: dict[str, Any] = {}  # the last backbone whose features were computed
 
     def perform(self, message: Message) -> Message:
         if message.payload is not self._payload[0]:  # a round's tasks share theirs
@@ -56,16 +61,41 @@ class Worker:
             return Receipt(found=all(folder.has(task.stage, x) for x in task.references)), {}
         if isinstance(task, Adopt):
             return Receipt(found=folder.adopt(task.stage, task.round, task.card, task.spare)), {}
-        assert isinstance(task, messages.Train | messages.Score | messages.Probe)
+        assert isinstance(task, messages.AnyWork)
         try:
-            (learner, macs), job = self.built(task), self.visit(task, arrays)
-            with passes_through(learner.network) as passes, kernel_threads(self._kernel_threads):
-                answer, sent = WORK[task.kind](task, job)
-            return answer.model_copy(update={"macs": sum(passes) * macs}), sent
+            with one_numpy_thread() if task.solving else nullcontext():
+                return self._work(task, arrays)
         except FedNASError:
             raise
         except Exception as error:
             raise ClientError.caused_by(error, self._client(task).id, task.round) from error
+
+    def _work(self, task: messages.AnyWork, arrays: Arrays) -> tuple[Answer, Arrays]:
+        if isinstance(task, messages.Measure):
+            return backbone_jobs.measure(task, self.holdings.weights)
+        if task.kind in ON_FEATURES:
+            return ON_FEATURES[task.kind](task, self._features(task), arrays)
+        (learner, macs), job, work = self.built(task), self.visit(task, arrays), WORK[task.kind]
+        if task.solving:
+            work = partial(ON_BACKBONES[task.kind], kept=self._features(task), arrays=arrays)
+        with passes_through(learner.network) as passes, kernel_threads(self._kernel_threads):
+            answer, sent = work(task, job)
+        return answer.model_copy(update={"macs": sum(passes) * macs}), sent
+
+    def _features(self, task: Work) -> KeptFeatures:
+        blueprint, client, holdings = (
+            task.blueprint.tuned("head"),
+            self._client(task),
+            self.holdings,
+        )
+
+        def network() -> Any:
+            if blueprint.key not in self._frozen:
+                self._frozen = {blueprint.key: blueprint.build(self.device, holdings.weights)}
+            return self._frozen[blueprint.key].network
+
+        folder, feed = holdings.folder(task.site).path / "features", self._feed(task, client)
+        return KeptFeatures(blueprint, client, feed, folder, holdings.pixels.sha256, network)
 
     def built(self, task: Work) -> _Built:
         kept, key = self._built, (task.stage, task.blueprint.key)
@@ -115,8 +145,8 @@ class Worker:
     def _feed(self, task: Work, client: Client) -> Feed:
         blueprint, images = task.blueprint, self._images
         batching = blueprint.augment, blueprint.training.batch_size, self.device, blueprint.seed
-        resident = images.of(client)
-        return Feed(images.pixels, client.train, *batching, client.index, resident=resident)
+        source: Any = {"resident": images.of(client), "size": blueprint.spec.image_size}
+        return Feed(images.pixels, client.train, *batching, client.index, **source)
 
     @cached_property
     def _images(self) -> Residents:

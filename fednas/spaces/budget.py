@@ -1,5 +1,6 @@
 """What a network costs, and what it may cost."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
@@ -16,6 +17,9 @@ UNITS = {
     "megabytes": "MB",
     "latency_ms": "ms",
 }
+
+# Each measure's unit, and a thousandth of that.
+WRITTEN = {"macs": ("MMAC", 1000), "megabytes": ("MB", 0.001), "latency_ms": ("ms", 0.001)}
 
 
 class Cost(Options):
@@ -52,6 +56,20 @@ class Cost(Options):
     def excess(self, cost: "Cost") -> Iterator[str]:
         """The measures in which that cost is known to be over this budget."""
         return (name for name, most in self.known().items() if cost.known().get(name, 0) > most)
+
+    def times_exceeded(self, cost: "Cost") -> float:
+        """By that cost, in its worst measure."""
+        return max((cost.known().get(x, 0) / most for x, most in self.known().items()), default=0)
+
+    def raised_to(self, cost: "Cost") -> str:
+        """The least budget with these measures that allows that cost, as it is written."""
+        amounts = []
+        for name, most in self.known().items():
+            unit, scale = WRITTEN[name]
+            amounts.append(
+                f"{math.ceil(max(most, cost.known().get(name, 0)) / scale) / 1000:g}{unit}"
+            )
+        return amounts[0] if len(amounts) == 1 else f"[{','.join(amounts)}]"
 
     def __str__(self) -> str:
         amounts = ((name, round(each, 2)) for name, each in self.known().items())

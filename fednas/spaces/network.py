@@ -10,6 +10,7 @@ from torch import nn
 from fednas.errors import FedNASError
 from fednas.models import baselines
 from fednas.models.architecture import Dense, Partial, Sampled, SearchNetwork
+from fednas.models.backbone import Backbone
 from fednas.models.derived import DerivedNetwork
 from fednas.models.nasbench201 import NasBenchNetwork
 from fednas.models.resnet import resnet8, sub_resnet
@@ -30,6 +31,7 @@ CODE: dict[str, Callable[..., nn.Module]] = {
     "timm": timm_network,
     "resnet": sub_resnet,
     "nasbench201": NasBenchNetwork,
+    "backbone": Backbone,
 }
 RELAXATIONS = {"dense": Dense, "partial": Partial, "sampled": Sampled}
 SHAPED_BY_THE_RUN = ("channels", "cells", "candidates", "relaxation", "genotype")

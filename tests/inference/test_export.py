@@ -44,7 +44,7 @@ def assert_all_forms_agree(model, folder, pixels):
 
 @pytest.mark.parametrize("kind", METHODS)
 def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
-    monkeypatch.delattr("fednas.inference.export_onnx._captured")  # it takes minutes on a supernet
+    monkeypatch.delattr("fednas.models.onnx_file._captured")  # it takes minutes on a supernet
     stored, federation = copied(*METHODS[kind]), support.federation(*METHODS[kind])
     monkeypatch.setattr(Digits, "read", None)  # an export needs no data
     pixels, results = federation.images.pixels.open(), stored.results

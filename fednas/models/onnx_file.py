@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from fednas.errors import FedNASError
-from fednas.inference.card import Card
 from fednas.models.architecture import SearchNetwork
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
@@ -22,19 +21,21 @@ OPTIONS: dict[str, Any] = {"input_names": [INPUT], "output_names": [OUTPUT], "op
 CARD_KEY = "fednas"
 
 
-def to_onnx(card: Card, network: nn.Module, card_text: str) -> bytes:
-    steps = card.preprocessing
+def to_onnx(network: nn.Module, channels: int, size: tuple[int, int]) -> onnx.ModelProto:
     # Two images, because a size of one would be taken for a constant.
-    example = torch.zeros(2, steps.channels, *steps.size, device=next(network.parameters()).device)
+    example = torch.zeros(2, channels, *size, device=next(network.parameters()).device)
     network.eval()
     if isinstance(network, SearchNetwork):
         network = _FixedMixing(network).eval()
     # One module for each operation: the plainest graph, in which a runtime can fold every norm.
     with _quiet(), torch.no_grad(), forced(Termwise):
         try:
-            model = _traced(network, example)
+            return _traced(network, example)
         except Exception:  # whatever the tracer cannot do, or a PyTorch that has dropped it
-            model = _captured(network, example, card.network.name)
+            return _captured(network, example)
+
+
+def with_card(model: onnx.ModelProto, card_text: str) -> bytes:
     onnx.helper.set_model_props(model, {CARD_KEY: card_text})
     return model.SerializeToString()
 
@@ -52,7 +53,7 @@ def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
     return onnx.load_from_string(file.getvalue())
 
 
-def _captured(network: nn.Module, example: Tensor, name: str) -> onnx.ModelProto:
+def _captured(network: nn.Module, example: Tensor) -> onnx.ModelProto:
     shapes = ({0: torch.export.Dim(BATCH)},)
     try:
         program = torch.onnx.export(
@@ -61,7 +62,7 @@ def _captured(network: nn.Module, example: Tensor, name: str) -> onnx.ModelProto
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise FedNASError(
-            f"PyTorch cannot write the network {name!r} as ONNX: {cause:.300}. "
+            f"PyTorch cannot write this network as ONNX: {cause:.300}. "
             "fednas predict and fednas.load_model work on the run's folder without an export."
         ) from error
     assert program is not None
