@@ -12,6 +12,7 @@ from sklearn import datasets
 
 from fednas.store.stored import StoredRun
 from tests import support
+from tests.backbones import tiny_search
 from tests.runs import warnings_given
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
@@ -66,6 +67,12 @@ def real_data():
     if not folder:
         pytest.skip("FEDNAS_TEST_DATA does not name a folder with the real data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def backbones(tmp_path_factory):
+    """The settings of a tiny search among backbones, whose weights are random."""
+    return tiny_search(tmp_path_factory.mktemp("backbones"))
 
 
 @pytest.fixture

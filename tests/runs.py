@@ -13,6 +13,7 @@ from fednas.site.worker import Worker
 # Three candidates and one cell make a search step several times cheaper.
 SMALL_SEARCH = ("search.candidates=[none,skip_connect,dil_conv_3x3]", "dataset.limit=60")
 FEDAVG = ("baseline=fedavg", "dataset.limit=60")
+TIMES = ("seconds", "latency_ms")
 
 
 class Crash(BaseException):
@@ -82,13 +83,15 @@ def rounds_trained(tasks):
 
 def outcome(run):
     """All that equal runs have in common: everything but the time taken."""
-
-    def timeless(value):
-        if not isinstance(value, dict):
-            return value
-        return {key: timeless(each) for key, each in value.items() if key != "seconds"}
-
     return timeless(run.results), (run.folder / "metrics.csv").read_text(encoding="utf-8")
+
+
+def timeless(value):
+    if isinstance(value, list):
+        return list(map(timeless, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: timeless(each) for key, each in value.items() if key not in TIMES}
 
 
 def contents(folder):

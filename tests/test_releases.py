@@ -64,6 +64,7 @@ COMMANDS = {
     "job": commands(FIRST)["sweep"],
     **{name: f"{each} out=runs/{name}" for name, each in commands(SECOND).items()},
 }
+COMMANDS["sites"] += " space=resnet"  # as the changelog says
 
 
 @pytest.fixture(scope="module")

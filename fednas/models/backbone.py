@@ -23,7 +23,7 @@ class Backbone(nn.Module):
         super().__init__()
         body: Any = timm_network(spec, genotype["architecture"], revision=2)
         self.body = body
-        self.taps, self._options = taps(body)[: EXITS.index(genotype["exit"]) + 2], {}
+        self.taps, self._options = _taps(body)[: EXITS.index(genotype["exit"]) + 2], {}
         if self.taps:
             # A transformer's last norm suits all its blocks, and its class token sums them up.
             normed = self._options["norm"] = patch_size(body) > 1
@@ -31,6 +31,8 @@ class Backbone(nn.Module):
             if "return_prefix_tokens" in asked and getattr(body, "num_prefix_tokens", None):
                 self._options["return_prefix_tokens"] = True
             body.prune_intermediate_layers(self.taps, prune_norm=not normed, prune_head=True)
+        elif genotype["exit"] != EXITS[-1]:
+            raise ValueError("timm cannot cut this architecture")
         else:
             body.reset_classifier(0)
         with torch.no_grad():
@@ -59,7 +61,7 @@ class Backbone(nn.Module):
         return self.head(self.exits(images)[-1])
 
 
-def taps(body: Any) -> list[int]:
+def _taps(body: Any) -> list[int]:
     """Its last three stages, or the ends of its last three quarters. None if timm cannot cut it."""
     count = len(getattr(body, "feature_info", ()))
     if count < 3 or not hasattr(body, "prune_intermediate_layers"):

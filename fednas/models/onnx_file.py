@@ -45,8 +45,8 @@ def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
     file: Any = io.BytesIO()
     with warnings.catch_warnings():
         # The tracer warns when it freezes a value, such as the batch size, into the graph. Our
-        # own networks are tested to freeze only what is constant.
-        foreign = r"(?!torch\.|fednas\.)"
+        # own networks are tested to freeze only what is constant, as the image's size is.
+        foreign = r"(?!torch\b|fednas\.|timm\.layers\.pos_embed)"
         warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=foreign)
         axes = {name: {0: BATCH} for name in (INPUT, OUTPUT)}
         torch.onnx.export(network, (example,), file, dynamic_axes=axes, dynamo=False, **OPTIONS)

@@ -19,12 +19,6 @@ PRESETS = sorted(path.stem for path in EXPERIMENTS.glob("*.yaml"))
 SHRUNK = ("dataset.image_size=8", "rounds=1", "retrain.rounds=1", "search.warmup_rounds=0")
 SHRUNK += ("local_epochs=1", "retrain.local_epochs=1", "retrain.channels=4", "retrain.cells=1")
 SHRUNK += ("clients_per_round=1", "dataset.limit=60", "search.candidates=[none,dil_conv_3x3]")
-QUICK_SEARCH = (
-    "search.budgets=0.005",
-    "search.shared_rounds=0",
-    "search.generations=1",
-    "search.population=1",
-)
 
 
 def axes(preset):
@@ -58,7 +52,7 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
+def test_a_preset_composes_and_runs_shrunk(preset, data, backbones, tmp_path):
     first = {key: values[0] for key, values in axes(preset).items()}
     narrowed = [f"{key}={value}" for key, value in first.items()]
     full = settings_of(preset, *narrowed)
@@ -66,7 +60,7 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, tmp_path):
         for value in axes(preset)[key][1:]:
             refuse_nonsense(settings_of(preset, *narrowed, f"{key}={value}"))
 
-    narrowed += ["pretrained=false", *QUICK_SEARCH] if full.pretrained else []
+    narrowed += [*backbones[2:], "rounds=0"] if full.pretrained else []
     narrowed += ["model=cnn"] if full.model.name in ("densenet201", "resnet18") else []
     narrowed += ["clients_per_round=3"] if full.privacy.private else []  # or none may be drawn
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")

@@ -27,7 +27,7 @@ def changed(config, key, value):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("rounds", 0, "rounds=0: should be greater than 0"),
+        ("rounds", -1, "rounds=-1: should be greater than or equal to 0"),
         ("rounds", 2.5, "rounds=2.5: should be a whole number"),
         ("rounds", True, "should be a number"),
         ("lr", "fast", "lr=fast: should be a number"),

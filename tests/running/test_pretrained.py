@@ -88,9 +88,9 @@ def test_the_features_are_those_of_the_weights_own_network(large, hub, choice):
 def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, large, tmp_path):
     copy = shutil.copy(large, tmp_path)
     stored = run(
-        *("experiment=sites", "dataset=digits", "dataset.image_size=32", "dataset.limit=60"),
+        *("experiment=sites", "space=resnet", "dataset=digits", "dataset.image_size=32"),
         *(f"pretrained={copy}", "search.budgets=[0.05,0.03]", "search.generations=1"),
-        *("search.population=2", "rounds=1"),
+        *("search.population=2", "rounds=1", "dataset.limit=60"),
     )
     (tmp_path / "model.safetensors").unlink()
     scored = fednas.load_model(stored, "1").network.state_dict()
@@ -136,6 +136,27 @@ def test_a_frozen_backbone_stays_as_it_is(run, small, more):
     changed = {name for name in start if not torch.equal(start[name], end[name])}
     assert changed == {"head3.weight", "head3.bias"}
     assert torch.equal(end["bn1.running_var"], load_file(small)["bn1.running_var"])
+
+
+def test_adapters_alone_travel_and_a_loaded_model_has_them_merged(run, small):
+    stored = run(*SMALL, f"pretrained={small}", "tuning=lora", "closed_form_head=true")
+    model, start = fednas.load_model(stored), load_file(small)
+    ours, name = model.network.state_dict(), "layer3.0.conv2.weight"
+    assert torch.linalg.matrix_rank((ours[name] - start[name]).flatten(1), rtol=1e-3) == 8
+    assert torch.equal(ours["bn1.running_var"], start["bn1.running_var"])
+    assert stored.results["parameters"] == sum(x.numel() for x in model.network.parameters())
+    assert stored.results["phases"]["train"]["bytes_up"] < 3 * small.stat().st_size / 10
+
+    federation = support.federation(*SMALL)
+    test = sum((each.test for each in federation.clients), federation.test)
+    named = model.probabilities(federation.images.pixels.open()[test.rows]).argmax(1)
+    assert np.mean(named == test.labels) == pytest.approx(stored.results["test_accuracy"])
+
+
+def test_no_rounds_give_the_closed_form_head(run, small):
+    choice = *SMALL, f"pretrained={small}", "tuning=head", "closed_form_head=true"
+    alone, still = run(*choice, "rounds=0").results, run(*choice, "lr=1e-9", out="b").results
+    assert (alone["rounds"], alone["confusion"]) == (0, still["confusion"])
 
 
 @pytest.mark.parametrize("choice", ["baseline=local", "baseline=ditto", "keep_local=[norms]"])
@@ -220,8 +241,11 @@ def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
         (["model=cnn", "pretrained={}"], "has no tensor 0.weight"),
         (["model=resnet18", "pretrained={}"], r"conv1.weight is \[16, 1, 3, 3\], not \[64, 1, 7"),
         (["model=timm", "pretrained={}"], "does not fit"),
-        (["model=timm", "model.architecture=hf-hub:a/b"], "timm has no model.architecture"),
+        (["model=timm", "model.architecture=hf-hub:a/b"], "timm has no architecture"),
         (["pretrained={}", "privacy=dp", "privacy.noise=1"], "Add freeze_backbone=true"),
+        (["tuning=lora"], "Add pretrained=true"),
+        (["pretrained={}", "tuning=auto"], "Use tuning=head, lora or full"),
+        (["pretrained={}", "rounds=0"], "Add closed_form_head=true"),
         (["closed_form_head=true", "privacy=dp", "privacy.noise=1"], "does not cover the sums"),
     ],
 )

@@ -13,6 +13,7 @@ from fednas.federation.stage import Handover, Load, Stage
 from fednas.federation.state import DECIDED, Row, Snapshot, State
 from fednas.models import pretrained
 from fednas.site.blueprint import Weights, file_sha256
+from fednas.spaces.backbones import EARLY, LAST
 from fednas.spaces.budget import Cost
 from fednas.spaces.choices import Choices
 
@@ -103,7 +104,7 @@ class Fitting(Stage):
     def _dearest_first(self, architecture: str) -> Iterator[Choices]:
         """An early exit loses more than a smaller input does."""
         space, most = self.sites.space, max(each.macs or math.inf for each in self.budgets)
-        for exit in space.exits(architecture):
+        for exit in (LAST, EARLY):
             yield from reversed(space.ladder(architecture, exit, most))
 
     def _affording(
@@ -136,7 +137,7 @@ class Fitting(Stage):
     def _smallest(self, lacking: Sequence[Member], measure: Measure | None) -> Choices:
         """For sites that have not answered. Any other that nothing fits ends the run."""
         space = self.sites.space
-        smallest = [space.ladder(x, space.exits(x)[-1], 0)[0] for x in space.architectures]
+        smallest = [space.endings(space.ladder(x, LAST, 0)[0])[-1] for x in space.architectures]
         misses = []
         for client in lacking:
             budget = self.budgets[client.index]

@@ -117,15 +117,8 @@ class Halving(Stage):
         """By client. Later, a cheaper budget's best compete too: more sites lend them images."""
         space, clients = self.sites.space, self.sites.roster.clients
         if not history:
-            return [
-                tuple(
-                    space.genotype(dict(each) | {"exit": exit})
-                    for each in offers
-                    for exit in space.exits(each["architecture"])
-                    if exit in (EARLY, each["exit"])
-                )
-                for offers in self.given.offers
-            ]
+            offers = self.given.offers
+            return [tuple(x for each in own for x in space.endings(each)) for own in offers]
         survivors = self._survivors(history)
         if self.sites.alone:
             return survivors
