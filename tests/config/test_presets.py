@@ -1,7 +1,5 @@
 """Every preset composes at full size, and runs shrunk on generated stand-ins for its images."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import yaml
@@ -108,16 +106,3 @@ def test_each_method_defaults_to_the_papers_best_lr(baseline, model, rounds, on_
         each = settings_of(preset, f"baseline={baseline}")
         assert (each.model.name, each.rounds, each.lr, each.batch_size) == (model, rounds, lr, 32)
         assert each.clients_per_round == 5
-
-
-@pytest.mark.parametrize(
-    ("partition", "rates"),
-    [
-        ("lda", [0.1, 0.01, 0.03, 0.003, 0.01, 0.03, 0.01]),
-        ("label_skew", [0.1, 0.03, 0.01, 0.01, 0.01, 0.03, 0.03]),
-    ],
-)
-def test_the_small_comparison_keeps_its_released_rates(partition, rates):
-    preset = partial(settings_of, "cifar10_personalized", f"partition={partition}")
-    baselines = axes("cifar10_personalized")["baseline"]
-    assert [preset(f"baseline={name}").lr for name in baselines] == rates

@@ -92,12 +92,12 @@ def test_a_searchs_own_loss_also_serves_retraining(run, warnings, mode):
     [
         ("baseline=fednas", "supernet"),
         ("baseline=random", "derived"),
-        ("baseline=ditto", "cnn"),
+        ("baseline=ditto", "resnet8"),
         ("baseline=ditto model=resnet18", "resnet18"),
     ],
 )
 def test_a_preset_chooses_the_baselines_network_alone(overrides, model):
-    chosen = composed(["experiment=cifar10_personalized", *overrides.split()])["model"]
+    chosen = composed(["experiment=cifar10_fair", *overrides.split()])["model"]
     assert (chosen["name"], chosen["channels"]) == (model, 8)
 
 
