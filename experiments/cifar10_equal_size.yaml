@@ -1,5 +1,5 @@
-# A DARTS search and its retraining. With search=evolution and a search.pick, a control takes the
-# search's place, and trains as the searched genotype does.
+# A DARTS search and its retraining. With search=evolution, search.shared_rounds=0 and a
+# search.pick, a control takes the search's place, and trains as the searched genotype does.
 defaults:
   - override /dataset: cifar10
 

@@ -21,7 +21,8 @@ Point = dict[str, float]
 TRIES = 7  # the start, and a step each way in up to three keys
 SEEDS = (0, 1, 2)
 RATES = {"lr": 0.15, "adapt_lr": 0.05}
-# What makes each method, and where its tuning starts.
+# What makes each method, and where its tuning starts. The starts come from trials on seed 0 of
+# experiment=cifar10_fair, and suit SGD on small networks.
 METHODS: dict[str, tuple[list[str], Point]] = {
     "fednas": ([], RATES),
     "random": (["baseline=random"], RATES),
