@@ -1,6 +1,6 @@
 """One training step, against the plain networks in tests/: `python -m benchmarks.step`.
 
-Prints the tables of docs/performance.md. A time is the quickest step's, in CPU seconds on one
+docs/results.md quotes its tables. A time is the quickest step's, in CPU seconds on one
 thread. Each case runs in a process of its own, so that its peak memory is its own too.
 """
 

@@ -1,4 +1,4 @@
-# The defaults suit a laptop. docs/configuration.md explains every key.
+# The defaults suit a laptop. docs/settings.md explains them, or names the page that does.
 defaults:
   - _self_
   - model: resnet18 # the mode, then the dataset, then the baseline may choose another

@@ -1,4 +1,4 @@
-"""Federated neural architecture search. docs/api.md describes `run` and `load_model`."""
+"""Federated neural architecture search. docs/export.md describes `run` and `load_model`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -37,8 +37,12 @@ def clients(seed=0):
     return {name: (rng.random((30, 2, 8, 8)) / 2 + brightness, labels) for name in "ab"}
 
 
-def blocks(page, language):
-    text = (support.REPOSITORY / "docs" / page).read_text(encoding="utf-8")
+EXPORTING, CALLING = (
+    (support.REPOSITORY / "docs/export.md").read_text(encoding="utf-8").split("## The Python API")
+)
+
+
+def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
@@ -175,7 +179,7 @@ def test_the_api_pages_examples(tmp_path, monkeypatch):
     run = fednas.run
     monkeypatch.setattr(fednas, "run", lambda *a, **k: run(*a, *QUICK[1:], **k), raising=False)
     names = {}
-    for example in blocks("api.md", "python"):
+    for example in blocks(CALLING, "python"):
         exec(example, names)
     right = np.array(
         names["same"].probabilities(names["images"]).argmax(1) == names["digits"].target
@@ -191,12 +195,12 @@ def test_the_export_pages_examples(tmp_path, monkeypatch, capsys):
     for name in ("seven.png", "scans/1.png"):
         Image.fromarray(pixels).save(name)
     train, *commands = (
-        shlex.split(c, comments=True)[1:] for c in blocks("export.md", "sh")[0].splitlines()
+        shlex.split(c, comments=True)[1:] for c in blocks(EXPORTING, "sh")[0].splitlines()
     )
     assert [main(each) for each in ([*train, *TINY], *commands)] == [0] * 4
     predicted = capsys.readouterr().out.splitlines()[-1].split("\t")[1]
     names = {}
-    exec(blocks("export.md", "python")[0], names)
+    exec(blocks(EXPORTING, "python")[0], names)
     assert capsys.readouterr().out == f"{predicted}\n"
     prepared = fednas.load_model("runs/digits").preprocess("seven.png")
     np.testing.assert_allclose(names["images"], prepared, atol=1e-6)

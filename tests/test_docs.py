@@ -2,12 +2,13 @@
 
 import re
 import shlex
+from importlib import import_module
 
 import pytest
 import yaml
 
 from fednas.cli import SUBCOMMANDS
-from fednas.config import ADDED, CONF, EXPERIMENTS, GLOBAL
+from fednas.config import CONF, EXPERIMENTS, GLOBAL
 from fednas.store.identity import flattened
 from tests.support import REPOSITORY
 
@@ -15,7 +16,7 @@ PAGES = {
     path: path.read_text(encoding="utf-8")
     for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 }
-CHOICES = [*CONF.glob("*/*.yaml"), *ADDED.glob("*/*.yaml")]
+CHOICES = list(CONF.glob("*/*.yaml"))
 MANUAL = "\n".join(PAGES.values())
 
 
@@ -65,11 +66,30 @@ def test_commands_use_only_keys_and_choices_that_exist():
     )
     assert len(commands) > 20
     for command in commands:
-        first, *_ = words = shlex.split(command, comments=True)
-        if first == "--config-dir" or first in set(SUBCOMMANDS) - {"prepare"}:
+        words = shlex.split(command, comments=True)
+        if set(words[:1]) & {"--config-dir", *SUBCOMMANDS} - {"prepare"}:
             continue
         for key, equals, values in (word.partition("=") for word in words):
             if key in choices:
                 assert set(values.split(",")) <= choices[key], command
             elif equals and not key.lstrip("+").startswith("hydra"):
                 assert key in keys or key.startswith("+callbacks."), command
+
+
+def test_the_architectures_files_and_folders_exist():
+    page = PAGES[REPOSITORY / "docs/architecture.md"].split("Tests on real data")[0]
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", page)
+    homes = REPOSITORY, REPOSITORY / "fednas"
+    assert {"cli/train.py", "site/"} < set(named)
+    assert [name for name in named if not any((home / name).exists() for home in homes)] == []
+
+
+def test_the_public_names_exist():
+    section = PAGES[REPOSITORY / "docs/extending.md"].split("## Public names")[1]
+    rows = re.findall(r"^\| (`fednas.*?) \| (.*) \|$", section, re.MULTILINE)
+    assert len(rows) > 5
+    for modules, names in rows:
+        first, *others = re.findall(r"`(.+?)`", modules)
+        for module, its_names in zip([first, *others], names.split(";"), strict=True):
+            found = import_module(first.rpartition(".")[0] * module.startswith(".") + module)
+            assert all(hasattr(found, name) for name in re.findall(r"`(.+?)`", its_names)), module

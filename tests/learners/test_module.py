@@ -123,11 +123,13 @@ def test_a_stock_trainer_takes_the_steps_that_a_run_takes(loaders):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_manuals_example_learns_digits(tmp_path, monkeypatch):
-    page = (support.REPOSITORY / "docs/lightning.md").read_text(encoding="utf-8")
+    page = (support.REPOSITORY / "docs/extending.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     torch.manual_seed(0)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    exec(
+        re.search(r"```python\n(.*?)```", page.split("## Lightning")[1], re.DOTALL)[1], names := {}
+    )
     hits = names["logits"].argmax(1) == names["y"][600:800]
     assert names["accuracy"].item() == pytest.approx(hits.float().mean().item())
     assert names["accuracy"] > 0.4

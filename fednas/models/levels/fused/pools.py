@@ -1,4 +1,8 @@
-"""Max and average pooling. c is a channel, t a tile of images and b a block of pixels."""
+"""Max and average pooling. c is a channel, t a tile of images and b a block of pixels.
+
+Among equal pixels, as in a blank image, rounding decides which gets a maximum's gradient. It may
+then differ from PyTorch's by a percent, and either is right.
+"""
 
 import math
 
