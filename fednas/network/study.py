@@ -47,7 +47,7 @@ class Disagreement(FedNASError):
 
 
 class Study:
-    """As `Simulation`, for sites on other machines."""
+    """The `Sites` of a real study."""
 
     def __init__(
         self, hub: Hub, settings: Settings, folder: RunFolder, deadline: float | None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -24,6 +25,22 @@ from fednas.site.origin import Origin
 from fednas.site.storage import Holdings
 
 TEST_IMAGES_PER_TASK = 1024
+
+
+class Sites(Protocol):
+    """A run's sites, simulated or real, as the coordinator may use them."""
+
+    @property
+    def roster(self) -> Roster: ...
+
+    def origins(self) -> list[Origin]: ...
+
+    def leaking(self, given: Sequence[Origin]) -> list[Origin]:
+        """Those that may have met this run's test images or unseen clients."""
+
+    def start(
+        self, run: Path, device: torch.device, tasks_per_round: int, seconds: float, /
+    ) -> AbstractContextManager[Execute]: ...
 
 
 class Simulation:
@@ -73,7 +90,6 @@ class Simulation:
         return [self.origin]
 
     def leaking(self, given: Sequence[Origin]) -> list[Origin]:
-        """Those that may have met this run's test images or unseen clients."""
         return [each for each in given if each.may_have_met_tests(self.origin, self.federation)]
 
     def holdings(self, run: Path) -> Holdings:

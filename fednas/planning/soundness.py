@@ -7,11 +7,11 @@ from fednas.models import timm_models
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.planning.origin import unsearched_cells
 from fednas.planning.plan import Plan
-from fednas.planning.simulation import Simulation, own_weights
+from fednas.planning.simulation import Sites, own_weights
 from fednas.site.origin import Origin
 
 
-def require_sound(plan: Plan, sites: Simulation, given: dict[str, list[Origin]]) -> None:
+def require_sound(plan: Plan, sites: Sites, given: dict[str, list[Origin]]) -> None:
     """`given` holds the origins of the given genotype and weights."""
     settings, stage = plan.settings, plan.training_stages[0]
     for key, origins in given.items():
@@ -43,6 +43,11 @@ def require_sound(plan: Plan, sites: Simulation, given: dict[str, list[Origin]])
             )
     if settings.privacy.private:
         _refuse_noisy_statistics(stage, bool(settings.pretrained))
+        if (decoding := plan.roster.decoding) and decoding.scale:
+            raise FedNASError(
+                "privacy=dp does not cover the scale that these images get, which is measured on "
+                "them. Say which values are black and white, such as dataset.window=[0,4095]."
+            )
 
 
 def _refuse_noisy_statistics(stage: Federated, pretrained: bool) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from fednas.heartbeat import activity
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
-from fednas.planning.simulation import Simulation
+from fednas.planning.simulation import Simulation, Sites
 from fednas.planning.soundness import require_sound
 from fednas.report import ensure_report
 from fednas.running import conclusions, preview, privacy, provenance
@@ -34,7 +33,9 @@ log = logging.getLogger(__name__)
 
 
 def run_experiment(
-    settings: Settings, changed_code: bool = False, sites_of: Callable[[Settings], Any] = Simulation
+    settings: Settings,
+    changed_code: bool = False,
+    sites_of: Callable[[Settings], Sites] = Simulation,
 ) -> StoredRun:
     """Start, continue or extend the run in `out`. A finished run is returned as it is.
 
@@ -77,7 +78,7 @@ def run_experiment(
 
 def _carry_out(
     plan: Plan,
-    sites: Simulation,
+    sites: Sites,
     folder: RunFolder,
     identity: Identity,
     device: torch.device,
@@ -131,7 +132,7 @@ def _naming_resume(settings: Settings, folder: RunFolder, began: Identity | None
 
 
 def _vetted(
-    identity: Identity, began: Identity | None, plan: Plan, sites: Simulation, device: torch.device
+    identity: Identity, began: Identity | None, plan: Plan, sites: Sites, device: torch.device
 ) -> Identity:
     """A run that has begun is not refused. Its results say what a new one would have been told."""
     if began:

@@ -1,6 +1,7 @@
 """A run or a model keeps the decoding that it was made with."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fednas.config.settings import Settings
 from fednas.data.files import scale
 from fednas.errors import FedNASError
 from fednas.store.identity import folder_name
+from fednas.store.stored import StoredRun
 from tests import support
 from tests.data.samples import save, write_dicom
 
@@ -49,7 +51,9 @@ def test_a_run_from_before_the_versions_keeps_its_pixels_and_is_not_refused(tmp_
     record, results = (
         json.loads((out / name).read_bytes()) for name in ("run.json", "results.json")
     )
-    del record["environment"]["decoding"]
+    del record["environment"]["decoding"], record["environment"]["numerics"]
+    record["format"] = 1
+    shutil.rmtree(out / "sites")
     for key in ("decoding", "window", "scale"):
         del results["global_model"]["card"]["preprocessing"][key]
     (out / "run.json").write_text(json.dumps(record))
@@ -59,13 +63,17 @@ def test_a_run_from_before_the_versions_keeps_its_pixels_and_is_not_refused(tmp_
         assert (levels(model, dark) == 64).all()
     scan = write_dicom(tmp_path / "scan.dcm", np.full((8, 8), 77, np.uint8))
     assert (levels(model, scan) == 77).all()
-    longer = support.run(out, *given, "rounds=2").results
+    with pytest.raises(FedNASError, match="fednas resume"):
+        support.run(out, *given, "rounds=2")
+    assert main(["resume", str(out), "rounds=2"]) == 0
+    longer = StoredRun(out).results
     assert (longer["rounds"], longer["data_sha256"]) == (2, results["data_sha256"])
     assert "seem to be masks" in longer["warnings"][0]
     with pytest.raises(FedNASError, match="seem to be masks"):
         support.run(out, *given, "overwrite=true")
     record["environment"]["decoding"] = str(scale.NEWEST + 1)
     (out / "run.json").write_text(json.dumps(record))
+    shutil.rmtree(out / "sites")
     with pytest.raises(FedNASError, match="a newer FedNAS"):
         fednas.load_model(out, "site0")
 

@@ -2,6 +2,7 @@ import json
 import logging
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -173,3 +174,14 @@ def test_no_crash_makes_a_run_overspend_its_target_and_no_lost_round_either(run,
 def test_epsilon_does_not_claim_a_given_genotype(run):
     results = run(*PRIVATE, "mode=retrain", "genotype=DARTS_V2").results
     assert "the given genotype" in results["not_covered_by_epsilon"]
+
+
+def test_no_scale_is_measured_on_private_images(run, tmp_path):
+    images = np.random.default_rng(0).integers(-900, 900, (60, 8, 8), dtype=np.int16)
+    np.savez(tmp_path / "scans.npz", images=images, labels=np.arange(60) % 2)
+    given = "dataset=npz", f"dataset.root={tmp_path / 'scans.npz'}", "dataset.image_size=8"
+    given += "partition=iid", "baseline=fedavg", "privacy=dp", "privacy.noise=1", "rounds=1"
+    with pytest.raises(FedNASError, match=r"dataset\.window"):
+        run(*given)
+    card = run(*given, "dataset.window=[-1000,1000]").results["global_model"]["card"]
+    assert card["preprocessing"]["scale"] is None
