@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ from fednas.models.pretrained import announce_download
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
-from fednas.planning.simulation import Simulation
+from fednas.planning.simulation import Simulation, Sites
 from fednas.planning.soundness import require_sound
 from fednas.report import ensure_report
 from fednas.running import conclusions, preview, privacy, provenance
@@ -38,7 +37,9 @@ log = logging.getLogger(__name__)
 
 
 def run_experiment(
-    settings: Settings, changed_code: bool = False, sites_of: Callable[[Settings], Any] = Simulation
+    settings: Settings,
+    changed_code: bool = False,
+    sites_of: Callable[[Settings], Sites] = Simulation,
 ) -> StoredRun:
     """Start, continue or extend the run in `out`. A finished run is returned as it is.
 
@@ -81,7 +82,7 @@ def run_experiment(
 
 def _carry_out(
     plan: Plan,
-    sites: Simulation,
+    sites: Sites,
     folder: RunFolder,
     identity: Identity,
     device: torch.device,
@@ -138,7 +139,7 @@ def _naming_resume(settings: Settings, folder: RunFolder, began: Identity | None
 
 
 def _vetted(
-    identity: Identity, began: Identity | None, plan: Plan, sites: Simulation, device: torch.device
+    identity: Identity, began: Identity | None, plan: Plan, sites: Sites, device: torch.device
 ) -> Identity:
     """A run that has begun is not refused. Its results say what a new one would have been told."""
     if began:
