@@ -7,17 +7,14 @@ defaults:
   - override /search: "${by:${space},{backbones: halving, else: evolution}}"
 
 dataset:
-  image_size: >-
-    ${by:${space.name}-${baseline.name},{backbones-fednas: 224, backbones-local: 224, else: 64}}
+  image_size: "${by:${space.name}-${baseline.name},{backbones-fednas: 224, backbones-local: 224, else: 64}}"
+rounds: "${by:${space.name}-${baseline.name},{backbones-fednas: 2, backbones-local: 2, else: 6}}"
+eval_every: "${by:${space.name}-${baseline.name},{backbones-fednas: 1, backbones-local: 1, else: 6}}"
+lr: "${by:${space.name}-${baseline.name}-${tuning},{backbones-fednas-full: 1.0e-4, backbones-local-full: 1.0e-4, else: 0.001}}"
 pretrained: true
 closed_form_head: true
 keep_better: "${by:${mode.name},{personalized: true, else: false}}"
 optimizer: adamw
-lr: >-
-  ${by:${tuning},{auto: 3.0e-4, lora: 3.0e-4, else:
-  ${by:${space.name}-${baseline.name},{backbones-fednas: 3.0e-5, backbones-local: 3.0e-5, else: 0.001}}}}
 retrain: { lr: "${lr}" }
-rounds: 6
-eval_every: "${by:${space.name}-${baseline.name},{backbones-fednas: 1, backbones-local: 1, else: 6}}"
 batch_size: 32
 select: balanced_accuracy

@@ -19,4 +19,4 @@ space:
 pretrained: true
 tuning: "${by:${baseline.name},{fednas: auto, local: auto, else: full}}"
 optimizer: adamw
-lr: "${by:${tuning},{full: 3.0e-5, else: 3.0e-4}}"
+lr: "${by:${tuning},{full: 1.0e-4, else: 0.001}}"

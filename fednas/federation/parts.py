@@ -42,8 +42,11 @@ class Part:
 
     def first_global(self) -> Tensors:
         learner = self.blueprint.build(own_file=self._own_file, start=self._start)
-        first = learner.sharing.first_global()
-        return Tensors(self._marked(first.layout), first.flat)
+        return self.on_the_server(learner.sharing.first_global())
+
+    def on_the_server(self, tensors: Tensors) -> Tensors:
+        """Under the names that they have there."""
+        return Tensors(self._marked(tensors.layout), tensors.flat)
 
     def received(self, shared: Tensors) -> Tensors:
         return Tensors(self.on_client, shared.select(self.on_server).flat)
@@ -73,7 +76,7 @@ class Part:
             raise ValueError("its tensors have the wrong names, shapes or form") from error
         if not tensors.is_finite():
             raise ValueError("its update is not finite")
-        return Tensors(self._marked(tensors.layout), tensors.flat)
+        return self.on_the_server(tensors)
 
     @cached_property
     def cost(self) -> Cost:

@@ -41,7 +41,7 @@ class Handover:
     offers: Sequence[Sequence[Any]] = ()  # by client: each architecture's dearest that it affords
     files: Mapping[str, Weights] = field(default_factory=dict)  # by architecture
     costs: Mapping[tuple[int, Any], Cost] = field(default_factory=dict)  # by client and genotype
-    own_heads: Mapping[int, Any] = field(default_factory=dict)  # by client
+    solved: Start = field(default_factory=dict)  # all heads, sites' own too
 
     def start_of(self, genotype: Any) -> Start:
         return {**self.weights, **self.heads.get(genotype, {})}

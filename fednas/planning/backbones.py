@@ -99,7 +99,7 @@ class AmongBackbones:
         summary = f"a search among up to {count} pretrained architecture{'s' * (count > 1)}"
         return Halving(**fields, images=self._searched, summary=summary, chooses=True)
 
-    def _heads(self, given: Handover) -> Stage:
+    def _heads(self, given: Handover) -> OwnHeads:
         fields, searched = self._fields("head", 1, given), max(self._searched, default=0)
         images, networks = self.search.head_images, _checksum_of(given)
         return OwnHeads(**fields, images=images, searched=searched, networks=networks)
@@ -134,10 +134,9 @@ class AmongBackbones:
         picked = f"by search.pick={self.search.pick}, " * (self.search.pick != "best")
         return Tuned(
             **fields,
-            sites=self.sites,
-            tuning=tuning,
+            heads=self._heads(given),
             trained=trained,
-            images=self.search.head_images,
+            on_evidence=tuning == "auto",
             marks={each: checksum(str(each)) for each in distinct} if len(distinct) > 1 else {},
             networks=_checksum_of(given),
             summary=f"a backbone for each budget, {picked}tuning={tuning}",

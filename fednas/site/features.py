@@ -1,4 +1,4 @@
-"""A frozen backbone's features of a site's images. They are computed once, and stay at the site."""
+"""A backbone's features of a site's images. They are computed once, and stay at the site."""
 
 import hashlib
 from collections.abc import Callable
@@ -34,6 +34,7 @@ class KeptFeatures:
     folder: Path
     pixels_sha256: str
     network: Callable[[], Any]  # built only if some are missing
+    trained: str = ""  # the checksum of its weights, once they are not the pretrained ones
 
     def shard(self, split: int) -> Shard:
         """In one random order, so that every sample holds the smaller ones."""
@@ -43,11 +44,19 @@ class KeptFeatures:
     def of(self, split: int, images: int | None = None) -> Features:
         shard, choices = self.shard(split), dict((self.blueprint.network.genotype or {})["choices"])
         count, exit = len(shard[:images]), choices.pop("exit")
-        about = choices, self.blueprint.spec, self.blueprint.weights, self.pixels_sha256
+        about = (
+            choices,
+            self.blueprint.spec,
+            self.blueprint.weights,
+            self.pixels_sha256,
+            bool(self.trained),
+        )
         name = hashlib.sha256(repr(about).encode() + shard.rows.tobytes()).hexdigest()
         path, kept = self.folder / f"{name}.safetensors", {}
         with suppress(OSError, SafetensorError):
             kept = unpacked(path.read_bytes())
+        if (mark := f"weights:{self.trained}") not in kept:  # an earlier round's are replaced
+            kept = {mark: np.empty(0)}
         if (done := len(kept.get(exit, ()))) < count:
             new = self._computed(shard[done : count + -count % BATCH])
             # The earlier exit comes with the same pass.
@@ -61,4 +70,4 @@ class KeptFeatures:
     def _computed(self, shard: Shard) -> list[np.ndarray]:
         network, feed = self.network(), replace(self.feed, shard=shard, batch_size=BATCH)
         exits = zip(*(network.exits(batch.images) for batch in feed.in_order()), strict=True)
-        return [torch.cat(each).cpu().numpy() for each in exits]
+        return [torch.cat(each).nan_to_num(0, 0, 0).cpu().numpy() for each in exits]

@@ -23,7 +23,7 @@ Reference = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{64}$")]  # a rou
 
 START = "start:"  # marks first weights that a site cannot build by itself
 NORMS = "norms:"  # marks BN's statistics, as a probe has measured them
-OWN = "own"  # a site's own head on a backbone: a row of biases, then one for each feature
+OWN, FIRST = "own", "first"  # a site's own head on a backbone, and the one before any training
 # What results.json says of a client without being told, as it does that client's accuracies.
 KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
 ACCURACY = re.compile(r"(val|test|unadapted_test|alone_test)(_balanced)?_accuracy")
@@ -126,7 +126,7 @@ class Measure(Work):
 
 
 class Summarise(Work):
-    """Answered by the sums of a frozen backbone's features."""
+    """Answered by the sums of a backbone's features."""
 
     kind: Literal["summarise"] = "summarise"
     solving: Solving

@@ -23,13 +23,12 @@ from fednas.site.blueprint import Blueprint, Start
 from fednas.site.features import KeptFeatures
 from fednas.site.gpu_use import room_for_images
 from fednas.site.messages import START, Adopt, Answer, Arrays, Check, Message, Receipt, Task, Work
+from fednas.site.solving import Solver
 from fednas.site.storage import Holdings
 from fednas.tensors import Tensors
 
 FEWEST_KEPT, MOST_KEPT, KEPT_WEIGHTS = 3, 16, 2_000_000  # learners, where networks differ
 WORK: dict[str, Any] = {"train": jobs.train, "score": jobs.score, "probe": jobs.probe}
-ON_BACKBONES: dict[str, Any] = {"train": backbone_jobs.train, "score": backbone_jobs.score}
-ON_FEATURES: dict[str, Any] = {"summarise": backbone_jobs.summarise, "judge": backbone_jobs.judge}
 
 
 class _Built(NamedTuple):
@@ -73,29 +72,29 @@ class Worker:
     def _work(self, task: messages.AnyWork, arrays: Arrays) -> tuple[Answer, Arrays]:
         if isinstance(task, messages.Measure):
             return backbone_jobs.measure(task, self.holdings.weights)
-        if task.kind in ON_FEATURES:
-            return ON_FEATURES[task.kind](task, self._features(task), arrays)
-        (learner, macs), job, work = self.built(task), self.visit(task, arrays), WORK[task.kind]
-        if task.solving:
-            work = partial(ON_BACKBONES[task.kind], kept=self._features(task), arrays=arrays)
+        visit = partial(self.visit, task, arrays)
+        work = (
+            partial(backbone_jobs.work, task, arrays, self._solver(task)) if task.solving else None
+        )
+        if work and not isinstance(task, messages.Train):  # the coordinator counts their passes
+            return work(visit)
+        (learner, macs), job = self.built(task), visit()
         with passes_through(learner.network) as passes, kernel_threads(self._kernel_threads):
-            answer, sent = work(task, job)
+            answer, sent = work(lambda: job) if work else WORK[task.kind](task, job)
         return answer.model_copy(update={"macs": sum(passes) * macs}), sent
 
-    def _features(self, task: Work) -> KeptFeatures:
-        blueprint, client, holdings = (
-            task.blueprint.tuned("head"),
-            self._client(task),
-            self.holdings,
-        )
+    def _solver(self, task: Work) -> Solver:
+        blueprint, holdings = task.blueprint.tuned("head"), self.holdings
 
         def network() -> Any:
             if blueprint.key not in self._frozen:
                 self._frozen = {blueprint.key: blueprint.build(self.device, holdings.weights)}
             return self._frozen[blueprint.key].network
 
-        folder, feed = holdings.folder(task.site).path / "features", self._feed(task, client)
-        return KeptFeatures(blueprint, client, feed, folder, holdings.pixels.sha256, network)
+        assert task.solving is not None
+        client, folder = self._client(task), holdings.folder(task.site).path / "features"
+        images = client, self._feed(task, client), folder, holdings.pixels.sha256
+        return Solver(KeptFeatures(blueprint, *images, network), task.solving)
 
     def built(self, task: Work) -> _Built:
         kept, key = self._built, (task.stage, task.blueprint.key)

@@ -1,4 +1,4 @@
-"""What these stages ask of sites about a frozen backbone, and which sites they may ask."""
+"""What these stages ask of sites about a backbone, and which sites they may ask."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from fednas.federation.line import Line, Question
 from fednas.federation.roster import Member, Roster
 from fednas.federation.stage import Handover
 from fednas.site import ridge
-from fednas.site.backbone_jobs import WORST
 from fednas.site.blueprint import Blueprint
 from fednas.site.features import BATCH
-from fednas.site.messages import NOTHING, Arrays, Judge, Measure, Solving, Summarise, packed
+from fednas.site.messages import Arrays, Judge, Measure, Solving, Summarise, packed
+from fednas.site.solving import WORST
 from fednas.spaces.backbones import Backbones, is_within
 from fednas.spaces.budget import Cost
 from fednas.spaces.choices import Choices
@@ -60,6 +60,7 @@ class Asking:
 
     def __post_init__(self) -> None:
         self.blueprint = self.sites.blueprint(self.genotype, self.given)
+        self.weights: Arrays = {}  # those that training has changed
         self.cost, self.features = self.sites.space.facts(self.genotype)
         self.width = min(self.features, self.projection or self.features)
         self.shape = self.width + 1, len(self.sites.roster.classes)
@@ -98,6 +99,7 @@ class Asking:
 
     def sums(self, line: Line, clients: Sequence[Member]) -> dict[int, Arrays]:
         """As they came, which takes an eighth of the memory of `ridge.Sums`."""
+        payload = packed(self.weights)
 
         def question(client: Member) -> Question:
             task = Summarise(**self._fields(client), solving=self.solving(client))
@@ -106,7 +108,7 @@ class Asking:
                 ridge.require_halved(arrays, self.shape, task.solving.images[0], self.features)
                 return arrays
 
-            return Question(task, NOTHING, read, self.sums_bytes)
+            return Question(task, payload, read, self.sums_bytes)
 
         return _answers(line, clients, question)
 
@@ -116,10 +118,8 @@ class Asking:
         """Sums over validation images, by variant and measure. Without heads, of a site's own."""
 
         def question(client: Member) -> Question:
-            task, own = (
-                Judge(**self._fields(client), solving=self.solving(client)),
-                heads.get(client.index),
-            )
+            task = Judge(**self._fields(client), solving=self.solving(client))
+            own = heads.get(client.index, {})
             shape = 2 * len(own["heads"]) if own else 2, 3
 
             def read(_: object, arrays: Arrays) -> np.ndarray:
@@ -128,7 +128,7 @@ class Asking:
                     raise ValueError("its errors are not those of its images")
                 return found.astype(np.float64)
 
-            return Question(task, packed(own or {}), read)
+            return Question(task, packed({**self.weights, **own}), read)
 
         return _answers(line, [each for each in clients if each.sizes[1]], question)
 

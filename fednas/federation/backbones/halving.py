@@ -20,7 +20,7 @@ from fednas.federation.stage import Handover, Passes, Stage
 from fednas.federation.state import CANDIDATES, Row, Snapshot, State
 from fednas.on_device import one_numpy_thread
 from fednas.site import ridge
-from fednas.site.backbone_jobs import ERROR, HIT
+from fednas.site.solving import ERROR, HIT
 from fednas.spaces.backbones import EARLY, is_within
 from fednas.spaces.choices import Choices
 

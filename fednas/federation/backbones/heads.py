@@ -1,6 +1,6 @@
 """The stage that solves each site's own head: from all sites' sums, with its own counted more."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +14,11 @@ from fednas.federation.stage import Handover, Passes, Stage
 from fednas.federation.state import DECIDED, Row, Snapshot, State
 from fednas.on_device import one_numpy_thread
 from fednas.site import ridge
-from fednas.site.backbone_jobs import BRIER
 from fednas.site.messages import Arrays
+from fednas.site.solving import BRIER
 from fednas.spaces.backbones import is_within
 from fednas.spaces.budget import Cost
+from fednas.spaces.choices import Choices
 from fednas.tensors import Tensors
 
 REPEATS = (1, 3, 10, 30, 100)  # of a site's own images
@@ -28,75 +29,74 @@ POOLED_IMAGES = 100
 
 @dataclass(kw_only=True)
 class OwnHeads(Stage):
+    """Heads go by name: `common/` and a network, or `own/` and a client."""
+
     sites: Sites
     images: int  # for training, in all
     searched: int  # of those, the ones that the search has met
 
     def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
-        """Gives each network's head under its number, and each site's under `own/` and its own."""
-        found, options, errors, costs = {}, dict[int, Arrays](), {}, dict[int, Cost]()
-        for number, (asking, owners, asked) in enumerate(self._askings()):
-            costs |= asking.costs(line, owners)
-            line.macs += asking.new_images(asked, self.searched) * (asking.cost.macs or 0)
-            if self.sites.alone:  # each then solves its own
-                continue
-            sent, helpers = (
-                asking.sums(line, asked),
-                self.sites.helpers(asking.genotype, self.given),
-            )
+        askings, costs = self._askings(), []
+        for asking in askings:
+            measured = asking.costs(line, self._owners(asking.genotype))
+            costs += [[index, cost.known()] for index, cost in measured.items()]
+        heads = self.solved(askings, line, self.searched)
+        if not (heads or self.sites.alone):
+            raise FedNASError("No site gave the sums for a head. Check the sites' logs.")
+        clients = len(self.sites.roster.clients) - len(line.absent)
+        return Snapshot(1, heads), {"clients": clients, DECIDED: costs}
+
+    def solved(self, askings: Iterable[Asking], line: Line, known: int = 0) -> Tensors:
+        """None for sites that are alone, which solve their own."""
+        found, options, errors = {}, dict[int, Arrays](), {}
+        for asking in askings:
+            genotype, asked = asking.genotype, self.asked(asking.genotype)
+            line.macs += asking.new_images(asked, known) * self.sites.space.macs(genotype)
+            sent = {} if self.sites.alone else asking.sums(line, asked)
+            helpers, owners = self.sites.helpers(genotype, self.given), self._owners(genotype)
             if not (pooled := total(sent[x.index] for x in helpers if x.index in sent)):
                 continue
             with one_numpy_thread():
                 common = ridge.solve(pooled)
                 own = {x.index: self._options(x, common, pooled, sent.get(x.index)) for x in owners}
-            found[str(number)], options = common.logits, options | own
-            judges = [each for each in owners if self.sites.personalized or each.index in sent]
-            for index, judged in asking.judged(line, judges, own).items():
-                images = asking.solving(self.sites.roster.clients[index]).images[1]
-                errors[index] = judged[:, BRIER], images
-        if not (found or self.sites.alone):
-            raise FedNASError(
-                "No site gave the sums for a head. Check the sites and their weights."
-            )
-        found |= self._chosen(options, errors)
-        row = {"clients": len(self.sites.roster.clients) - len(line.absent)}
-        decided = [[index, cost.known()] for index, cost in costs.items()]
-        heads = Tensors.of({name: torch.tensor(head) for name, head in found.items()})
-        return Snapshot(1, heads), row | {DECIDED: decided}
+            found[f"common/{genotype}"], options = common.logits, options | own
+            judged = asking.judged(line, [each for each in owners if each.index in sent], own)
+            for each in (each for each in owners if each.index in judged):
+                errors[each.index] = judged[each.index][:, BRIER], asking.solving(each).images[1]
+        for index, head in self._chosen(options, errors):
+            for_all = f"common/{self.given.genotypes[index]}"
+            found[f"own/{index}" if self.sites.personalized else for_all] = head
+        return Tensors.of({name: torch.tensor(head) for name, head in found.items()})
+
+    def asked(self, genotype: Choices) -> list[Member]:
+        """Those whose features its heads need."""
+        helpers = [] if self.sites.alone else self.sites.helpers(genotype, self.given)
+        owners = self._owners(genotype) * self.sites.personalized
+        return list({each.index: each for each in helpers + owners}.values())
 
     def hand_over(self, state: State) -> Handover:
-        found, given = state.latest.shared, self.given
-        numbered = enumerate(dict.fromkeys(given.genotypes))
-        heads = {
-            x: ridge.as_tensors(found[str(at)].numpy()) for at, x in numbered if str(at) in found
-        }
-        own = {int(name[4:]): found[name].numpy() for name in found if name.startswith("own/")}
-        costs = dict(given.costs)
+        given, costs = self.given, dict(self.given.costs)
         for index, fields in state.history[0][DECIDED]:
             # Other work on a machine only adds time, so the budget's own measurement holds.
-            genotype = given.genotypes[index]
-            earlier = (
-                x
-                for (at, its), x in given.costs.items()
-                if at == index and is_within(genotype, its)
-            )
-            latency = min([fields["latency_ms"], *(x.known()["latency_ms"] for x in earlier)])
-            costs[index, genotype] = Cost(**fields | {"latency_ms": latency})
-        return replace(given, heads=heads, own_heads=own, costs=costs)
+            genotype, latencies = given.genotypes[index], [fields["latency_ms"]]
+            for offer in (each for each in given.offers[index] if is_within(genotype, each)):
+                latencies += [costs[index, offer].latency_ms] if (index, offer) in costs else []
+            costs[index, genotype] = Cost(**fields | {"latency_ms": min(latencies)})
+        found = state.latest.shared
+        return replace(given, heads=common_heads(found, given), solved=found, costs=costs)
 
     def loads(self) -> Iterator[Passes]:
-        for asking, _, asked in self._askings():
+        for asking in self._askings():
+            asked = self.asked(asking.genotype)
             new = asking.new_images(asked, self.searched)
             yield Passes(asking.blueprint, new, len(asked) * asking.sums_bytes)
 
-    def _askings(self) -> Iterator[tuple[Asking, list[Member], Sequence[Member]]]:
-        """With the network's own clients, and those whose features it needs."""
-        sites, given = self.sites, self.given
-        for genotype in dict.fromkeys(given.genotypes):
-            owners = [x for x in sites.roster.clients if given.genotypes[x.index] == genotype]
-            asked = [] if sites.alone else sites.helpers(genotype, given)
-            asked = list({x.index: x for x in asked + owners * sites.personalized}.values())
-            yield Asking(sites, genotype, given, self.name, 1, self.images), owners, asked
+    def _askings(self) -> list[Asking]:
+        networks = dict.fromkeys(self.given.genotypes)
+        return [Asking(self.sites, x, self.given, self.name, 1, self.images) for x in networks]
+
+    def _owners(self, genotype: Choices) -> list[Member]:
+        return [x for x in self.sites.roster.clients if self.given.genotypes[x.index] == genotype]
 
     def _options(
         self, client: Member, common: ridge.Head, pooled: ridge.Sums, sent: Arrays | None
@@ -113,15 +113,16 @@ class OwnHeads(Stage):
         return {"heads": np.stack(heads), "shifts": np.stack(shifts)}
 
     def _chosen(
-        self, options: dict[int, Arrays], errors: dict[int, tuple[np.ndarray, int]]
-    ) -> dict[str, np.ndarray]:
-        seen = [errors[each.index] for each in self.sites.members if each.index in errors]
+        self, options: Mapping[int, Arrays], errors: Mapping[int, tuple[np.ndarray, int]]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        seen = [errors[x.index] for x in self.sites.members if x.index in errors]
         pooled = sum(each for each, _ in seen) / max(1, sum(images for _, images in seen))
-        chosen = {}
         for index, own in options.items():
             its = errors[index][0] if self.sites.personalized and index in errors else 0
             best = np.argmin(its + POOLED_IMAGES * pooled)
-            chosen[f"own/{index}"] = ridge.variants(own["heads"], own["shifts"])[best]
-        if self.sites.personalized:
-            return chosen
-        return {"0": next(iter(chosen.values()))}
+            yield index, ridge.variants(own["heads"], own["shifts"])[best]
+
+
+def common_heads(solved: Mapping[str, torch.Tensor], given: Handover) -> dict[Choices, Tensors]:
+    names = {each: f"common/{each}" for each in given.genotypes}
+    return {x: ridge.as_tensors(solved[names[x]].numpy()) for x in names if names[x] in solved}

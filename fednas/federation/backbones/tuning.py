@@ -1,4 +1,8 @@
-"""The stage that trains backbones through their sites' own heads, and then tests them once."""
+"""The stage that trains backbones through their sites' own heads, and then tests them once.
+
+Each round ends by solving the heads again. Most of the harm that fine-tuning does is a head that no
+longer suits the features.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,34 +13,49 @@ from typing import Any
 import numpy as np
 
 from fednas.federation import evaluate
-from fednas.federation.backbones.asking import Sites
+from fednas.federation.backbones.asking import Asking
+from fednas.federation.backbones.heads import OwnHeads, common_heads
 from fednas.federation.federated import Federated
 from fednas.federation.line import Line
 from fednas.federation.parts import Part
 from fednas.federation.roster import Member, largest_first
 from fednas.federation.stage import EVIDENCE, Passes
 from fednas.federation.state import MACS, SCORING_TRAFFIC, Row, Selection, Snapshot, State
-from fednas.learners.training import Tuning
 from fednas.models.size import WITH_GRADIENTS
-from fednas.site import ridge
-from fednas.site.messages import OWN, packed, unpacked
+from fednas.site.messages import FIRST, OWN, as_arrays, packed, unpacked
 from fednas.site.tally import ENOUGH_EVIDENCE
 from fednas.spaces.budget import Cost
+from fednas.tensors import Tensors
 
 PROMISING = 1.0  # standard errors of a gain that are worth another round
-USUAL_ROUNDS = 2  # of tuning=auto, for an estimate
+TINY = 1e-9
 
 
 @dataclass(kw_only=True)
 class Tuned(Federated):
-    sites: Sites
-    tuning: Tuning
+    heads: OwnHeads
     trained: Sequence[Member]
-    images: int  # that heads are solved from
+    on_evidence: bool  # whether training goes on, and is kept, only while it gains
 
     @cached_property
     def members(self) -> list[Member]:
-        return list(self.trained or self.sites.members)
+        return list(self.trained or self.heads.sites.members)
+
+    def initial_state(self) -> State:
+        weights = super().initial_state().latest.shared
+        return State(Snapshot(0, Tensors.union([weights, Tensors.of(self.given.solved)])))
+
+    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+        latest, row = super().round(state, line)
+        shared, parts = latest.shared, self._trained_parts
+        askings = [self._asking(genotype, latest.round) for genotype in parts]
+        for asking, part in zip(askings, parts.values(), strict=True):
+            asking.blueprint = part.blueprint
+            asking.weights = as_arrays(part.received(shared), part.on_client)
+        solved = self.heads.solved(askings, line).only(shared)
+        for genotype, head in common_heads(solved, self.given).items():
+            shared = shared.updated(parts[genotype].on_the_server(head))
+        return replace(latest, shared=shared.updated(solved)), row
 
     def scores(self, state: State, line: Line) -> dict[str, Any] | None:
         """On validation images, each also paired with the frozen network's answer."""
@@ -46,30 +65,27 @@ class Tuned(Federated):
         found = evaluate.pooled(scored, self.roster, self.unseen, self.personalized, tested=False)
         gains = [answer[0].gain for answer in answers if answer and answer[0].gain]
         fall, norms, hits = np.reshape(gains, (-1, 3)).T
-        # A surer network has a lower Brier score too, so it must also name more images rightly.
-        evidence = fall.sum() / math.hypot(*norms) if hits.sum() > 0 and norms.any() else 0.0
+        # A surer network has a lower Brier score too, so it must not name fewer images rightly.
+        evidence = fall.sum() / max(math.hypot(*norms), TINY) if hits.sum() > -TINY else 0.0
         return found and found | {EVIDENCE: float(evidence)}
 
     def ended_by(self, state: State) -> str | None:
-        reason = super().ended_by(state)
-        if self.tuning != "auto":
-            return reason
         rows = state.history[self.eval_every - 1 :: self.eval_every]
         *earlier, last = [PROMISING, *(row[EVIDENCE] for row in rows if EVIDENCE in row)]
-        return reason or ("no further gain" if earlier and last <= max(earlier) else None)
+        stalled = self.on_evidence and earlier and last <= max(earlier)
+        return super().ended_by(state) or ("no further gain" if stalled else None)
 
     def is_stuck(self, history: Sequence[Row]) -> bool:
-        return self.tuning != "auto" and super().is_stuck(history)
+        return not self.on_evidence and super().is_stuck(history)
 
     def concluded(self, state: State, line: Line) -> State:
         best = state.selected
-        if best and self.tuning == "auto" and best.scores[EVIDENCE] < ENOUGH_EVIDENCE:
+        if best and self.on_evidence and best.scores[EVIDENCE] < ENOUGH_EVIDENCE:
             best = None
         snapshot = best.snapshot if best else self.initial_state().latest
         scores, row = super().scores(State(snapshot), line), dict(state.history[-1])
-        frozen = (x.sizes[2] * (self.cost(x.index).macs or 0) for x in self._scored)
-        spent = line.up, line.down, line.macs + sum(frozen)
-        for name, amount in zip((*SCORING_TRAFFIC, MACS), spent, strict=True):
+        macs = sum(x.sizes[2] * (self.cost(x.index).macs or 0) for x in self._scored)
+        for name, amount in zip((*SCORING_TRAFFIC, MACS), (line.up, line.down, macs), strict=True):
             row[name] = row.get(name, 0) + amount
         row |= {"unscored": line.absent + line.left_out} if line.absent + line.left_out else {}
         selected = Selection(snapshot, scores) if scores else None
@@ -77,7 +93,8 @@ class Tuned(Federated):
 
     def cost(self, index: int) -> Cost:
         genotype = self.given.genotypes[index := self._client(index)]
-        return self.given.costs.get((index, genotype)) or self.sites.space.facts(genotype).cost
+        counted = self.heads.sites.space.facts(genotype).cost
+        return self.given.costs.get((index, genotype), counted)
 
     def findings(self, state: State) -> dict[str, Any]:
         is_tuned = state.selected and state.selected.snapshot.round
@@ -85,34 +102,38 @@ class Tuned(Federated):
         return super().findings(state) | {"tuning_kept": kept}
 
     def loads(self) -> Iterator[Passes]:
-        rounds = min(self.rounds, USUAL_ROUNDS) if self.tuning == "auto" else self.rounds
         for client in self._scored:
             yield Passes(self.blueprints[self._client(client.index)], client.sizes[2], 0)
-        for client in self.trained if rounds else ():
-            blueprint, times = self.blueprints[client.index], rounds * self.tasks_per_round
-            epochs, sent = blueprint.training.local_epochs, self.part(client.index).on_client.nbytes
-            images = (1 + WITH_GRADIENTS) * epochs * client.train + client.sizes[1]
-            yield Passes(blueprint, times / len(self.trained) * images, 2 * sent * self.rounds)
+        for client in self.trained:
+            blueprint = self.blueprints[client.index]
+            times = self.rounds * self.tasks_per_round / len(self.trained)
+            images = (1 + WITH_GRADIENTS) * blueprint.training.local_epochs * client.train
+            sent = 2 * self.part(client.index).on_client.nbytes
+            yield Passes(blueprint, times * images, times * sent)
+        for genotype, part in self._trained_parts.items():
+            asking, asked = self._asking(genotype, 1), self.heads.asked(genotype)
+            sent = len(asked) * (asking.sums_bytes + 2 * part.on_client.nbytes)
+            yield Passes(
+                part.blueprint, self.rounds * asking.new_images(asked, 0), self.rounds * sent
+            )
+
+    @cached_property
+    def _trained_parts(self) -> dict[Any, Part]:
+        return {self.given.genotypes[each.index]: self.part(each.index) for each in self.trained}
+
+    def _asking(self, genotype: Any, round: int) -> Asking:
+        return Asking(self.heads.sites, genotype, self.given, self.folder, round, self.heads.images)
 
     def _addressed(
         self, clients: Iterable[Member], snapshot: Snapshot
     ) -> Iterator[tuple[Member, Part, dict[str, Any], bytes]]:
         for client, part, fields, payload in super()._addressed(clients, snapshot):
-            index = self._client(client.index)
-            own, common = (
-                self.given.own_heads.get(index),
-                self.given.heads.get(self.given.genotypes[index]),
-            )
-            if own is None and common:
-                own = ridge.as_head(common)
-            if own is not None:
-                payload = packed(unpacked(payload) | {OWN: own})
-            yield (
-                client,
-                part,
-                fields | {"solving": self.sites.solving(client, self.images)},
-                payload,
-            )
+            common = f"common/{self.given.genotypes[self._client(client.index)]}"
+            if (name := f"own/{client.index}" if self.personalized else common) in snapshot.shared:
+                heads = {OWN: snapshot.shared[name].numpy(), FIRST: self.given.solved[name].numpy()}
+                payload = packed(unpacked(payload) | heads)
+            solving = self.heads.sites.solving(client, self.heads.images)
+            yield client, part, fields | {"solving": solving}, payload
 
     def _client(self, index: int) -> int:
         return index if index < len(self.blueprints) else 0  # the test set meets the one network
