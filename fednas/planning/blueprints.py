@@ -12,6 +12,7 @@ from fednas.config.settings import Settings
 from fednas.data.augment import Augmentation
 from fednas.data.batches import Feed
 from fednas.data.images import Shard
+from fednas.errors import FedNASError
 from fednas.federation.roster import Roster
 from fednas.federation.stage import Handover
 from fednas.learners.ditto import Local
@@ -34,7 +35,9 @@ log = logging.getLogger(__name__)
 
 def weights_file(settings: Settings) -> Path:
     """Of pretrained weights: the user's own, or those that are fetched, once."""
-    return pretrained.files_of([_name(settings)], own_weights(settings))[0]
+    if (own := own_weights(settings)) and own.is_dir():
+        raise FedNASError(f"pretrained: there is no file {own}. A folder serves space=backbones.")
+    return pretrained.files_of([_name(settings)], own)[0]
 
 
 def pretrained_weights(settings: Settings) -> tuple[Weights | None, Path | None]:

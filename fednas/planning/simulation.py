@@ -114,8 +114,7 @@ def member(client: Client, classes: int) -> Member:
 def own_weights(settings: Settings) -> Path | None:
     if not isinstance(settings.pretrained, str):
         return None
-    path = Path(settings.pretrained).expanduser()
-    if not (path.is_file() or (path.is_dir() and settings.among_backbones)):
+    if not (path := Path(settings.pretrained).expanduser()).exists():
         raise FedNASError(f"pretrained: there is no file {path}. Check the path.")
     return path.absolute()
 

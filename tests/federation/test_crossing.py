@@ -10,9 +10,11 @@ import safetensors.numpy
 
 from fednas.learners.sharing import matched
 from fednas.learners.supervised import Learner
+from fednas.site.features import KeptFeatures
 from fednas.site.messages import Probe, Score, Train, Work
 from fednas.site.worker import Worker
 from tests import support
+from tests.backbones import BUDGETS
 from tests.federation.bench import EVOLUTION, SMALL_NETWORK, Bench, crossings, vector
 from tests.runs import FEDAVG, SMALL_SEARCH
 
@@ -27,14 +29,22 @@ RUNS = {
     "scaffold": (*SMALL_NETWORK, "baseline=scaffold", "unseen_clients=0.3"),
     "ditto": (*PERSONAL, "baseline=ditto", "closed_form_head=true"),
     "fedrep": (*PERSONAL, "baseline=fedrep", "baseline.head_epochs=1"),
+    "backbones": (BUDGETS, "search.images=32", "tuning=lora", "partition=iid"),
     **{name: (*PERSONAL, f"baseline={name}") for name in ("local", "perfedavg", "maml")},
 }
+SENT_DOWN = "flat:", "start:", "own", "first", "heads", "shifts"
 # What each kind of answer may hold: fields, and the starts of its arrays' names.
 ALLOWED = {
     "train": ({"macs", "loss", "personal"}, ("flat:",)),
-    "score": ({"macs", "val", "test", "unadapted_test", "description"}, ("bins", "counts")),
+    "score": (
+        {"macs", "val", "test", "unadapted_test", "alone_test", "gain", "description"},
+        ("bins", "counts"),
+    ),
     "probe": ({"macs"}, ("train:", "val:", "norms:")),
     "adopt": ({"found"}, ()),
+    "measure": (set(), ("measured",)),
+    "summarise": (set(), ("fy", "half", "scale")),
+    "judge": (set(), ("judged",)),
 }
 
 
@@ -44,15 +54,19 @@ class Secrets:
 
     images: list = field(default_factory=list)
     labels: list = field(default_factory=list)
-    logits: list = field(default_factory=list)
+    logits: list = field(default_factory=list)  # or a backbone's features
     local: list = field(default_factory=list)  # of stage, name and values
 
     def watch(self, patch, entries=None):
-        logits, answer = Learner.logits, Worker.answer
+        logits, answer, features = Learner.logits, Worker.answer, KeptFeatures.of
 
         def noting_logits(learner, feed):
             self.images += list(feed.pixels[feed.shard.rows])
             self.logits += list((found := logits(learner, feed)).numpy())
+            return found
+
+        def noting_features(kept, *which):
+            self.logits += list((found := features(kept, *which))[0])
             return found
 
         def noting_tensors(worker, task, arrays):
@@ -66,6 +80,7 @@ class Secrets:
 
         patch.setattr(Learner, "logits", noting_logits)
         patch.setattr(Worker, "answer", noting_tensors)
+        patch.setattr(KeptFeatures, "of", noting_features)
 
     def _note_local(self, stage, learner, entries):
         tensors = learner.network.state_dict()
@@ -104,12 +119,12 @@ def recorded(out, *overrides, entries=None):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_only_json_and_safetensors_cross_and_traffic_is_their_size(tmp_path, name):
-    done, crossed, secrets = recorded(tmp_path, *RUNS[name])
+def test_only_json_and_safetensors_cross_and_traffic_is_their_size(tmp_path, backbones, name):
+    done, crossed, secrets = recorded(tmp_path, *backbones * (name == "backbones"), *RUNS[name])
     for task, down, up in crossed:
         fields, arrays = ALLOWED[task.kind]
         assert json.loads(down.header)["kind"] == task.kind
-        assert all(x.startswith(("flat:", "start:")) for x in safetensors.numpy.load(down.payload))
+        assert all(x.startswith(SENT_DOWN) for x in safetensors.numpy.load(down.payload))
         assert json.loads(up.header).keys() <= fields
         assert all(each.startswith(arrays) for each in safetensors.numpy.load(up.payload))
 

@@ -14,6 +14,7 @@ from fednas.federation.roster import Member, Roster
 from fednas.site import messages
 from fednas.site.messages import Check, Message, Probe, Score, Train, packed, unpacked
 from tests import support
+from tests.backbones import ONE
 from tests.federation.bench import EVOLUTION, SMALL_NETWORK, Bench, crossings, with_arrays
 from tests.runs import SMALL_SEARCH
 
@@ -43,17 +44,18 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def asked(tmp_path_factory):
+def asked(tmp_path_factory, backbones):
     """A real question of each kind and stage, with its answer."""
     found, read = {}, Line._read
 
     def noting(line, question, message, most):
-        found[question.task.stage, question.task.kind] = question, message, line.roster
+        kind = question.task.kind + " on a backbone" * bool(getattr(question.task, "solving", None))
+        found[question.task.stage, kind] = question, message, line.roster
         return read(line, question, message, most)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Line, "_read", noting)
-        for overrides in (*EVOLUTION, "rounds=1"), SEARCH:
+        for overrides in (*EVOLUTION, "rounds=1"), SEARCH, (*backbones, *ONE[:2], "rounds=0"):
             support.run(tmp_path_factory.mktemp("run"), *overrides)
     return found
 
@@ -85,7 +87,7 @@ def mutated(answer, rng):
         part = one_of(parts)
         part[rng.integers(min(len(part), 300))] = rng.integers(256)
         return Message(*map(bytes, parts))
-    if arrays and rng.random() < 0.5:
+    if arrays and (rng.random() < 0.5 or not fields):
         name = one_of(sorted(arrays))
         with np.errstate(all="ignore"):
             arrays[name] = one_of(ODD_ARRAYS)(arrays[name])
@@ -110,7 +112,7 @@ def numbers_in(found):
 
 
 def test_each_fault_in_each_kind_of_answer_is_left_out_by_name(asked, warnings):
-    stages = {"shared", "evolution", "head", "train", "search", "retrain-after-1"}
+    stages = {"shared", "evolution", "head", "train", "search", "retrain-after-1", "halving"}
     assert {stage for stage, _ in asked} == stages
     for question, answer, roster in asked.values():
         assert ask(question, answer, roster) is not None

@@ -14,7 +14,9 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
-from tests.network.studies import DITTO, SMALL, wait_until, write_scans
+from tests.backbones import ONE
+from tests.network.studies import DITTO, QUIET, SMALL, wait_until, write_scans
+from tests.runs import timeless
 
 SEARCH = (*SMALL, "rounds=2", "model.channels=2", "model.cells=1", "batch_size=32")
 SEARCH += ("search.candidates=[none,skip_connect,dil_conv_3x3]",)
@@ -22,7 +24,7 @@ SAME = ("state_sha256", "val_accuracy", "test_accuracy", "auroc", "classes", "cl
 
 
 def assert_same(real, simulated):
-    assert {key: real[key] for key in SAME} == {key: simulated[key] for key in SAME}
+    assert timeless([real[key] for key in SAME]) == timeless([simulated[key] for key in SAME])
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,32 @@ def test_the_papers_search_gives_its_simulations_answer(study, settings):
     stored = b"".join(x.read_bytes() for x in (study.folder / "run").rglob("*") if x.is_file())
     assert str(study.scans).encode() not in stored
     assert b".png" not in stored
+
+
+def test_the_search_among_backbones_gives_its_simulations_answer(study, backbones, capsys):
+    _, _, size, weights, *space = backbones
+    settings = (
+        "experiment=sites",
+        size,
+        weights,
+        *space,
+        *ONE[:2],
+        *QUIET,
+        "tuning=lora",
+        "rounds=1",
+    )
+    settings += ("search.budgets={north:[1MB,1000ms],south:2.3MMAC}",)
+    commands = [study.serve(*settings), study.join("north", weights), study.join("south", weights)]
+    for command in commands:
+        command.ends()
+    real, simulated = study.results, study.simulated(*settings)
+    for ours, theirs in zip(real["clients"], simulated["clients"], strict=True):
+        assert 0 < ours.pop("megabytes") - theirs.pop("megabytes") < 0.002  # a card names each site
+    assert_same(real, simulated)
+
+    assert main(["export", str(study.folder / "south"), "--int8"]) == 0
+    assert f"{real['clients'][1]['test_accuracy']:.2%} in float" in capsys.readouterr().out
+    assert fednas.load_model(study.folder / "south/export/client-south-int8").card.int8
 
 
 def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):

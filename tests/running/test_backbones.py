@@ -30,10 +30,10 @@ from fednas.site.messages import Judge, Summarise, Train
 from fednas.site.ridge import LOGIT_SCALE, PENALTIES
 from tests import support
 from tests.backbones import BUDGETS, CONVOLUTIONAL, ONE, TRANSFORMER
-from tests.federation.bench import crossings
+from tests.federation.bench import crossings, with_arrays
 from tests.runs import Crash, change_tests, outcome, rounds_trained, tasks_performed
 
-DATA = "dataset.limit=450", "partition=iid"
+DATA = "dataset.limit=450", "partition=iid", "val_share=0.3"
 FROZEN = *DATA, "rounds=0"
 
 
@@ -285,6 +285,18 @@ def test_latency_decides_once_and_only_what_fits_is_fetched(run, backbones, monk
         assert client["latency_ms"] <= 4.6
         assert client["megabytes"] <= 0.5
     assert set(fetched) == {CONVOLUTIONAL}
+
+
+def test_a_site_that_answers_only_nonsense_is_left_out_of_every_stage(run, backbones):
+    def spoiling(task, answer):
+        spoiled = task.site == 1 and task.kind != "adopt"
+        return with_arrays(answer, lambda each: each + np.float32("nan")) if spoiled else answer
+
+    with crossings(spoiling):
+        results = run(*backbones, *DATA, *ONE[:2], "rounds=1").results
+    assert ["test_accuracy" in each for each in results["clients"]] == [True, False, True]
+    assert all(results["phases"][each]["updates_left_out"] for each in ("halving", "head", "train"))
+    assert results["test_accuracy"] > 0.4  # chance is 0.1
 
 
 @pytest.mark.parametrize("budget", ["0.1MMAC", "0.01MB"])

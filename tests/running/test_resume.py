@@ -13,6 +13,7 @@ from fednas.running.experiment import run_experiment
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.checkpoint import Checkpoints
 from tests import support
+from tests.backbones import ONE
 from tests.methods import CELLS, LINEAR, METHODS, PERSONALIZED, RETRAIN
 from tests.runs import (
     FEDAVG,
@@ -51,10 +52,16 @@ def sites_models(run):
     [
         ((*LINEAR, *PERSONALIZED, "baseline=ditto", "server=fedadam", "rounds=5"), 35),
         ((*CELLS, *BRIEF, "keep_local=[norms]"), 25),
+        ((*ONE[:2], *BRIEF[:2], "search.images=16", "tuning=lora", "rounds=1"), 20),
     ],
-    ids=["ditto", "all stages"],
+    ids=["ditto", "all stages", "backbones"],
 )
-def test_a_run_that_is_cut_off_after_every_write_and_deletion(run, monkeypatch, overrides, least):
+def test_a_run_that_is_cut_off_after_every_write_and_deletion(
+    run, monkeypatch, backbones, overrides, least
+):
+    monkeypatch.setattr("fednas.models.onnx_runtime.latency_ms", len)  # which a card holds
+    monkeypatch.setattr("fednas.running.preview.show_time_ahead", lambda *_: 0)
+    overrides = *backbones * (ONE[0] in overrides), *overrides
     unbroken, seen = run(*overrides, out="unbroken"), set()
 
     def crashing(step):

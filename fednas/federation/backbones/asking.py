@@ -35,14 +35,17 @@ class Sites:
     alone: bool  # whether each site keeps its sums to itself
     lend: bool  # whether each also runs the networks that it cannot afford
 
+    def __post_init__(self) -> None:
+        self._sizes = np.sum([each.sizes for each in self.members], 0)
+
     def helpers(self, genotype: Choices, given: Handover) -> list[Member]:
         """Those whose images go into its head."""
         return [x for x in self.members if self.lend or affords(x, genotype, given)]
 
     def solving(self, client: Member, images: int, width: int | None = None) -> Solving:
-        """Its part of about that many training images in all, and as much of its validation."""
-        share = images / sum(each.train for each in self.members)
-        train, val = (_sample(size, share) for size in client.sizes[:2])
+        """Its part of about that many training images in all, and of half as many to validate."""
+        train = _sample(client.sizes[0], images / self._sizes[0])
+        val = _sample(client.sizes[1], images / 2 / max(1, self._sizes[1]))
         return Solving(images=(train, val), balanced=self.balanced, width=width)
 
 
