@@ -78,7 +78,7 @@ class Feed:
         return (shard[start : start + size] for start in range(0, len(shard), size))
 
     def _load(self, part: Shard) -> tuple[Tensor, Tensor]:
-        if self.size and self.size != self.pixels.shape[2:]:
+        if self.size:
             stored = torch.from_numpy(np.asarray(self.pixels[part.rows]))
             pixels = sent(rescaled(stored, self.size), self.device)
         elif self.resident and self.resident.holds(part.rows):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from fednas.errors import FedNASError
+from fednas.models.dense_convolution import DenseConvolution
 from fednas.models.heads import head_of
 
 RANK = 8
@@ -19,6 +20,9 @@ def add_adapters(network: nn.Module) -> None:
     """Of the body, only B then trains. The head stays as it is."""
     import peft  # takes seconds
 
+    for each in network.modules():
+        if isinstance(each, DenseConvolution):  # only quicker, and peft would call its constructor
+            object.__setattr__(each, "__class__", nn.Conv2d)
     head = {x for each in head_of(network).values() for x in each.modules()}
     trained = {x for each in head for x in each.parameters() if x.requires_grad}
     layers = [x for x, each in network.named_modules() if each not in head and _takes_one(x, each)]
@@ -45,6 +49,6 @@ def merged(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _takes_one(name: str, layer: nn.Module) -> bool:
     if ".se." in name:  # squeeze-excitation only weighs channels
         return False
-    if type(layer) is nn.Conv2d:
+    if type(layer) is nn.Conv2d:  # its subclasses may pad, or change their weights
         return (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
     return type(layer) is nn.Linear

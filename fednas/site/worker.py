@@ -144,8 +144,10 @@ class Worker:
     def _feed(self, task: Work, client: Client) -> Feed:
         blueprint, images = task.blueprint, self._images
         batching = blueprint.augment, blueprint.training.batch_size, self.device, blueprint.seed
-        source: Any = {"resident": images.of(client), "size": blueprint.spec.image_size}
-        return Feed(images.pixels, client.train, *batching, client.index, **source)
+        feed = Feed(images.pixels, client.train, *batching, client.index)
+        if (size := blueprint.spec.image_size) != images.pixels.shape[2:]:
+            return replace(feed, size=size)
+        return replace(feed, resident=images.of(client))
 
     @cached_property
     def _images(self) -> Residents:

@@ -8,9 +8,10 @@ import yaml
 from fednas.check import cases, compare, speed
 from fednas.cli import main
 from fednas.config import CONF
-from fednas.config.settings import Evolving
+from fednas.config.settings import Evolving, Halves
 from fednas.federation.executors.devices import choose_device
 from fednas.federation.executors.vetting import remember
+from fednas.models.backbone import Backbone
 from fednas.models.timm_models import timm_network
 from fednas.options import locate
 from fednas.seeding import CPU
@@ -39,9 +40,9 @@ def test_every_learner_search_and_network_has_a_case():
     written = [yaml.safe_load(path.read_bytes()) for path in files]
     offered = {locate(each.get("baseline", each)["_target_"]) for each in written}
     spaces = (yaml.safe_load(path.read_bytes()) for path in CONF.glob("**/space/*"))
-    offered |= {locate(each["_target_"]).network for each in spaces}
-    # Evolution has no network of its own, and timm's are not ours to check.
-    offered -= {Evolving, timm_network}
+    offered |= {locate(each.get("space", each)["_target_"]).network for each in spaces}
+    # These searches have no network of their own, and timm's are not ours to check.
+    offered -= {Evolving, Halves, Backbone, timm_network}
     assert len(offered) > 12
     assert offered <= covered
 

@@ -119,7 +119,7 @@ class BranchesOnItsInput(nn.Linear):
 
 def test_a_network_that_no_graph_can_follow_is_refused_and_not_frozen(tmp_path):
     model = untrained(f"{__name__}.BranchesOnItsInput", trust=True)
-    with pytest.raises(FedNASError, match=r"cannot write the network .* as ONNX"):
+    with pytest.raises(FedNASError, match=r"cannot write this network as ONNX"):
         model.export(tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

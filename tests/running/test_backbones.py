@@ -220,7 +220,7 @@ def test_tuning_that_helps_is_kept_and_exported_without_peft(
 ):
     frozen = finished(*backbones, *FROZEN, *ONE)
     with crossings() as crossed:
-        stored = run(*backbones, *DATA, *ONE, "rounds=2")
+        stored = run(*backbones, *DATA, *ONE, "rounds=2", "local_epochs=3", "lr=0.003")
     results = stored.results
     assert (results["tuning_kept"], frozen.results["tuning_kept"]) == ("lora", "head")
     assert results["val_accuracy"] > frozen.results["val_accuracy"]
