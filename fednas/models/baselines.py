@@ -49,6 +49,7 @@ def densenet201(spec: NetworkSpec) -> nn.Module:
     for module in network.modules():
         if isinstance(module, nn.AvgPool2d):
             module.ceil_mode = True  # a side of one pixel must survive a transition
+            module.count_include_pad = False  # or older ONNX Runtimes count the overhang
     return with_norm(network, spec)
 
 

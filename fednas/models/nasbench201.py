@@ -56,7 +56,8 @@ class Halving(nn.Module):
             _convolved(spec, inputs, outputs, 3, 2), _convolved(spec, outputs, outputs, 3, 1)
         )
         self.shortcut = nn.Sequential(
-            AveragePool(2, ceil_mode=True), nn.Conv2d(inputs, outputs, 1, bias=False)
+            AveragePool(2, ceil_mode=True, count_include_pad=False),
+            nn.Conv2d(inputs, outputs, 1, bias=False),
         )
 
     def forward(self, x: Tensor) -> Tensor:

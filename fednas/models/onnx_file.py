@@ -54,12 +54,12 @@ def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
 
 
 def _captured(network: nn.Module, example: Tensor) -> onnx.ModelProto:
-    shapes = ({0: torch.export.Dim(BATCH)},)
     try:
-        program = torch.onnx.export(
-            network, (example,), dynamic_shapes=shapes, dynamo=True, verbose=False, **OPTIONS
-        )
-    except torch.onnx.OnnxExporterError as error:
+        # Given the module, older exporters would go on to ways that freeze its branches.
+        shapes = ({0: torch.export.Dim.DYNAMIC},)
+        graph = torch.export.export(network, (example,), dynamic_shapes=shapes, strict=False)
+        program = torch.onnx.export(graph, dynamo=True, verbose=False, **OPTIONS)
+    except Exception as error:  # each step has errors of its own
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise FedNASError(
             f"PyTorch cannot write this network as ONNX: {cause:.300}. "
@@ -69,7 +69,10 @@ def _captured(network: nn.Module, example: Tensor) -> onnx.ModelProto:
     # Each node notes its Python stack, which holds paths of this computer.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    return program.model_proto
+    model = program.model_proto
+    for end in (*model.graph.input, *model.graph.output):
+        end.type.tensor_type.shape.dim[0].dim_param = BATCH
+    return model
 
 
 class _FixedMixing(nn.Module):

@@ -34,7 +34,7 @@ def given_genotypes(blueprints: Blueprints) -> list[Any]:
                 f"{UNITS[measure]}. Use {key}={least} or more, or lower {size}.channels or "
                 f"{size}.cells."
             )
-        return [random_genotype(blueprints)] * (settings.baseline.name == "random")
+        return [random_genotype(blueprints)] if settings.baseline.name == "random" else []
     ids = [client.id for client in blueprints.roster.clients]
     own = _clients_own(settings.genotype, ids) if settings.mode.name == "transfer" else []
     genotypes = own or [genotype_text.load(settings.genotype)]

@@ -327,6 +327,16 @@ def test_the_rule_of_thumb_takes_the_last_architecture_that_fits(backbones):
     assert tuple(map(str, plan.first_handover.genotypes)) == expected
 
 
+def test_sizes_that_a_network_cannot_take_are_passed_over(backbones, monkeypatch):
+    def only_32(network, images, exits=Backbone.exits):
+        assert images.shape[-1] == 32
+        return exits(network, images)
+
+    monkeypatch.setattr(Backbone, "exits", only_32)
+    plan = support.plan(*backbones, ONE[0], f"space.sizes={[*range(24, 64)]}")
+    assert set(map(str, plan.first_handover.genotypes)) == {f"{CONVOLUTIONAL} at 32 px"}
+
+
 def test_a_bare_number_keeps_its_amount(backbones):
     old = "space=resnet", "dataset.image_size=64", "search.pick=shallow"
     plans = (support.plan(*x, "search.budgets=0.35") for x in (backbones, (*backbones[:2], *old)))
