@@ -30,7 +30,7 @@ from tests.network.studies import QUIET, Study, wait_until, write_scans
 
 SUPERNET = "mode=personalized model.channels=16 model.cells=8 batch_size=32 dataset.image_size=32"
 IMAGES = 366  # a site's, of which 256 train: four steps a round, where the paper's clients take 27
-ROUNDS, CUT_AFTER, CUT_SECONDS, DELAY = 6, 4, 90, 0.05
+ROUNDS, CUT_AFTER, CUT_SECONDS, DELAY = 5, 3, 90, 0.05
 TUNSETIFF, PLAIN_TUNNEL = 0x400454CA, 0x1001  # from linux/if_tun.h
 ADDRESSES = ("10.213.0.1", "10.213.0.2")  # of the coordinator, and of the sites
 CROWD = "mode=personalized baseline=fedavg model=cnn dataset.image_size=32 rounds=3 eval_every=3"

@@ -65,7 +65,12 @@ def _tf32_switches() -> list[tuple[Any, str, Any]]:
     return [(each, "allow_tf32", False) for each in (cudnn, matmul)]
 
 
-_thread_pools = cache(ThreadpoolController)
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """OpenBLAS on OpenMP follows torch's threads. Given a count of its own, it can hang torch."""
+    pools = ThreadpoolController()
+    own = [each["filepath"] for each in pools.info() if each.get("threading_layer") != "openmp"]
+    return pools.select(filepath=own)
 
 
 def one_numpy_thread() -> AbstractContextManager[Any]:

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from threadpoolctl import OpenBLASController, threadpool_info, threadpool_limits
 
+from fednas import on_device
 from fednas.check.cases import Case
 from fednas.on_device import constant, tf32_settings, without_tf32
 from fednas.site.blueprint import Method
@@ -45,3 +47,16 @@ def test_only_training_passes_may_use_tf32(tmp_path):
         Score(site=0, stage="check", round=1, blueprint=task.blueprint, personalize=True), {}
     )
     assert passes == [False, True, False, False, False]  # only the adaptation trains
+
+
+def test_numpy_gets_one_thread_but_a_blas_that_shares_openmp_is_left_alone(monkeypatch):
+    def limits():
+        on_device._thread_pools.cache_clear()
+        with on_device.one_numpy_thread():
+            return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with monkeypatch.context() as patch:
+            patch.setattr(OpenBLASController, "_get_threading_layer", lambda _: "openmp")
+            assert 2 in limits()
+        assert limits() == {1}

@@ -35,9 +35,9 @@ def candidates(trial: Trial) -> Chart | None:
     views = _views(trial, scored)[:MOST_PANELS]
     figure, all_axes = style.panels(style.PAGE, 2.5, len(views))
     for axes, (title, cost, marks, members) in zip(all_axes, views, strict=True):
-        most = max(each.get("images") or 0 for each in members)
-        dropped = [each for each in members if (each.get("images") or 0) < most]
-        kept = [each for each in members if (each.get("images") or 0) == most]
+        final = max(each["generation"] if "images" in each else 0 for each in members)
+        dropped = [each for each in members if each.get("generation", 0) < final]
+        kept = [each for each in members if each not in dropped]
         chosen = [each for each in members if each["network"] in winners]
         layers: Any = (DROPPED, dropped), (CANDIDATE, kept), (CHOSEN, chosen)
         for look, its in layers:
