@@ -1,6 +1,6 @@
 import pytest
 import torch
-from threadpoolctl import OpenBLASController, threadpool_info, threadpool_limits
+from threadpoolctl import OpenBLASController
 
 from fednas import on_device
 from fednas.check.cases import Case
@@ -49,14 +49,11 @@ def test_only_training_passes_may_use_tf32(tmp_path):
     assert passes == [False, True, False, False, False]  # only the adaptation trains
 
 
-def test_numpy_gets_one_thread_but_a_blas_that_shares_openmp_is_left_alone(monkeypatch):
-    def limits():
-        on_device._thread_pools.cache_clear()
-        with on_device.one_numpy_thread():
-            return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
-
-    with threadpool_limits(2, "blas"):
-        with monkeypatch.context() as patch:
-            patch.setattr(OpenBLASController, "_get_threading_layer", lambda _: "openmp")
-            assert 2 in limits()
-        assert limits() == {1}
+@pytest.mark.parametrize(("layer", "limited"), [("openmp", False), ("pthreads", True)])
+def test_numpy_gets_one_thread_unless_its_blas_follows_torch(monkeypatch, layer, limited):
+    counts = []
+    monkeypatch.setattr(OpenBLASController, "_get_threading_layer", lambda _: layer)
+    monkeypatch.setattr(OpenBLASController, "set_num_threads", lambda _, n: counts.append(n))
+    monkeypatch.setattr(on_device, "_thread_pools", on_device._thread_pools.__wrapped__)
+    with on_device.one_numpy_thread():
+        assert set(counts) == ({1} if limited else set())
