@@ -27,6 +27,8 @@ FIRST_REMINDER, REMINDERS = 10, 60  # seconds
 QUEUED_BYTES = 32 * CHUNK  # from one site, so that a flood delays no other
 
 log = logging.getLogger(__name__)
+# Python 3.11 remarks on this whenever a connection ends that nats-py has upgraded to TLS.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in record.getMessage())
 
 
 class Hub:
