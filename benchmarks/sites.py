@@ -110,27 +110,31 @@ def delay(folder: Path) -> Iterator[Row]:
     yield "That study's bits against its simulation's", "equal" if same else "different"
 
 
-def peak_of_coordinator(folder: Path, count: int) -> int:
+def peak_memories(folder: Path, count: int) -> tuple[int, int]:
+    """Of the coordinator, and of its server."""
     sites = {f"site{number}": "ab" for number in range(count)}
     study = Study(folder, write_scans(folder / "scans", sites, side=32))
     enrol(study.kits, f"127.0.0.1:{study.port}", list(sites))
-    serve, peak = study.serve(*CROWD.split(), *QUIET), 0
+    serve, own, server = study.serve(*CROWD.split(), *QUIET), 0, 0
     joined = [study.join(site, "--wait", "600") for site in sites]
     process = psutil.Process(serve.process.pid)
     while serve.process.is_alive():
         with suppress(psutil.Error):
-            peak = max(peak, sum(x.memory_info().rss for x in (process, *process.children())))
+            own = max(own, process.memory_info().rss)
+            for child in (each for each in process.children() if each.name() == "nats-server"):
+                server = max(server, child.memory_info().rss)
         time.sleep(0.05)
     for command in (serve, *joined):
         command.ends()
     assert len(json.loads((folder / "run" / "results.json").read_bytes())["clients"]) == count
-    return peak
+    return own, server
 
 
 def memory(folder: Path) -> Iterator[Row]:
-    few, many = (peak_of_coordinator(folder / str(count), count) for count in (5, 50))
-    result = f"{many / few:.2f}× ({many / 1e6:.0f} MB against {few / 1e6:.0f} MB)"
-    yield "Peak memory of the coordinator and its server, 50 sites against 5", result
+    peaks = (peak_memories(folder / str(count), count) for count in (5, 50))
+    for name, few, many in zip(("the coordinator", "nats-server"), *peaks, strict=True):
+        result = f"{many / few:.2f}× ({many / 1e6:.0f} MB against {few / 1e6:.0f} MB)"
+        yield f"Peak memory of {name}, 50 sites against 5", result
 
 
 def main() -> None:
