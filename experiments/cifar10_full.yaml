@@ -6,5 +6,5 @@ defaults:
   - override /baseline_model: resnet8
 
 model: { channels: 8, cells: 5 }
-rounds: 50
-eval_every: 25
+rounds: 20
+eval_every: 20
