@@ -66,7 +66,8 @@ def test_our_features_are_timms_own(saved, architecture, side):
 
     # With the first five of their classes for a classifier, the outputs are theirs.
     ours.load_state_dict({name: theirs_own[name][:5] for name in new}, strict=False)
-    torch.testing.assert_close(ours(images), theirs(images)[:, :5])
+    # A narrower layer may sum in another order, depending on the CPU.
+    torch.testing.assert_close(ours(images), theirs(images)[:, :5], rtol=1e-4, atol=1e-4)
 
     name, layer = last_linear(ours)
     weight, bias, seen = torch.randn(5, layer.weight.shape[1]), torch.randn(5), []
