@@ -58,7 +58,8 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, backbones, tmp_path):
         for value in axes(preset)[key][1:]:
             refuse_nonsense(settings_of(preset, *narrowed, f"{key}={value}"))
 
-    narrowed += [*backbones[2:], "rounds=0"] if full.pretrained else []
+    among_backbones = full.space.name == "backbones"
+    narrowed += [*backbones[2:], "rounds=0"] if among_backbones else ["pretrained=false"]
     narrowed += ["model=cnn"] if full.model.name in ("densenet201", "resnet18") else []
     narrowed += ["clients_per_round=3"] if full.privacy.private else []  # or none may be drawn
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")
