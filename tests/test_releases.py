@@ -113,6 +113,9 @@ def last_stage(run):
 
 def test_every_stored_run_is_tested():
     stored = {path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.rglob("run.json")}
+    stored = {
+        name for name in stored if not name.startswith("release-931ba58")
+    }  # has its own tests
     assert stored - set(FOLDERS.values()) == {f"{FIRST}/runs/sweep-afc6975b/lr=0.01"}
 
 
