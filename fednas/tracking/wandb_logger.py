@@ -25,6 +25,7 @@ QUIET = {
     "console": "off",  # capturing it would break the progress bar
     "disable_git": True,
     "save_code": False,
+    "host": "",  # or else W&B records this machine's name
     # Each of these costs a short run time, and says more of the machine than a result needs.
     "x_disable_stats": True,
     "x_disable_meta": True,

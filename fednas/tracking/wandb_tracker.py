@@ -60,15 +60,18 @@ class WandbTracker(Replaying):
     def log_result(self, run: StoredRun) -> None:
         results = run.results
         self.unfinished = results["status"] != "finished"
-        with only_a_warning("W&B did not get all of the result"):
+        with only_a_warning("W&B did not get the summary"):
             super().log_result(run)
             words = "status", "model", "state_sha256", "selected_by", "tuning_kept"
             self.run.summary.update(
                 numbers(results) | {k: results[k] for k in words if k in results}
             )
+        with only_a_warning("W&B did not get the table of clients"):
             self.run.log({"clients": _clients_table(results["clients"])})
-            if results["genotype"]:
+        if results["genotype"]:
+            with only_a_warning("W&B did not get the genotype"):
                 self._log_genotype(run)
+        with only_a_warning("W&B did not get the figures"):
             self._log_pictures(run)
 
     def _log_genotype(self, run: StoredRun) -> None:
@@ -90,9 +93,11 @@ class WandbTracker(Replaying):
 
 
 def _clients_table(clients: list[dict[str, Any]]) -> Any:
-    texts = {"genotype": network_text, "budget": limits}
-    rows = [
-        each | {k: text(each[k]) for k, text in texts.items() if each.get(k)} for each in clients
-    ]
+    """Make a table with a row for each client. W&B refuses a column of mixed types."""
+    rows = [dict(client) for client in clients]
+    for row in rows:
+        for column, as_text in (("genotype", network_text), ("budget", limits)):
+            if column in row:
+                row[column] = as_text(row[column]) if row[column] else None
     columns = list(dict.fromkeys(column for row in rows for column in row))
     return wandb_client.client().Table(columns, [list(map(row.get, columns)) for row in rows])

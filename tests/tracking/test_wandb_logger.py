@@ -137,6 +137,9 @@ def test_online_a_resumed_run_continues_and_sends_each_round_once(
 
 def test_a_run_of_sites_logs_round_0_its_budgets_and_its_networks(tmp_path, no_pictures, messages):
     made = make_sites_run(tmp_path / "run")
+    results = made.results
+    results["clients"][1]["budget"] = {}  # a site without a limit
+    (made.folder / "results.json").write_text(json.dumps(results))
     header = ["phase", "round", "test_accuracy", "test_balanced_accuracy"]
     write_csv(made.folder / "metrics.csv", [header, ["train", 0, 0.8, 0.7]])
     (file,) = offline_files(track(made))
@@ -146,7 +149,20 @@ def test_a_run_of_sites_logs_round_0_its_budgets_and_its_networks(tmp_path, no_p
     assert {"8 MB, 5 ms", "mobilenetv3_small_100.lamb_in1k at 160 px"} <= set(
         map(str, table["data"][0])
     )
+    assert table["data"][1][table["columns"].index("budget")] is None
     assert len(messages) == 1  # how to sync, and no warning
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_the_machines_name_is_not_recorded(tmp_path, service, logged_in, monkeypatch, mode):
+    monkeypatch.setattr("socket.gethostname", lambda: "ward-seven")
+    made = make_run(tmp_path / "run")
+    with WandbLogger(mode=mode).track(made.folder, made.config | {"logger": {"mode": mode}}):
+        pass
+    (file,) = made.folder.glob("wandb/*run-*/*.wandb")
+    assert bool(service.operations) == (mode == "online")
+    assert b"ward-seven" not in file.read_bytes()
+    assert "ward-seven" not in json.dumps(service.operations)
 
 
 def test_another_result_is_another_wandb_run(tmp_path):
@@ -225,4 +241,4 @@ def test_a_failure_is_only_a_warning(tmp_path, monkeypatch, messages, broken, no
     with monkeypatch.context() as patch:
         patch.setattr(broken, fail)
         track(make_run(tmp_path / "run"))
-    assert 1 <= sum("it broke" in line for line in messages) <= 2
+    assert 1 <= sum("it broke" in line for line in messages) <= 3
