@@ -63,6 +63,11 @@ def read_export(folder: Path) -> tuple[Card, Any]:
         return card, content if card.int8 else safetensors.torch.load(content)
 
 
+def exported_client(folder: Path) -> str | None:
+    """Tell whose model an export holds, without reading its weights."""
+    return (_card_fields(folder) or {}).get("client")
+
+
 def _refuse_foreign_files(folder: Path) -> None:
     """An earlier export may be replaced, and nothing else."""
     if folder.exists() and not folder.is_dir():

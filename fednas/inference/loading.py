@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from fednas.errors import Damaged, FedNASError, choose_from
+from fednas.errors import Damaged, FedNASError, choose_from, some_of
 from fednas.inference import export
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier
@@ -38,7 +38,21 @@ def load_model(
         return _of_run(StoredRun(folder), client, data, trust)
     if (folder / export.CARD).is_file():
         return _exported(folder, client, trust)
+    if exports := sorted(card.parent for card in folder.glob(f"client-*/{export.CARD}")):
+        return _exported(_export_of_client(folder, exports, client), client, trust)
     raise FedNASError(_why_no_model(folder))
+
+
+def _export_of_client(folder: Path, exports: list[Path], client: str | None) -> Path:
+    """Choose among the folders that `export --client` wrote into RUN/export."""
+    if client is not None:
+        for path in exports:  # sorted, so a float model comes before its int8 copy
+            if export.exported_client(path) == client:
+                return path
+    raise FedNASError(
+        f"{folder} holds the models of single clients. Give one of their folders: "
+        f"{some_of(list(map(str, exports)))}."
+    )
 
 
 def _exported(folder: Path, client: str | None, trust: bool) -> Classifier:

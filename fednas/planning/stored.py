@@ -1,6 +1,7 @@
 """The settings that a run stored, checked. Its folder may have moved, or come from a stranger."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -73,6 +74,8 @@ def stored_settings(
     try:
         return Settings.checked(config)
     except FedNASError as error:
+        if any(re.match(rf"{re.escape(key)}[=.: ]", str(error)) for key in changes):
+            raise  # the fault lies in a change, and not in what the run stored
         raise FedNASError(f"Cannot use {folder.path / stored.CONFIG}: {error}") from None
 
 

@@ -126,6 +126,7 @@ def test_a_change_that_it_cannot_take_is_refused(copied, resume, change, says):
     code, errors = resume(folder, change)
     assert (code, contents(folder)) == (1, before)
     assert says in errors
+    assert "Cannot use" not in errors  # the stored settings are sound
 
 
 def test_what_is_no_simulated_run_of_this_version_is_refused(copied, resume, tmp_path):

@@ -172,3 +172,12 @@ def test_a_folder_without_that_model_says_why(folder, run, finished, tmp_path):
     assert "missing or damaged" in refusal(folder)
     (folder / "results.json").unlink()
     assert "has not finished" in refusal(folder)
+
+
+def test_a_folder_of_clients_exports_names_them_and_takes_a_client(personalized, tmp_path):
+    for client in "01":  # a site's own folder has the files of an export, but for the ONNX one
+        shutil.copytree(personalized / "sites" / client, tmp_path / f"export/client-{client}")
+    assert fednas.load_model(tmp_path / "export", "1").card.client == "1"
+    for client in (None, "2"):
+        with pytest.raises(FedNASError, match=r"single clients.*export.client-0, .*client-1"):
+            fednas.load_model(tmp_path / "export", client)
