@@ -21,7 +21,7 @@ BASELINES = {  # in the order of their rows
     "local": "Local",
     "random": "Random genotype",
 }
-DATASETS = {"cifar10": "CIFAR-10", "digits": "Digits"} | dict.fromkeys(
+DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "digits": "Digits"} | dict.fromkeys(
     ("folder", "table", "npz"), "Own data"
 )
 PARTITIONS = {"lda": "LDA", "auto": "LDA", "iid": "IID", "label_skew": "label skew"}

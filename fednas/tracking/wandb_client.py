@@ -6,10 +6,11 @@ from typing import Any
 
 PROJECT = "fednas"
 # Any other dataset may be confidential, and so may its client and class names.
-PUBLIC_DATASETS = ("digits", "cifar10", "gld23k")
+PUBLIC_DATASETS = ("digits", "cifar10", "cifar100", "gld23k")
 PUBLIC_READERS = (
     "fednas.data.digits.Digits",
     "fednas.data.cifar10.Cifar10",
+    "fednas.data.cifar100.Cifar100",
     "fednas.data.gld23k.Gld23k",
 )
 

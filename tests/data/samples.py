@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+import tarfile
 import threading
 import zipfile
 import zlib
@@ -85,7 +86,8 @@ class SmallGld23k:
 
 @contextmanager
 def serving(files, monkeypatch):
-    """Its `mishap(path, start)` may answer "drop", "garble", "whole", "stall" or an HTTP status."""
+    """Its `mishap(path, start)` may answer "drop", "garble", "whole", "drop whole", "stall" or an
+    HTTP status. "whole" ignores the range that is asked for."""
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("fednas.data.files.download.FIRST_PAUSE", 0)
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -99,6 +101,25 @@ def serving(files, monkeypatch):
         server.shutdown()
         server.server_close()
         thread.join()
+
+
+@contextmanager
+def hosted_cifar(official, files, monkeypatch):
+    """A server in the place of the real host. `files` end with the test batch and the meta file."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    sums = [(name.partition("/")[2], hashlib.md5(files[name]).hexdigest()) for name in files]
+    with serving({"/cifar.tar.gz": packed.getvalue()}, monkeypatch) as server:
+        monkeypatch.setattr(official, "url", f"{server.url}/cifar.tar.gz")
+        monkeypatch.setattr(official, "tgz_md5", hashlib.md5(packed.getvalue()).hexdigest())
+        monkeypatch.setattr(official, "train_list", sums[:-2])
+        monkeypatch.setattr(official, "test_list", sums[-2:-1])
+        monkeypatch.setitem(official.meta, "md5", sums[-1][1])
+        yield server
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -116,7 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.sent.append((self.path, 0))
             self.send_error(mishap)
             return
-        ranged = asked and mishap != "whole"
+        ranged = asked and mishap not in ("whole", "drop whole")
+        if ranged and start >= len(content):
+            self.send_error(416)
+            return
+        end = end or len(content)
         body = content[start:end] if ranged else content
         self.send_response(206 if ranged else 200)
         if ranged:
@@ -124,7 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         half = body[: len(body) // 2]
-        body = {"drop": half, "garble": half.ljust(len(body), b"?")}.get(mishap, body)
+        spoilt = {"drop": half, "drop whole": half, "garble": half.ljust(len(body), b"?")}
+        body = spoilt.get(mishap, body)
         self.server.sent.append((self.path, len(body)))
         with suppress(ConnectionError):
             self.wfile.write(body)

@@ -1,18 +1,17 @@
-import hashlib
-import io
 import os
 import pickle
-import tarfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
+from fednas import heartbeat
 from fednas.data.cifar10 import BATCHES, CLASSES, Cifar10
-from fednas.data.files import download
+from fednas.data.files import download, progress
 from fednas.errors import FedNASError
-from tests.data.samples import serving, write
+from tests.data.samples import hosted_cifar, write
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3, 32, 32), dtype=np.uint8)
 LABELS = list(range(10))
@@ -102,23 +101,11 @@ def host(monkeypatch):
     """A server in the place of the real host, with checksums to match."""
     files = python_batches()
     files["cifar-10-batches-py/batches.meta"] = pickle.dumps({"label_names": CLASSES})
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    sums = [(name.partition("/")[2], hashlib.md5(files[name]).hexdigest()) for name in files]
-    with serving({"/cifar.tar.gz": packed.getvalue()}, monkeypatch) as server:
-        monkeypatch.setattr(CIFAR10, "url", f"{server.url}/cifar.tar.gz")
-        monkeypatch.setattr(CIFAR10, "tgz_md5", hashlib.md5(packed.getvalue()).hexdigest())
-        monkeypatch.setattr(CIFAR10, "train_list", sums[:5])
-        monkeypatch.setattr(CIFAR10, "test_list", sums[5:6])
-        monkeypatch.setitem(CIFAR10.meta, "md5", sums[6][1])
+    with hosted_cifar(CIFAR10, files, monkeypatch) as server:
         yield server
 
 
-@pytest.mark.parametrize("mishap", [503, "drop", "garble", "stall"])
+@pytest.mark.parametrize("mishap", [503, "drop whole", "garble", "stall"])
 def test_a_download_may_fail_and_then_happens_once(host, mishap, monkeypatch):
     host.mishap = lambda path, start: mishap
     with monkeypatch.context() as patch:
@@ -131,6 +118,41 @@ def test_a_download_may_fail_and_then_happens_once(host, mishap, monkeypatch):
     host.sent.clear()
     assert_is_the_sample(read(None))
     assert not host.sent
+
+
+def test_a_later_command_goes_on_where_the_download_was_cut(host):
+    whole = len(host.files["/cifar.tar.gz"])
+    host.mishap = lambda path, start: 503 if start else "drop"
+    with pytest.raises(FedNASError, match="What has arrived is kept"):
+        read(None)
+    host.mishap = lambda path, start: None
+    assert_is_the_sample(read(None))
+    assert whole <= sum(count for _, count in host.sent) < whole + download.CHUNK_BYTES
+
+
+def test_cuts_use_up_no_tries_while_bytes_arrive(host, monkeypatch):
+    monkeypatch.setattr(download, "CHUNK_BYTES", 64)
+    host.mishap = lambda path, start: "drop" if len(host.sent) <= download.TRIES else None
+    assert_is_the_sample(read(None))
+    assert sum(count for _, count in host.sent) < 1.01 * len(host.files["/cifar.tar.gz"])
+
+
+@pytest.mark.parametrize("left", ["all", "too much", "wrong bytes", "no ranges"])
+def test_whatever_an_earlier_command_left_ends_in_the_right_file(host, empty_cache, left):
+    whole = host.files["/cifar.tar.gz"]
+    content = {"all": whole, "too much": whole + b"?", "wrong bytes": b"?"}.get(left, whole[:99])
+    write(empty_cache / "cifar10" / f"{CIFAR10.filename}.partial", content)
+    host.mishap = lambda path, start: "whole" if left == "no ranges" else None
+    assert_is_the_sample(read(None))
+    assert bool(host.sent) == (left != "all")
+
+
+def test_a_download_tells_its_bytes_and_rate(monkeypatch):
+    clock = iter([10.0, 12.0])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    for _ in progress.with_byte_progress([bytes(500_000)], 1_000_000, 170_000_000, "Downloading"):
+        describe, _ = heartbeat._activities[-1]
+        assert describe() == "Downloading: 1.5 MB of 170 MB, at 250 KB/s"
 
 
 def test_a_mirror_takes_the_place_of_the_official_host(host):

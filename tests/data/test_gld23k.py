@@ -151,7 +151,7 @@ def test_two_readers_share_one_download(host, reader):
         (".zip", 403, "403 Client Error"),
         (".zip", "garble", "is not a zip file"),
         (".csv", 404, "404 Client Error"),
-        (".csv", "garble", "does not match the known hash"),
+        (".csv", "garble", "checksum is not the published one"),
     ],
 )
 def test_a_useless_server_is_explained(host, reader, empty_cache, target, mishap, message):

@@ -5,7 +5,7 @@ from fednas.config import CONF
 from fednas.tracking.wandb_client import may_upload
 
 
-@pytest.mark.parametrize("name", ["digits", "cifar10", "gld23k"])
+@pytest.mark.parametrize("name", ["digits", "cifar10", "cifar100", "gld23k"])
 def test_a_public_name_with_another_reader_stays_offline(name):
     dataset = yaml.safe_load((CONF / "dataset" / f"{name}.yaml").read_bytes())
     assert may_upload({"logger": {"mode": "auto"}, "dataset": dataset})

@@ -1,12 +1,14 @@
 """Progress of long work on files: a bar in a terminal, and a line now and then in a log."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
+from fednas.console import size
 from fednas.heartbeat import activity
 
 Item = TypeVar("Item")
@@ -21,3 +23,31 @@ def with_progress(items: Iterable[Item], total: int, work: str) -> Iterator[Item
         for item in bar.track(items, total, description=work):
             yield item
             done += 1
+
+
+def with_byte_progress(
+    chunks: Iterable[bytes], start: int, total: int | None, work: str
+) -> Iterator[bytes]:
+    """Pass on the chunks of a download, and show how many bytes have come, and how fast.
+
+    Args:
+        chunks: The rest of the file.
+        start: How many bytes were here before.
+        total: The file's size in bytes, if the server tells it.
+        work: What to call this.
+    """
+    console, received, began = Console(stderr=True), 0, time.perf_counter()
+    columns = work, BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(work, total=total, completed=start)
+
+    def describe() -> str:
+        of_total = f" of {size(total)}" if total else ""
+        rate = received / (time.perf_counter() - began)
+        return f"{work}: {size(start + received)}{of_total}, at {size(round(rate))}/s"
+
+    with activity(describe), bar if console.is_terminal else nullcontext():
+        for chunk in chunks:
+            received += len(chunk)
+            bar.advance(task, len(chunk))
+            yield chunk

@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /recipe/cifar10/personalized@_global_
