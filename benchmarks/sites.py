@@ -24,9 +24,9 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from fednas.config import HOME
-from fednas.network.kits import enrol
 from fednas.store.stored import StoredRun
-from tests.network.studies import QUIET, Study, wait_until, write_scans
+from fednas.study.kits import enrol
+from tests.study.studies import QUIET, Study, wait_until, write_scans
 
 SUPERNET = "mode=personalized model.channels=16 model.cells=8 batch_size=32 dataset.image_size=32"
 IMAGES = 366  # a site's, of which 256 train: four steps a round, where the paper's clients take 27

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--remove", metavar="SITE", nargs="+", action="extend", default=[])
     options = parser.parse_intermixed_args(arguments)
 
-    from fednas.network.kits import enrol
+    from fednas.study.kits import enrol
 
     kits = Path(options.kits).expanduser()
     enrolment = enrol(kits, options.host, options.sites, options.remove, options.listen)

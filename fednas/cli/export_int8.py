@@ -9,9 +9,9 @@ from fednas.errors import FedNASError
 from fednas.inference.classifier import Classifier
 from fednas.inference.int8 import Int8Classifier, as_int8
 from fednas.inference.replay import dealt_again
-from fednas.network.participant import Participant
-from fednas.network.records import STUDY, stored_study
 from fednas.store.stored import RESULTS, StoredRun
+from fednas.study.participant import Participant
+from fednas.study.records import STUDY, stored_study
 
 
 def quantised(

@@ -32,8 +32,8 @@ def main(arguments: Sequence[str]) -> int:
         raise FedNASError("Name a folder for this site's model and records, as out=runs/study.")
     out = Path(composed([given["out"]])["out"]).expanduser()
 
-    from fednas.network.joining import join
-    from fednas.network.wire import Rules
+    from fednas.study.joining import join
+    from fednas.study.wire import Rules
 
     rules = Rules(settings=options.settings, trust=options.trust, fewest=options.min_images)
     join(Path(options.kit).expanduser(), out, rules, options.wait)

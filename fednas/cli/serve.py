@@ -38,10 +38,10 @@ def main(arguments: Sequence[str]) -> int:
     if config["dataset"]["name"] == "digits":  # the default, which suits a simulation
         config = composed([*options.settings, "dataset=folder"], options.config_dir)
 
-    from fednas.network.hub import open_hub
+    from fednas.study.hub import open_hub
 
     with open_hub(Path(options.kits).expanduser()) as hub:
         from fednas.cli.summary import conclude
-        from fednas.network.study import serve
+        from fednas.study.coordinator import serve
 
         return conclude(serve(hub, config | {"device": "cpu"}, options.deadline))

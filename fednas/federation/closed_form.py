@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fednas.errors import FedNASError
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.probing import Probing
-from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.stage import Load, Stage, StageResult
 from fednas.federation.state import Row, Snapshot, State
 from fednas.models.heads import head_tensors
 from fednas.site.ridge import LOGIT_SCALE, solve
@@ -23,12 +23,12 @@ WEIGHT, BIAS = "weight", "bias"
 class ClosedFormHeads(Stage):
     probings: Mapping[Any, Probing]  # by genotype
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         """Gives each network's head, and any BN statistics that were measured, under its number."""
         found: dict[str, Tensor] = {}
         for number, probing in enumerate(self.probings.values()):
             # A copy, so that its network is not held on to.
-            if pooled := replace(probing).pooled(line, 1):
+            if pooled := replace(probing).pooled(channel, 1):
                 weight, bias, _ = solve(pooled.train)
                 own = pooled.norms | {WEIGHT: LOGIT_SCALE * weight.T, BIAS: LOGIT_SCALE * bias}
                 found |= {f"{number}/{name}": torch.tensor(own[name]).float() for name in own}
@@ -37,9 +37,11 @@ class ClosedFormHeads(Stage):
                 "No client gave finite features, so closed_form_head has no answer. Check the "
                 "pretrained weights, or remove closed_form_head."
             )
-        return Snapshot(1, Tensors.of(found)), {"clients": self.tasks_per_round - len(line.absent)}
+        return Snapshot(1, Tensors.of(found)), {
+            "clients": self.tasks_per_round - len(channel.absent)
+        }
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         found, heads = state.latest.shared, {}
         for number, (genotype, probing) in enumerate(self.probings.items()):
             own = {x.partition("/")[2]: found[x] for x in found if x.startswith(f"{number}/")}

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fednas.errors import FedNASError
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.probing import Probing
 from fednas.federation.roster import Member
-from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.stage import Load, Stage, StageResult
 from fednas.federation.state import CANDIDATES, Row, Snapshot, State
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.seeding import stream
@@ -49,21 +49,21 @@ class Evolution(Stage):
         fewer = math.ceil(self.population * SMALL_BUDGET * self.space.whole_cost / tier.macs)
         return min(self.population, max(2, fewer))
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         """One candidate at a time, so that memory does not grow with their number."""
         candidates, space, round = [], self.space, state.round + 1
         for tier in self.tiers:
             for point in self.proposals(tier, state):
-                sums = self.probing(space.genotype(point), tier.clients).pooled(line, round)
+                sums = self.probing(space.genotype(point), tier.clients).pooled(channel, round)
                 error = solve(sums.train).error(sums.val) if sums and sums.val else None
                 facts = {"budget_macs": tier.macs, "macs": space.cost(point), "error": error}
                 if sums and sums.clients < len(tier.clients):
                     facts["missing_scores"] = len(tier.clients) - sums.clients
                 candidates.append(facts | {"point": point})
-        clients = sum(len(tier.clients) for tier in self.tiers) - len(line.absent)
+        clients = sum(len(tier.clients) for tier in self.tiers) - len(channel.absent)
         return replace(state.latest, round=round), {"clients": clients, CANDIDATES: candidates}
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         if all(each["error"] is None for row in state.history for each in row[CANDIDATES]):
             raise FedNASError(
                 "No candidate of the search had finite features. Lower lr, or check the "

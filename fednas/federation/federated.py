@@ -10,12 +10,12 @@ from typing import Any
 
 from fednas.federation import evaluate
 from fednas.federation.aggregation import Aggregation
-from fednas.federation.line import Line, Question
+from fednas.federation.channel import Channel, Request
 from fednas.federation.parts import Part
 from fednas.federation.roster import Member, Roster, largest_first
 from fednas.federation.server import Sent, Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
-from fednas.federation.stage import HEADLINE_SCORES, Handover, Load, Passes, Stage
+from fednas.federation.stage import HEADLINE_SCORES, Load, Passes, Stage, StageResult
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Snapshot, State
 from fednas.learners import hooks
 from fednas.learners.supervised import Learner
@@ -70,17 +70,19 @@ class Federated(Stage):
         firsts = [part.first_global() for part in self.parts(self.roster.clients)]
         return State(Snapshot(0, Tensors.union(firsts)))
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         before, round = state.latest, state.round + 1
         sampled = largest_first(self.server.sample(self.members, round))
         draws = stream(self.server.seed, "dropout", round).random(len(self.roster.clients))
         asked = [client for client in sampled if draws[client.index] >= self.dropout]
         dropped = [client for client in sampled if draws[client.index] < self.dropout]
-        line.down += sum(each.message.nbytes for each in self.trainings(dropped, state))
+        channel.down += sum(each.message.nbytes for each in self.trainings(dropped, state))
         updates: list[tuple[Member, Update]] = []
 
         def sent() -> Iterator[Sent]:
-            for client, answer in zip(asked, line.ask(self.trainings(asked, state)), strict=True):
+            for client, answer in zip(
+                asked, channel.ask(self.trainings(asked, state)), strict=True
+            ):
                 if answer is not None:
                     updates.append((client, answer[0]))
                     yield Sent(client.train, answer[1])
@@ -89,12 +91,12 @@ class Federated(Stage):
         aggregation = Aggregation(self.server, self.rule, self.learner, parts, len(self.members))
         shared, server = aggregation.after(before, sent())
         kept = {client.index: update.personal for client, update in updates if update.personal}
-        row: Row = {"clients": len(asked) - len(line.absent)}
+        row: Row = {"clients": len(asked) - len(channel.absent)}
         row |= {"dropped": len(dropped)} if self.dropout else {}
         row |= self._columns(shared, updates)
         return Snapshot(round, shared, {**before.personal, **kept}, server), row
 
-    def trainings(self, clients: Iterable[Member], state: State) -> Iterator[Question]:
+    def trainings(self, clients: Iterable[Member], state: State) -> Iterator[Request]:
         before, selected = state.latest, state.selected.snapshot.personal if state.selected else {}
 
         def read(part: Part, update: Update, arrays: Arrays) -> tuple[Update, Tensors]:
@@ -102,11 +104,11 @@ class Federated(Stage):
 
         for client, part, fields, payload in self._addressed(clients, before):
             task = Train(**fields, round=before.round + 1, selected=selected.get(client.index))
-            yield Question(task, payload, partial(read, part), part.most)
+            yield Request(task, payload, partial(read, part), part.most)
 
     def scorings(
         self, clients: Iterable[Member], snapshot: Snapshot, **changes: Any
-    ) -> Iterator[Question]:
+    ) -> Iterator[Request]:
         common: Any = {"personalize": self.personalized, "keep_better": self.keep_better} | changes
         for client, _, fields, payload in self._addressed(clients, snapshot):
             fields["images"] = "held out" if self.tested else "val"
@@ -115,18 +117,18 @@ class Federated(Stage):
             fields["stores"] = self.stores and client.train > 0
             task = Score(**fields | common, round=snapshot.round)
             read = partial(evaluate.read, task, client)
-            yield Question(task, payload, read, evaluate.most(client))
+            yield Request(task, payload, read, evaluate.most(client))
 
-    def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Question:
+    def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Request:
         """It stores the model that gave those scores, whichever rule chose that one."""
         if before.get("own_norms"):
             return next(self.scorings([client], snapshot))
         personalize = self.personalized and not before.get("kept_global")
         return next(self.scorings([client], snapshot, personalize=personalize, keep_better=None))
 
-    def scores(self, state: State, line: Line) -> dict[str, Any] | None:
+    def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
         selected = state.selected and state.selected.snapshot.round
-        answers = line.ask(self.scorings(self._scored, state.latest, selected=selected))
+        answers = channel.ask(self.scorings(self._scored, state.latest, selected=selected))
         scored = zip(self._scored, answers, strict=True)
         return evaluate.pooled(scored, self.roster, self.unseen, self.personalized, self.tested)
 
@@ -161,7 +163,7 @@ class Federated(Stage):
         is_one = len(self.parts(self.roster.clients)) == 1
         return {"genotype": self.blueprints[0].network.genotype if is_one else None}
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         return self.given
 
     def loads(self) -> Iterator[Load | Passes]:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import torch
 
-from fednas.federation.stage import Handover
+from fednas.federation.stage import StageResult
 from fednas.learners import hooks
 from fednas.learners.norms import statistics
 from fednas.learners.sharing import head
@@ -22,7 +22,9 @@ from fednas.tensors import Layout, Tensors, leading
 class Part:
     """Networks with different marks share no head and no BN statistics."""
 
-    def __init__(self, blueprint: Blueprint, given: Handover, genotype: object, mark: str) -> None:
+    def __init__(
+        self, blueprint: Blueprint, given: StageResult, genotype: object, mark: str
+    ) -> None:
         self.blueprint, self._own_file, self._mark = blueprint, given.own_file, mark
         learner = blueprint.build(own_file=given.own_file)
         network, sharing, start = learner.network, learner.sharing, given.start_of(genotype)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fednas.federation.line import Line, Question
+from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member
-from fednas.federation.stage import Handover, Load
+from fednas.federation.stage import Load, StageResult
 from fednas.learners.norms import statistics
 from fednas.learners.supervised import Learner
 from fednas.models.heads import last_linear
@@ -41,21 +41,21 @@ class Probing:
 
     stage: str
     blueprint: Blueprint
-    given: Handover
+    given: StageResult
     clients: Sequence[Member]
     measures_norms: bool = True
     sample: int | None = None  # for a candidate, which also gives sums over validation images
     trial_epochs: int = 0  # of training first
 
-    def pooled(self, line: Line, round: int) -> Pooled | None:
+    def pooled(self, channel: Channel, round: int) -> Pooled | None:
         """None if no client had a good answer."""
         payload, total = self._first_payload(), None
         for epoch in range(1, self.trial_epochs + 1):
             # It goes from client to client. Averaging so few steps would waste most of them.
             for client in self.clients:
-                (trained,) = line.ask([self._training(client, epoch, payload)])
+                (trained,) = channel.ask([self._training(client, epoch, payload)])
                 payload = trained or payload
-        for own in line.ask(self._probe(client, round, payload) for client in self.clients):
+        for own in channel.ask(self._probe(client, round, payload) for client in self.clients):
             total = total.joined(own) if total and own else total or own
         return total
 
@@ -74,7 +74,7 @@ class Probing:
             return NOTHING
         return _packed(self._learner.sharing.initial.select(self._learner.travelling))
 
-    def _training(self, client: Member, epoch: int, payload: bytes) -> Question:
+    def _training(self, client: Member, epoch: int, payload: bytes) -> Request:
         layout = self._learner.travelling
 
         def read(update: Update, arrays: Arrays) -> bytes:
@@ -84,9 +84,9 @@ class Probing:
             return _packed(trained)
 
         task = Train(**self._fields(client, epoch))
-        return Question(task, payload, read, 2 * layout.nbytes)
+        return Request(task, payload, read, 2 * layout.nbytes)
 
-    def _probe(self, client: Member, round: int, payload: bytes) -> Question:
+    def _probe(self, client: Member, round: int, payload: bytes) -> Request:
         network, val = self._learner.network, self.sample is not None
         weight = last_linear(network)[1].weight
         shape = weight[0].numel() + 1, len(weight)
@@ -102,7 +102,7 @@ class Probing:
 
         task = Probe(**self._fields(client, round), measures_norms=self.measures_norms, val=val)
         most = 16 * shape[0] * sum(shape) + sum(256 + 8 * each.numel() for each in live.values())
-        return Question(task, payload, read, most)
+        return Request(task, payload, read, most)
 
     def _fields(self, client: Member, round: int) -> dict[str, Any]:
         where = {"site": client.index, "stage": self.stage, "round": round}

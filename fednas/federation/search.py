@@ -7,7 +7,7 @@ from typing import Any
 
 from fednas.federation.federated import Federated
 from fednas.federation.privacy import PrivateServer
-from fednas.federation.stage import FAILURES, Handover
+from fednas.federation.stage import FAILURES, StageResult
 from fednas.federation.state import State
 from fednas.learners.search import SearchLearner
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
@@ -30,7 +30,7 @@ class Search(Federated):
         self._searcher.load(model)
         return self._searcher.genotype()
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         """Each client's own genotype. One that did not say gets the global one, or another's."""
         clients = state.selected.scores.get("clients", ()) if state.selected else ()
         own = {at: genotype_text.from_json(x) for at, x in enumerate(clients) if "genotype" in x}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fednas.errors import FedNASError
+from fednas.federation.channel import Channel
 from fednas.federation.federated import Federated
-from fednas.federation.line import Line
-from fednas.federation.stage import Handover, Load, Passes, Stage
+from fednas.federation.stage import Load, Passes, Stage, StageResult
 from fednas.federation.state import Row, Snapshot, State
 from fednas.site.blueprint import Blueprint
 from fednas.tensors import Tensors
@@ -21,7 +21,7 @@ class SharedTraining(Stage):
         sharings = (each.build(own_file=self.given.own_file).sharing for each in self.cover)
         return State(Snapshot(0, Tensors.union([each.first_global() for each in sharings])))
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         drawn = self.drawn(state.round + 1)
         for part in drawn.parts(drawn.server.sample(drawn.members, state.round + 1)):
             if name := state.latest.shared.layout.first_lacking(part.on_server):
@@ -29,9 +29,9 @@ class SharedTraining(Stage):
                     f"A network of this space has a tensor {name} that the networks of its "
                     "`cover` lack, or hold smaller. Add such a network to `cover`."
                 )
-        return drawn.round(state, line)
+        return drawn.round(state, channel)
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         return replace(self.given, weights=dict(state.latest.shared))
 
     def loads(self) -> Iterator[Load | Passes]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fednas.federation.line import Line, Question
+from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
 from fednas.site.blueprint import Blueprint, Start, Weights
@@ -28,7 +28,7 @@ FAILURES = {"divergence": "diverged", "unanswered": "unanswered"}  # an end, and
 
 
 @dataclass(frozen=True)
-class Handover:
+class StageResult:
     """What the stages so far have decided. Before a search, random genotypes stand in."""
 
     genotypes: Sequence[Any]  # by client; None for a network that has none
@@ -50,7 +50,7 @@ class Handover:
 class Load(NamedTuple):
     """Work that a stage will ask for, by which its time is estimated."""
 
-    question: Question
+    request: Request
     sites: Sequence[Member]
     times: float  # that each of them is asked
 
@@ -69,7 +69,7 @@ class Stage(ABC):
 
     name: str
     rounds: int
-    given: Handover
+    given: StageResult
     tasks_per_round: int
     summary: str = ""  # what it works on, in a few words
     chooses: bool = False  # whether the images decide the genotypes in it
@@ -88,10 +88,10 @@ class Stage(ABC):
         self.folder = self.folder or self.name
 
     @abstractmethod
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]: ...
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]: ...
 
     @abstractmethod
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         """What the next stage starts from."""
 
     @abstractmethod
@@ -100,10 +100,10 @@ class Stage(ABC):
     def initial_state(self) -> State:
         return State(Snapshot(0, Tensors.of({})))
 
-    def scores(self, state: State, line: Line) -> dict[str, Any] | None:
+    def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
         return None
 
-    def concluded(self, state: State, line: Line) -> State:
+    def concluded(self, state: State, channel: Channel) -> State:
         """After the last round's scores."""
         return state
 
@@ -137,7 +137,7 @@ class Stage(ABC):
         return bool(due) and not (state.diverged or _is_scored(state))
 
 
-def fold(stage: Stage, state: State, connect: Callable[[], Line]) -> Iterator[State]:
+def fold(stage: Stage, state: State, connect: Callable[[], Channel]) -> Iterator[State]:
     """Yield the state after each round, and again after its scoring.
 
     So a round is stored before any site sees its result, and a kill never draws its noise twice.
@@ -150,33 +150,36 @@ def fold(stage: Stage, state: State, connect: Callable[[], Line]) -> Iterator[St
         yield (state := replace(state, seconds=state.seconds + seconds))
 
 
-def conclude(stage: Stage, state: State, line: Line) -> State:
+def conclude(stage: Stage, state: State, channel: Channel) -> State:
     """Score the last round too. Kept out of the fold, so a run that is extended forgets it."""
     if not stage.eval_every or stage.ended_by(state) in FAILURES:
         return state
-    started, fresh = time.perf_counter(), Line(line.execute, line.roster, line.on_answer)
+    started, fresh = (
+        time.perf_counter(),
+        Channel(channel.execute, channel.roster, channel.on_answer),
+    )
     untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0, MACS: 0}
     if not _is_scored(state):
-        state = _scored(stage, replace(state, history=state.history or (untrained,)), line)
+        state = _scored(stage, replace(state, history=state.history or (untrained,)), channel)
     state = stage.concluded(state, fresh)
     return replace(state, seconds=state.seconds + time.perf_counter() - started)
 
 
-def _advanced(stage: Stage, state: State, line: Line) -> State:
-    latest, own = stage.round(state, line)
-    row = {"round": latest.round, "clients": own["clients"], "left_out": line.left_out} | own
-    row |= {"bytes_up": line.up, "bytes_down": line.down, MACS: line.macs}
-    history = (*state.history, row | ({"absent": line.absent} if line.absent else {}))
+def _advanced(stage: Stage, state: State, channel: Channel) -> State:
+    latest, own = stage.round(state, channel)
+    row = {"round": latest.round, "clients": own["clients"], "left_out": channel.left_out} | own
+    row |= {"bytes_up": channel.up, "bytes_down": channel.down, MACS: channel.macs}
+    history = (*state.history, row | ({"absent": channel.absent} if channel.absent else {}))
     return replace(state, latest=latest, history=history, diverged=stage.is_stuck(history))
 
 
-def _scored(stage: Stage, state: State, line: Line) -> State:
-    scores, row = stage.scores(state, line) or {}, state.history[-1]
+def _scored(stage: Stage, state: State, channel: Channel) -> State:
+    scores, row = stage.scores(state, channel) or {}, state.history[-1]
     columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
-    columns |= dict(zip(SCORING_TRAFFIC, (line.up, line.down), strict=True))
+    columns |= dict(zip(SCORING_TRAFFIC, (channel.up, channel.down), strict=True))
     if MACS in row:
-        columns[MACS] = row[MACS] + line.macs
-    if unscored := line.absent + line.left_out:
+        columns[MACS] = row[MACS] + channel.macs
+    if unscored := channel.absent + channel.left_out:
         columns["unscored"] = unscored
     best, by = state.selected, f"val_{stage.select}"
     if scores and (best is None or stage.select == "last" or scores[by] > best.scores[by]):

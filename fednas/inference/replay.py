@@ -13,7 +13,7 @@ import torch
 
 from fednas.errors import FedNASError
 from fednas.federation.executors.devices import choose_device
-from fednas.federation.stage import Handover
+from fednas.federation.stage import StageResult
 from fednas.inference.card import client_card
 from fednas.inference.classifier import Classifier
 from fednas.on_device import thread_count
@@ -50,7 +50,7 @@ def client_model(
         networks = (each.get("genotype") or results["genotype"] for each in results["clients"])
         genotypes = [each and genotype_text.from_json(each) for each in networks]
         searched = results["phases"].get("search", {}).get("rounds", 0)
-        stage: Any = plan.makers[-1](Handover(genotypes, searched_rounds=searched))
+        stage: Any = plan.makers[-1](StageResult(genotypes, searched_rounds=searched))
         checkpoints = folder.checkpoints(stage.folder)
         snapshot = checkpoints.load_round(results["selected_round"])
         is_new = index not in snapshot.personal and stage.learner.first_personal() is not None
@@ -100,7 +100,7 @@ def dealt_again(
     return sites
 
 
-def _first_weights(plan: Plan, folder: RunFolder, found: Handover) -> Handover:
+def _first_weights(plan: Plan, folder: RunFolder, found: StageResult) -> StageResult:
     """A client that never trained still has them, and a head on a backbone is never trained."""
     given = replace(plan.first_handover, genotypes=found.genotypes)
     for make in plan.makers[:-1]:

@@ -13,7 +13,7 @@ from fednas.federation.backbones.halving import Halving
 from fednas.federation.backbones.heads import OwnHeads
 from fednas.federation.backbones.tuning import Tuned
 from fednas.federation.roster import largest_first
-from fednas.federation.stage import Handover, Stage
+from fednas.federation.stage import Stage, StageResult
 from fednas.models import pretrained
 from fednas.planning.simulation import own_weights
 from fednas.seeding import stream
@@ -59,7 +59,7 @@ class AmongBackbones:
         self.makers: list[Maker] = [self.fitting, *searches, self._heads, self._tuned]
 
     @cached_property
-    def foreseen(self) -> Handover:
+    def foreseen(self) -> StageResult:
         """Each budget's dearest network stands in for its winner."""
         own, names = own_weights(self.settings), self.space.architectures
         if own and own.is_file() and len(names) > 1:
@@ -67,21 +67,21 @@ class AmongBackbones:
                 f"pretrained={own} is one file, for {len(names)} space.architectures. Give a "
                 "folder with NAME.safetensors for each, or list that file's architecture alone."
             )
-        found = self.fitting(Handover((), own_file=own)).fitted()
+        found = self.fitting(StageResult((), own_file=own)).fitted()
         if own:  # a run knows the user's files by their content
             paths = [own] if own.is_file() else [own / f"{each}.safetensors" for each in names]
             sums = "".join(file_sha256(path) for path in paths if path.is_file())
             found = replace(found, pretrained=Weights(sha256=checksum(sums)))
         return found
 
-    def blueprint(self, genotype: Choices, given: Handover) -> Blueprint:
+    def blueprint(self, genotype: Choices, given: StageResult) -> Blueprint:
         name, spec = str(genotype["architecture"]), self.space.spec_of(genotype)
         plain = self.plan.blueprints.plain(genotype, self.settings.training(), given).tuned("head")
         augment = plain.augment.model_copy(update=pretrained.normalisation(name, spec.in_channels))
         own = {"spec": spec, "augment": augment, "weights": given.files.get(name)}
         return plain.model_copy(update=own)
 
-    def fitting(self, given: Handover) -> Fitting:
+    def fitting(self, given: StageResult) -> Fitting:
         control = None if self.search.pick == "best" else self._control
         fields = self._fields("budgets", 1, given)
         return Fitting(**fields, budgets=self.budgets, control=control, narrows=True)
@@ -93,18 +93,18 @@ class AmongBackbones:
             return whole[int(rng.integers(len(whole)))]
         return max(whole, key=self.space.macs) if self.search.pick == "largest" else whole[-1]
 
-    def _halving(self, given: Handover) -> Stage:
+    def _halving(self, given: StageResult) -> Stage:
         count = len({each["architecture"] for offers in given.offers for each in offers})
         fields = self._fields("halving", len(self._searched), given)
         summary = f"a search among up to {count} pretrained architecture{'s' * (count > 1)}"
         return Halving(**fields, images=self._searched, summary=summary, chooses=True)
 
-    def _heads(self, given: Handover) -> OwnHeads:
+    def _heads(self, given: StageResult) -> OwnHeads:
         fields, searched = self._fields("head", 1, given), max(self._searched, default=0)
         images, networks = self.search.head_images, _checksum_of(given)
         return OwnHeads(**fields, images=images, searched=searched, networks=networks)
 
-    def _tuned(self, given: Handover) -> Stage:
+    def _tuned(self, given: StageResult) -> Stage:
         settings, plan, tuning = self.settings, self.plan, self.settings.tuning
         training, distinct = settings.training(), {}
         if self.sites.alone:
@@ -144,10 +144,10 @@ class AmongBackbones:
             stretched=settings.schedules(searching=False, retraining=False),
         )
 
-    def _fields(self, name: str, rounds: int, given: Handover) -> dict[str, Any]:
+    def _fields(self, name: str, rounds: int, given: StageResult) -> dict[str, Any]:
         common = {"tasks_per_round": len(self.plan.members), "sites": self.sites}
         return {"name": name, "rounds": rounds, "given": given} | common
 
 
-def _checksum_of(given: Handover) -> str:
+def _checksum_of(given: StageResult) -> str:
     return checksum("\n".join(map(str, given.genotypes)))

@@ -14,7 +14,7 @@ from fednas.data.batches import Feed
 from fednas.data.images import Shard
 from fednas.errors import FedNASError
 from fednas.federation.roster import Roster
-from fednas.federation.stage import Handover
+from fednas.federation.stage import StageResult
 from fednas.learners.ditto import Local
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.learners.supervised import Learner, Visit
@@ -109,7 +109,7 @@ class Blueprints:
             training = training.model_copy(update={"keep_local": (*training.keep_local, "alpha")})
         return self._blueprint(network, training, self._baseline(search=self.searching))
 
-    def plain(self, genotype: Any, training: Training, given: Handover) -> Blueprint:
+    def plain(self, genotype: Any, training: Training, given: StageResult) -> Blueprint:
         """Under FedAvg's learner, whatever the baseline."""
         return self._blueprint(self._network(genotype), training, Method(), given.pretrained)
 

@@ -11,7 +11,7 @@ from fednas.federation.federated import Federated
 from fednas.federation.roster import largest_first
 from fednas.federation.server_rules import FEDAVG
 from fednas.federation.shared_training import SharedTraining
-from fednas.federation.stage import Handover, Stage
+from fednas.federation.stage import Stage, StageResult
 from fednas.seeding import stream
 from fednas.spaces import picking
 from fednas.spaces.budget import Cost, budgets_of
@@ -58,7 +58,7 @@ def within_budgets(plan: "Plan") -> tuple[list[Cost], list[Any], list["Maker"]]:
     return [Cost(macs=each) for each in macs], [picked[most] for most in allowed], makers
 
 
-def _shared(plan: "Plan", search: Evolving, allowed: list[int], given: Handover) -> Stage:
+def _shared(plan: "Plan", search: Evolving, allowed: list[int], given: StageResult) -> Stage:
     settings, space = plan.settings, plan.blueprints.space
     training = settings.training().model_copy(update={"rounds": search.shared_rounds_of(settings)})
 
@@ -85,7 +85,7 @@ def _shared(plan: "Plan", search: Evolving, allowed: list[int], given: Handover)
     )
 
 
-def _evolution(plan: "Plan", search: Evolving, allowed: list[int], given: Handover) -> Stage:
+def _evolution(plan: "Plan", search: Evolving, allowed: list[int], given: StageResult) -> Stage:
     settings, tiers = plan.settings, []
     for most in sorted(set(allowed)):  # every candidate of a budget meets the same clients
         clients = [client for client in plan.members if allowed[client.index] == most]

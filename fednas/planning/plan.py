@@ -17,7 +17,7 @@ from fednas.federation.probing import Probing
 from fednas.federation.roster import Member, Roster, largest_first
 from fednas.federation.search import Search
 from fednas.federation.server import Server
-from fednas.federation.stage import Handover, Stage
+from fednas.federation.stage import Stage, StageResult
 from fednas.learners.training import Training
 from fednas.planning import picking
 from fednas.planning.backbones import AmongBackbones
@@ -29,7 +29,7 @@ from fednas.spaces.budget import Cost
 from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_settings
 
 FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` keys
-Maker = Callable[[Handover], Stage]  # a stage is made once the one before it has ended
+Maker = Callable[[StageResult], Stage]  # a stage is made once the one before it has ended
 
 
 class Plan:
@@ -73,11 +73,11 @@ class Plan:
     def stages(self) -> list[Stage]:
         """As they can be foreseen: with stand-ins for a search's result, and random weights."""
         given = (
-            self.first_handover if self.backbones else Handover(self._by_client(self._genotypes))
+            self.first_handover if self.backbones else StageResult(self._by_client(self._genotypes))
         )
         return [make(given) for make in self.makers]
 
-    def foresee(self, given: Handover) -> None:
+    def foresee(self, given: StageResult) -> None:
         """Once a stage has narrowed what the later ones may meet."""
         self.stages = [make(replace(given, files={})) for make in self.makers]
 
@@ -86,10 +86,10 @@ class Plan:
         return [stage for stage in self.stages if isinstance(stage, Federated)]
 
     @cached_property
-    def first_handover(self) -> Handover:
+    def first_handover(self) -> StageResult:
         if self.backbones:
             return self.backbones.foreseen
-        return Handover(self._by_client(self._genotypes), *pretrained_weights(self.settings))
+        return StageResult(self._by_client(self._genotypes), *pretrained_weights(self.settings))
 
     @cached_property
     def noise(self) -> float:
@@ -112,10 +112,12 @@ class Plan:
     @cached_property
     def method(self) -> Method:
         """Of the last stage, if that is no search."""
-        sample = self.blueprints.plain(self._genotypes[0], self.settings.training(), Handover(()))
+        sample = self.blueprints.plain(
+            self._genotypes[0], self.settings.training(), StageResult(())
+        )
         return self.blueprints.without_search(sample)
 
-    def _search(self, given: Handover, is_last: bool) -> Stage:
+    def _search(self, given: StageResult, is_last: bool) -> Stage:
         settings, training = self.settings, self.settings.training()
         blueprints = self._by_client([self.blueprints.supernet(training)])
         fields = self.federated("search", given, blueprints, training, settings.mode.personalized)
@@ -127,7 +129,7 @@ class Plan:
             stretched=settings.schedules(searching=True, retraining=False),
         )
 
-    def _training(self, given: Handover, retraining: bool) -> Stage:
+    def _training(self, given: StageResult, retraining: bool) -> Stage:
         settings, training = self.settings, self.settings.training(retraining)
         of_darts = retraining and settings.in_darts
         options = settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
@@ -151,7 +153,7 @@ class Plan:
             stretched=settings.schedules(searching=False, retraining=retraining),
         )
 
-    def _heads(self, given: Handover) -> Stage:
+    def _heads(self, given: StageResult) -> Stage:
         clients: dict[Any, list[Member]] = {}
         for client in largest_first(self.members):
             clients.setdefault(given.genotypes[client.index], []).append(client)
@@ -167,7 +169,7 @@ class Plan:
         )
 
     def probing(
-        self, stage: str, given: Handover, genotype: Any, clients: Sequence[Member], *more: Any
+        self, stage: str, given: StageResult, genotype: Any, clients: Sequence[Member], *more: Any
     ) -> Probing:
         once = {"local_epochs": 1, "schedule": "constant", "proximal": 0.0}
         training = self.settings.training().model_copy(update=once)
@@ -177,7 +179,7 @@ class Plan:
     def federated(
         self,
         name: str,
-        given: Handover,
+        given: StageResult,
         blueprints: Sequence[Blueprint],
         training: Training,
         tested: bool,

@@ -14,8 +14,8 @@ from fednas.config.settings import Settings
 from fednas.data.images import Shard
 from fednas.data.splits import Client, make_federation
 from fednas.errors import FedNASError
+from fednas.federation.channel import Execute
 from fednas.federation.executors.base import Workload
-from fednas.federation.line import Execute
 from fednas.federation.roster import Member, Roster
 from fednas.heartbeat import activity
 from fednas.options import locate

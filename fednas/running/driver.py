@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from fednas.errors import Damaged, FedNASError
+from fednas.federation.channel import Channel, Execute, Request
 from fednas.federation.federated import Federated
-from fednas.federation.line import Execute, Line, Question
 from fednas.federation.stage import FAILURES, Stage, conclude, fold
 from fednas.federation.state import State
 from fednas.inference.card import client_card
@@ -77,10 +77,10 @@ class Driver:
         rows = [row for row in state.history[stage.eval_every - 1 :: stage.eval_every] if by in row]
         spare = max(rows, key=lambda row: row[by])["round"] if rows else None
 
-        def adopting(index: int) -> Question:
+        def adopting(index: int) -> Request:
             card = client_card(stage.blueprints[index], roster, results, index).stored()
             where = {"site": index, "stage": stage.folder, "round": snapshot.round}
-            return Question(Adopt(**where, card=card, spare=spare))
+            return Request(Adopt(**where, card=card, spare=spare))
 
         receipts = self._ask(map(adopting, range(len(roster.clients))))
         for client, receipt in zip(roster.clients, receipts, strict=True):
@@ -88,25 +88,25 @@ class Driver:
                 self._ask([stage.scoring_again(client, snapshot, results["clients"][client.index])])
                 self._ask([adopting(client.index)])
 
-    def _line(self, bar: RoundBar | None = None) -> Line:
+    def _line(self, bar: RoundBar | None = None) -> Channel:
         def on_answer(_: object) -> None:
             self.check_stop()
             if bar:
                 bar.answered()
 
-        return Line(self.execute, self.plan.roster, on_answer)
+        return Channel(self.execute, self.plan.roster, on_answer)
 
-    def _ask(self, questions: Iterable[Question]) -> list[Any]:
+    def _ask(self, questions: Iterable[Request]) -> list[Any]:
         return list(self._line().ask(questions))
 
     def _require_personal(self, stage: Stage, state: State) -> None:
         latest = state.latest.personal
         selected = state.selected.snapshot.personal if state.selected else {}
 
-        def checking(site: int) -> Question:
+        def checking(site: int) -> Request:
             needed = tuple({latest[site], selected.get(site, latest[site])})
             check = Check(site=site, stage=stage.folder, round=state.round, references=needed)
-            return Question(check)
+            return Request(check)
 
         for site, receipt in zip(latest, self._ask(map(checking, latest)), strict=True):
             if receipt and not receipt.found:

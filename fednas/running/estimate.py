@@ -80,7 +80,7 @@ def _passing(load: Passes, device: torch.device, paces: dict[str, float]) -> flo
 
 def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
     """Bytes and seconds. The timed site is a small likeness of the load's mean one."""
-    task: Any = load.question.task
+    task: Any = load.request.task
     training, classes = task.blueprint.training, task.blueprint.spec.classes
     # The images that a task meets, by split.
     met = np.mean([np.minimum(each.sizes, task.sample or math.inf) for each in load.sites], 0)
@@ -93,7 +93,7 @@ def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
     one_epoch = training.model_copy(update={"local_epochs": 1})
     blueprint = task.blueprint.model_copy(update={"training": one_epoch})
     past_warm_up = task.model_copy(update={"blueprint": blueprint, "round": max(1, stage.rounds)})
-    message = load.question._replace(task=past_warm_up).message
+    message = load.request._replace(task=past_warm_up).message
 
     def work(images: int) -> int:
         counts = np.maximum(np.ceil(met * images / met.sum()), (2, 0, 0)).astype(int)

@@ -12,10 +12,10 @@ from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.data.files.cache import only_a_sample
 from fednas.errors import FedNASError
+from fednas.federation.channel import Channel
 from fednas.federation.executors.base import Workload
 from fednas.federation.executors.devices import choose_device
 from fednas.federation.executors.inline import Inline
-from fednas.federation.line import Line
 from fednas.federation.stage import FAILURES
 from fednas.heartbeat import activity
 from fednas.models.pretrained import announce_download
@@ -168,7 +168,7 @@ def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downlo
     if plan.backbones:  # measuring needs no weights, and writes nothing
         with Inline().start(Workload(sites.holdings(folder.path), device, 1, 1)) as execute:
             fitting = plan.backbones.fitting(plan.first_handover)
-            plan.foresee(found := fitting.measured_on(Line(execute, plan.roster)))
+            plan.foresee(found := fitting.measured_on(Channel(execute, plan.roster)))
         if not found.own_file:
             announce_download(fitting.needed(found))
     preview.show_dry_run(plan, device, len(sites.federation.images.pixels.open()))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 from torch import nn
 
+from fednas.federation.channel import Channel
 from fednas.federation.executors.inline import Inline
-from fednas.federation.line import Line
 from fednas.federation.stage import conclude, fold
 from fednas.models.spec import make_norm
 from fednas.planning.plan import Plan
@@ -53,12 +53,12 @@ def unchanged(task, answer):
 
 
 def answering(worker, meddle=unchanged, crossed=None):
-    def execute(letters):
-        for letter in letters:
-            task = TASKS.validate_json(letter.message.header)
-            answer = meddle(task, worker.perform(letter.message))
+    def execute(envelopes):
+        for envelope in envelopes:
+            task = TASKS.validate_json(envelope.message.header)
+            answer = meddle(task, worker.perform(envelope.message))
             if crossed is not None:
-                crossed.append(Crossing(task, letter.message, answer))
+                crossed.append(Crossing(task, envelope.message, answer))
             yield answer
 
     return execute
@@ -98,7 +98,7 @@ class Bench:
         self.worker, self.crossed = Worker(self.sites.holdings(folder), CPU), []
 
     def line(self, meddle=unchanged):
-        return Line(answering(self.worker, meddle, self.crossed), self.roster)
+        return Channel(answering(self.worker, meddle, self.crossed), self.roster)
 
     def states(self, meddle=unchanged):
         """One for each round."""

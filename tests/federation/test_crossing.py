@@ -183,7 +183,7 @@ def test_a_frozen_tensor_that_a_site_cannot_build_is_sent(tmp_path):
     start = bench.stage.initial_state().latest
     name = bench.stage.part(0).frozen.names[0]
     shared = start.shared.updated(type(start.shared).of({name: start.shared[name] + 1}))
-    (question,) = bench.stage.scorings(bench.roster.clients[:1], type(start)(0, shared))
-    arrays = safetensors.numpy.load(question.payload)
+    (request,) = bench.stage.scorings(bench.roster.clients[:1], type(start)(0, shared))
+    arrays = safetensors.numpy.load(request.payload)
     assert [each for each in arrays if not each.startswith("flat:")] == [f"start:{name}"]
-    assert bench.worker.visit(question.task, arrays).visit.shared.sha256() == shared.sha256()
+    assert bench.worker.visit(request.task, arrays).visit.shared.sha256() == shared.sha256()

@@ -10,7 +10,7 @@ import pytest
 
 import fednas
 from fednas.federation import stage
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.state import Snapshot, State
 from fednas.planning.simulation import Simulation
 from fednas.site.messages import Score, Train
@@ -24,7 +24,7 @@ def test_clients_drop_out_independently_at_the_rate(tmp_path):
     bench, asked = Bench(tmp_path, *SMALL_NETWORK, *many), np.zeros((50, 100))
     start = bench.stage.initial_state().latest.shared
     for round, row in enumerate(asked):
-        line = Line(lambda letters: (None for _ in letters), bench.roster)
+        line = Channel(lambda envelopes: (None for _ in envelopes), bench.roster)
         bench.stage.round(State(Snapshot(round, start)), line)
         row[list(map(int, line.absent))] = 1
     assert asked.mean() == pytest.approx(0.75, abs=0.02)

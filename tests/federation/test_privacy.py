@@ -102,7 +102,7 @@ def test_the_seed_tells_neither_the_noise_nor_who_took_part(tmp_path):
     def silent_round():
         bench = Bench(tmp_path, "baseline=fedavg", *PRIVATE[-2:], *crowd, "privacy.clip=0.5")
         start, line = bench.stage.initial_state(), bench.line()
-        line.execute = lambda letters: (None for _ in letters)
+        line.execute = lambda envelopes: (None for _ in envelopes)
         after, _ = bench.stage.round(start, line)
         return line.absent, after.shared.flat - start.latest.shared.flat
 

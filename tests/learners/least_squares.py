@@ -17,7 +17,7 @@ FEATURES = 4
 RAW = Augmentation(mean=(0.0,), std=(1 / 255,))  # leaves pixel values as they are
 
 
-class Line(nn.Module):
+class Channel(nn.Module):
     def __init__(self, start):
         super().__init__()
         self.w = nn.Parameter(torch.tensor(start, dtype=torch.float64))
@@ -36,7 +36,7 @@ def on_a_line(learner_class, start, settings, **options):
         def loss(self, output, labels):
             return (output - labels).square().mean() / 2
 
-    return Squares(Line(start), settings, **options)
+    return Squares(Channel(start), settings, **options)
 
 
 class Problem:

@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from fednas.errors import FedNASError
-from fednas.federation.line import Line
-from fednas.federation.stage import Handover
+from fednas.federation.channel import Channel
+from fednas.federation.stage import StageResult
 from fednas.learners.supervised import Learner
 from fednas.models.derived import DerivedNetwork
 from fednas.models.size import count_parameters
@@ -71,7 +71,7 @@ def test_with_equal_genotypes_it_is_fedavg_bit_for_bit(run):
 def test_each_tensor_is_averaged_over_the_clients_that_hold_it(tmp_path, monkeypatch):
     sites = Simulation(support.settings("mode=transfer", "clients_per_round=2"))
     rng, train, updates = np.random.default_rng(0), Learner.train_round, []
-    given = Handover([derive(rng.random((2, 14, 8))) for _ in range(3)])
+    given = StageResult([derive(rng.random((2, 14, 8))) for _ in range(3)])
     stage = Plan(sites.settings, sites.roster).makers[-1](given)
     before = stage.initial_state()
     for blueprint in stage.blueprints:  # all start from the store's values
@@ -85,7 +85,7 @@ def test_each_tensor_is_averaged_over_the_clients_that_hold_it(tmp_path, monkeyp
 
     monkeypatch.setattr(Learner, "train_round", watched)
     with sites.start(tmp_path, CPU, 2, 0) as execute:
-        after, _ = stage.round(before, Line(execute, sites.roster))
+        after, _ = stage.round(before, Channel(execute, sites.roster))
     holders_seen = set()
     for name, value in after.shared.items():
         held = [(tensors[name], images) for tensors, images in updates if name in tensors]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fednas.federation.line import Line, Question
+from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member, Roster
-from fednas.federation.stage import Handover
+from fednas.federation.stage import StageResult
 from fednas.site import ridge
 from fednas.site.blueprint import Blueprint
 from fednas.site.features import BATCH
@@ -29,7 +29,7 @@ class Sites:
     roster: Roster
     members: Sequence[Member]  # those that train
     space: Backbones
-    blueprint: Callable[[Choices, Handover], Blueprint]
+    blueprint: Callable[[Choices, StageResult], Blueprint]
     personalized: bool
     balanced: bool
     alone: bool  # whether each site keeps its sums to itself
@@ -38,7 +38,7 @@ class Sites:
     def __post_init__(self) -> None:
         self._sizes = np.sum([each.sizes for each in self.members], 0)
 
-    def helpers(self, genotype: Choices, given: Handover) -> list[Member]:
+    def helpers(self, genotype: Choices, given: StageResult) -> list[Member]:
         """Those whose images go into its head."""
         return [x for x in self.members if self.lend or affords(x, genotype, given)]
 
@@ -55,7 +55,7 @@ class Asking:
 
     sites: Sites
     genotype: Choices
-    given: Handover
+    given: StageResult
     stage: str
     round: int
     images: int = 0
@@ -81,7 +81,7 @@ class Asking:
         earlier = (self.sites.solving(x, before).images if before else () for x in clients)
         return sum(sum(self.solving(x).images) for x in clients) - sum(map(sum, earlier))
 
-    def costs(self, line: Line, clients: Sequence[Member]) -> dict[int, Cost]:
+    def costs(self, channel: Channel, clients: Sequence[Member]) -> dict[int, Cost]:
         """Simulated sites share one machine, so the first measures for all."""
         roster = self.sites.roster
         origins = 1 if roster.simulated else len(roster.clients)
@@ -95,32 +95,32 @@ class Asking:
             return self.cost.model_copy(update=measured)
 
         asked = clients[:1] if roster.simulated else clients
-        found = _answers(line, asked, lambda x: Question(Measure(**self._fields(x)), read=read))
+        found = _answers(channel, asked, lambda x: Request(Measure(**self._fields(x)), read=read))
         if roster.simulated:
             return {client.index: cost for client in clients for cost in found.values()}
         return found
 
-    def sums(self, line: Line, clients: Sequence[Member]) -> dict[int, Arrays]:
+    def sums(self, channel: Channel, clients: Sequence[Member]) -> dict[int, Arrays]:
         """As they came, which takes an eighth of the memory of `ridge.Sums`."""
         payload = packed(self.weights)
 
-        def question(client: Member) -> Question:
+        def request(client: Member) -> Request:
             task = Summarise(**self._fields(client), solving=self.solving(client))
 
             def read(_: object, arrays: Arrays) -> Arrays:
                 ridge.require_halved(arrays, self.shape, task.solving.images[0], self.features)
                 return arrays
 
-            return Question(task, payload, read, self.sums_bytes)
+            return Request(task, payload, read, self.sums_bytes)
 
-        return _answers(line, clients, question)
+        return _answers(channel, clients, request)
 
     def judged(
-        self, line: Line, clients: Sequence[Member], heads: Mapping[int, Arrays]
+        self, channel: Channel, clients: Sequence[Member], heads: Mapping[int, Arrays]
     ) -> dict[int, np.ndarray]:
         """Sums over validation images, by variant and measure. Without heads, of a site's own."""
 
-        def question(client: Member) -> Question:
+        def request(client: Member) -> Request:
             task = Judge(**self._fields(client), solving=self.solving(client))
             own = heads.get(client.index, {})
             shape = 2 * len(own["heads"]) if own else 2, 3
@@ -131,16 +131,16 @@ class Asking:
                     raise ValueError("its errors are not those of its images")
                 return found.astype(np.float64)
 
-            return Question(task, packed({**self.weights, **own}), read)
+            return Request(task, packed({**self.weights, **own}), read)
 
-        return _answers(line, [each for each in clients if each.sizes[1]], question)
+        return _answers(channel, [each for each in clients if each.sizes[1]], request)
 
     def _fields(self, client: Member) -> dict[str, Any]:
         where = {"site": client.index, "stage": self.stage, "round": self.round}
         return where | {"blueprint": self.blueprint}
 
 
-def affords(client: Member, genotype: Choices, given: Handover) -> bool:
+def affords(client: Member, genotype: Choices, given: StageResult) -> bool:
     return any(is_within(genotype, each) for each in given.offers[client.index])
 
 
@@ -159,7 +159,7 @@ def _sample(images: int, share: float) -> int:
 
 
 def _answers(
-    line: Line, clients: Sequence[Member], question: Callable[[Member], Question]
+    channel: Channel, clients: Sequence[Member], request: Callable[[Member], Request]
 ) -> dict[int, Any]:
-    answers = zip(clients, line.ask(map(question, clients)), strict=True)
+    answers = zip(clients, channel.ask(map(request, clients)), strict=True)
     return {client.index: answer for client, answer in answers if answer is not None}

@@ -7,9 +7,9 @@ from typing import Any
 
 from fednas.errors import FedNASError, choose_from
 from fednas.federation.backbones.asking import Asking, Sites
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.roster import Member
-from fednas.federation.stage import Handover, Load, Stage
+from fednas.federation.stage import Load, Stage, StageResult
 from fednas.federation.state import DECIDED, Row, Snapshot, State
 from fednas.models import pretrained
 from fednas.site.blueprint import Weights, file_sha256
@@ -30,8 +30,8 @@ class Fitting(Stage):
     budgets: Sequence[Cost]  # by client
     control: Callable[[Sequence[Choices]], Choices] | None  # picks in the search's place
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
-        found, own = self.measured_on(line), self.given.own_file
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
+        found, own = self.measured_on(channel), self.given.own_file
         names = self.needed(found)
         paths = dict(zip(names, pretrained.files_of(names, own), strict=True))
         decided = {
@@ -40,7 +40,7 @@ class Fitting(Stage):
             "costs": [[at, dict(x), cost.known()] for (at, x), cost in found.costs.items()],
             "files": {name: file_sha256(path) for name, path in paths.items()},
         }
-        row = {"clients": self.tasks_per_round - len(line.absent), DECIDED: decided}
+        row = {"clients": self.tasks_per_round - len(channel.absent), DECIDED: decided}
         if own:  # a file that does not fit is refused before anything is stored
             given = self.hand_over(replace(state, history=(row,)))
             for name, one in {x["architecture"]: x for each in given.offers for x in each}.items():
@@ -48,7 +48,7 @@ class Fitting(Stage):
                     self.sites.blueprint(one, given).backbone(paths[name], strict=True)
         return replace(state.latest, round=1), row
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         decided, genotype = state.history[0][DECIDED], self.sites.space.genotype
         return replace(
             self.given,
@@ -68,21 +68,21 @@ class Fitting(Stage):
     def loads(self) -> Iterator[Load]:
         return iter(())
 
-    def needed(self, found: Handover) -> list[str]:
+    def needed(self, found: StageResult) -> list[str]:
         """The architectures that the run may use."""
         used = found.genotypes if self.control else [x for each in found.offers for x in each]
         return list(dict.fromkeys(each["architecture"] for each in used))
 
-    def measured_on(self, line: Line) -> Handover:
+    def measured_on(self, channel: Channel) -> StageResult:
         def measure(genotype: Choices, clients: Sequence[Member]) -> dict[int, Cost]:
-            heard = [x for x in clients if x.id not in (*line.absent, *line.left_out)]
-            return Asking(self.sites, genotype, self.given, self.name, 1).costs(line, heard)
+            heard = [x for x in clients if x.id not in (*channel.absent, *channel.left_out)]
+            return Asking(self.sites, genotype, self.given, self.name, 1).costs(channel, heard)
 
-        return self.fitted(measure, lambda: {*line.absent, *line.left_out})
+        return self.fitted(measure, lambda: {*channel.absent, *channel.left_out})
 
     def fitted(
         self, measure: Measure | None = None, silent: Callable[[], set[str]] = set
-    ) -> Handover:
+    ) -> StageResult:
         """Without `measure`, all that counting alone cannot rule out."""
         clients, costs = self.sites.roster.clients, Measured()
         offers: list[list[Choices]] = [[] for _ in clients]

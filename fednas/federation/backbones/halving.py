@@ -14,9 +14,9 @@ import numpy as np
 
 from fednas.errors import FedNASError
 from fednas.federation.backbones.asking import Asking, Sites, affords, total
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.roster import Member
-from fednas.federation.stage import Handover, Passes, Stage
+from fednas.federation.stage import Passes, Stage, StageResult
 from fednas.federation.state import CANDIDATES, Row, Snapshot, State
 from fednas.on_device import one_numpy_thread
 from fednas.site import ridge
@@ -33,12 +33,12 @@ class Halving(Stage):
     sites: Sites
     images: Sequence[int]  # for training, by round
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         candidates, round = [], state.round + 1
         for asking, clients, new in self._askings(self._contending(state.history), round):
             with one_numpy_thread():
-                judged = self._judged(asking, clients, line)
-            line.macs += new * self.sites.space.macs(asking.genotype)
+                judged = self._judged(asking, clients, channel)
+            channel.macs += new * self.sites.space.macs(asking.genotype)
             scores = [
                 [x.index, asking.solving(x).images[1], *judged[x.index][0, [ERROR, HIT]].tolist()]
                 for x in clients
@@ -48,13 +48,13 @@ class Halving(Stage):
             candidates.append({"point": dict(asking.genotype), "images": images, "scores": scores})
         if not any(each["scores"] for each in candidates):
             raise FedNASError("No site scored any candidate. Check the sites and their weights.")
-        clients_heard = self.tasks_per_round - len(line.absent)
+        clients_heard = self.tasks_per_round - len(channel.absent)
         return replace(state.latest, round=round), {
             "clients": clients_heard,
             CANDIDATES: candidates,
         }
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         return replace(self.given, genotypes=[each[0] for each in self._survivors(state.history)])
 
     def findings(self, state: State) -> dict[str, Any]:
@@ -103,15 +103,15 @@ class Halving(Stage):
             yield asking, clients, 0 if known else asking.new_images(clients, before)
 
     def _judged(
-        self, asking: Asking, clients: Sequence[Member], line: Line
+        self, asking: Asking, clients: Sequence[Member], channel: Channel
     ) -> dict[int, np.ndarray]:
         if self.sites.alone:
-            return asking.judged(line, clients, {})
-        if not (sums := total(asking.sums(line, clients).values())):
+            return asking.judged(channel, clients, {})
+        if not (sums := total(asking.sums(channel, clients).values())):
             return {}
         head = ridge.solve(sums).logits[None]
         arrays = {"heads": head, "shifts": np.zeros_like(head[:, 0])}
-        return asking.judged(line, clients, {each.index: arrays for each in clients})
+        return asking.judged(channel, clients, {each.index: arrays for each in clients})
 
     def _contending(self, history: Sequence[Row]) -> list[tuple[Choices, ...]]:
         """By client. Later, a cheaper budget's best compete too: more sites lend them images."""

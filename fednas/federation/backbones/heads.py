@@ -8,9 +8,9 @@ import torch
 
 from fednas.errors import FedNASError
 from fednas.federation.backbones.asking import Asking, Sites, total
-from fednas.federation.line import Line
+from fednas.federation.channel import Channel
 from fednas.federation.roster import Member
-from fednas.federation.stage import Handover, Passes, Stage
+from fednas.federation.stage import Passes, Stage, StageResult
 from fednas.federation.state import DECIDED, Row, Snapshot, State
 from fednas.on_device import one_numpy_thread
 from fednas.site import ridge
@@ -35,24 +35,24 @@ class OwnHeads(Stage):
     images: int  # for training, in all
     searched: int  # of those, the ones that the search has met
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         askings, costs = self._askings(), []
         for asking in askings:
-            measured = asking.costs(line, self._owners(asking.genotype))
+            measured = asking.costs(channel, self._owners(asking.genotype))
             costs += [[index, cost.known()] for index, cost in measured.items()]
-        heads = self.solved(askings, line, self.searched)
+        heads = self.solved(askings, channel, self.searched)
         if not (heads or self.sites.alone):
             raise FedNASError("No site gave the sums for a head. Check the sites' logs.")
-        clients = len(self.sites.roster.clients) - len(line.absent)
+        clients = len(self.sites.roster.clients) - len(channel.absent)
         return Snapshot(1, heads), {"clients": clients, DECIDED: costs}
 
-    def solved(self, askings: Iterable[Asking], line: Line, known: int = 0) -> Tensors:
+    def solved(self, askings: Iterable[Asking], channel: Channel, known: int = 0) -> Tensors:
         """None for sites that are alone, which solve their own."""
         found, options, errors = {}, dict[int, Arrays](), {}
         for asking in askings:
             genotype, asked = asking.genotype, self.asked(asking.genotype)
-            line.macs += asking.new_images(asked, known) * self.sites.space.macs(genotype)
-            sent = {} if self.sites.alone else asking.sums(line, asked)
+            channel.macs += asking.new_images(asked, known) * self.sites.space.macs(genotype)
+            sent = {} if self.sites.alone else asking.sums(channel, asked)
             helpers, owners = self.sites.helpers(genotype, self.given), self._owners(genotype)
             if not (pooled := total(sent[x.index] for x in helpers if x.index in sent)):
                 continue
@@ -60,7 +60,7 @@ class OwnHeads(Stage):
                 common = ridge.solve(pooled)
                 own = {x.index: self._options(x, common, pooled, sent.get(x.index)) for x in owners}
             found[f"common/{genotype}"], options = common.logits, options | own
-            judged = asking.judged(line, [each for each in owners if each.index in sent], own)
+            judged = asking.judged(channel, [each for each in owners if each.index in sent], own)
             for each in (each for each in owners if each.index in judged):
                 errors[each.index] = judged[each.index][:, BRIER], asking.solving(each).images[1]
         for index, head in self._chosen(options, errors):
@@ -74,7 +74,7 @@ class OwnHeads(Stage):
         owners = self._owners(genotype) * self.sites.personalized
         return list({each.index: each for each in helpers + owners}.values())
 
-    def hand_over(self, state: State) -> Handover:
+    def hand_over(self, state: State) -> StageResult:
         given, costs = self.given, dict(self.given.costs)
         for index, fields in state.history[0][DECIDED]:
             # Other work on a machine only adds time, so the budget's own measurement holds.
@@ -123,6 +123,6 @@ class OwnHeads(Stage):
             yield index, ridge.variants(own["heads"], own["shifts"])[best]
 
 
-def common_heads(solved: Mapping[str, torch.Tensor], given: Handover) -> dict[Choices, Tensors]:
+def common_heads(solved: Mapping[str, torch.Tensor], given: StageResult) -> dict[Choices, Tensors]:
     names = {each: f"common/{each}" for each in given.genotypes}
     return {x: ridge.as_tensors(solved[names[x]].numpy()) for x in names if names[x] in solved}

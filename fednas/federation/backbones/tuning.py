@@ -15,8 +15,8 @@ import numpy as np
 from fednas.federation import evaluate
 from fednas.federation.backbones.asking import Asking
 from fednas.federation.backbones.heads import OwnHeads, common_heads
+from fednas.federation.channel import Channel
 from fednas.federation.federated import Federated
-from fednas.federation.line import Line
 from fednas.federation.parts import Part
 from fednas.federation.roster import Member, largest_first
 from fednas.federation.stage import EVIDENCE, Passes
@@ -45,22 +45,24 @@ class Tuned(Federated):
         weights = super().initial_state().latest.shared
         return State(Snapshot(0, Tensors.union([weights, Tensors.of(self.given.solved)])))
 
-    def round(self, state: State, line: Line) -> tuple[Snapshot, Row]:
-        latest, row = super().round(state, line)
+    def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
+        latest, row = super().round(state, channel)
         shared, parts = latest.shared, self._trained_parts
         askings = [self._asking(genotype, latest.round) for genotype in parts]
         for asking, part in zip(askings, parts.values(), strict=True):
             asking.blueprint = part.blueprint
             asking.weights = as_arrays(part.received(shared), part.on_client)
-        solved = self.heads.solved(askings, line).only(shared)
+        solved = self.heads.solved(askings, channel).only(shared)
         for genotype, head in common_heads(solved, self.given).items():
             shared = shared.updated(parts[genotype].on_the_server(head))
         return replace(latest, shared=shared.updated(solved)), row
 
-    def scores(self, state: State, line: Line) -> dict[str, Any] | None:
+    def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
         """On validation images, each also paired with the frozen network's answer."""
         clients = largest_first(self.members)
-        answers = list(line.ask(self.scorings(clients, state.latest, images="val", stores=False)))
+        answers = list(
+            channel.ask(self.scorings(clients, state.latest, images="val", stores=False))
+        )
         scored = zip(clients, answers, strict=True)
         found = evaluate.pooled(scored, self.roster, self.unseen, self.personalized, tested=False)
         gains = [answer[0].gain for answer in answers if answer and answer[0].gain]
@@ -78,16 +80,22 @@ class Tuned(Federated):
     def is_stuck(self, history: Sequence[Row]) -> bool:
         return not self.on_evidence and super().is_stuck(history)
 
-    def concluded(self, state: State, line: Line) -> State:
+    def concluded(self, state: State, channel: Channel) -> State:
         best = state.selected
         if best and self.on_evidence and best.scores[EVIDENCE] < ENOUGH_EVIDENCE:
             best = None
         snapshot = best.snapshot if best else self.initial_state().latest
-        scores, row = super().scores(State(snapshot), line), dict(state.history[-1])
+        scores, row = super().scores(State(snapshot), channel), dict(state.history[-1])
         macs = sum(x.sizes[2] * (self.cost(x.index).macs or 0) for x in self._scored)
-        for name, amount in zip((*SCORING_TRAFFIC, MACS), (line.up, line.down, macs), strict=True):
+        for name, amount in zip(
+            (*SCORING_TRAFFIC, MACS), (channel.up, channel.down, macs), strict=True
+        ):
             row[name] = row.get(name, 0) + amount
-        row |= {"unscored": line.absent + line.left_out} if line.absent + line.left_out else {}
+        row |= (
+            {"unscored": channel.absent + channel.left_out}
+            if channel.absent + channel.left_out
+            else {}
+        )
         selected = Selection(snapshot, scores) if scores else None
         return replace(state, selected=selected, history=(*state.history[:-1], row))
 

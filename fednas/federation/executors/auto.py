@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import chain
 
 from fednas.errors import FedNASError
+from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.processes import Pool, Processes
-from fednas.federation.line import Execute, Letter
 from fednas.seeding import CPU
 from fednas.site.gpu_use import workers_that_fit
 from fednas.site.messages import Message
@@ -51,18 +51,18 @@ class _Adaptive:
         self._here: Worker | None = workload.worker()
         self._pool: Pool | None = None
 
-    def __call__(self, letters: Iterable[Letter]) -> Iterator[Message]:
-        letters, is_long = iter(letters), self._workload.seconds > 2 * START_SECONDS
-        for letter in letters:
+    def __call__(self, envelopes: Iterable[Envelope]) -> Iterator[Message]:
+        envelopes, is_long = iter(envelopes), self._workload.seconds > 2 * START_SECONDS
+        for envelope in envelopes:
             if not self._decided and (is_long or self._spent > START_SECONDS / 2):
                 self._start_workers()
             # Short tasks go on here while the workers start, unless they would take their memory.
             if self._pool and (self._pool.ready or is_long or self._here is None):
                 self._here = None
-                yield from self._pool.execute(chain([letter], letters))
+                yield from self._pool.execute(chain([envelope], envelopes))
             else:
                 started, self._here = time.perf_counter(), self._here or self._workload.worker()
-                answer = self._here.perform(letter.message)
+                answer = self._here.perform(envelope.message)
                 self._spent += time.perf_counter() - started
                 yield answer
 

@@ -15,8 +15,8 @@ import cloudpickle
 import torch
 
 from fednas.errors import ClientError, FedNASError
+from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import resources
-from fednas.federation.line import Execute, Letter
 from fednas.options import Component, Count
 from fednas.site.drivers import each_of
 from fednas.site.messages import TASKS, Message
@@ -88,7 +88,7 @@ class Executor(Component):
         """Workers live until the context ends, however it ends."""
 
 
-def in_order(submit: Callable[..., Any], tasks: Iterable[Letter], workers: int) -> Iterator[Any]:
+def in_order(submit: Callable[..., Any], tasks: Iterable[Envelope], workers: int) -> Iterator[Any]:
     """The results of the futures that `submit` gives. Few are asked for ahead, to save memory."""
     tasks = iter(tasks)
     pending: deque[Any] = deque()
@@ -111,9 +111,9 @@ def _awaited(future: Any) -> Any:
             return future.result(timeout=1)
 
 
-def workers_died(letter: Letter, workload: Workload) -> ClientError:
-    client = workload.holdings.clients[letter.site]
-    task = TASKS.validate_json(letter.message.header)
+def workers_died(envelope: Envelope, workload: Workload) -> ClientError:
+    client = workload.holdings.clients[envelope.site]
+    task = TASKS.validate_json(envelope.message.header)
     return ClientError(
         f"Client {client.id!r} failed in round {task.round}: its workers kept dying. "
         "The usual cause is too little memory: lower executor.workers or batch_size. "

@@ -20,10 +20,10 @@ from typing import Any
 from pydantic import model_validator
 
 from fednas.errors import FedNASError
+from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import base
 from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.devices import choose_device
-from fednas.federation.line import Execute, Letter
 from fednas.site.drivers import each_of
 from fednas.site.messages import Message
 from fednas.site.worker import Worker
@@ -70,12 +70,12 @@ class Dask(Executor):
 
 
 def _execute(
-    client: Any, workload: Workload, setup: tuple[Any, ...], letters: Iterable[Letter]
+    client: Any, workload: Workload, setup: tuple[Any, ...], envelopes: Iterable[Envelope]
 ) -> Iterator[Message]:
     from distributed import KilledWorker
 
     sent: tuple[Any, Any] = None, None  # the latest payload, and its future
-    unanswered: list[Letter] = []
+    unanswered: list[Envelope] = []
     priorities = count(step=-1)
 
     def perform(*arguments: Any) -> bytes:
@@ -84,17 +84,17 @@ def _execute(
 
         return _perform(*arguments)
 
-    def submit(letter: Letter) -> Any:
+    def submit(envelope: Envelope) -> Any:
         nonlocal sent
-        header, payload = letter.message
+        header, payload = envelope.message
         if payload is not sent[0]:
             sent = payload, client.submit(bytes, payload, pure=False)
-        unanswered.append(letter)
+        unanswered.append(envelope)
         arguments = header, sent[1], *setup
         return client.submit(perform, *arguments, pure=False, priority=next(priorities))
 
     try:
-        for answer in base.in_order(submit, letters, max(1, len(client.nthreads()))):
+        for answer in base.in_order(submit, envelopes, max(1, len(client.nthreads()))):
             if isinstance(answer := pickle.loads(answer), FedNASError):
                 raise answer
             unanswered.pop(0)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fednas.federation.channel import Execute
 from fednas.federation.executors.base import Executor, Workload
-from fednas.federation.line import Execute
 
 
 class Inline(Executor):
@@ -12,4 +12,4 @@ class Inline(Executor):
     def start(self, workload: Workload) -> Iterator[Execute]:
         # The run has already set this process's thread count.
         worker = workload.worker()
-        yield lambda letters: (worker.perform(each.message) for each in letters)
+        yield lambda envelopes: (worker.perform(each.message) for each in envelopes)

@@ -21,9 +21,9 @@ from typing import Any
 import torch
 
 from fednas.errors import OUT_OF_MEMORY, FedNASError
+from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
-from fednas.federation.line import Execute, Letter
 from fednas.site.drivers import each_of
 from fednas.site.messages import Message
 
@@ -57,7 +57,7 @@ class Pool:
     def ready(self) -> bool:
         return all(start.done() for start in self._starts)
 
-    def execute(self, tasks: Iterable[Letter]) -> Iterator[Message]:
+    def execute(self, tasks: Iterable[Envelope]) -> Iterator[Message]:
         size = len(self._workers)
         return in_order(lambda task: self._threads.submit(self._perform, task), tasks, size)
 
@@ -74,7 +74,7 @@ class Pool:
         worker.await_start()
         self._idle.put(worker)
 
-    def _perform(self, task: Letter) -> Any:
+    def _perform(self, task: Envelope) -> Any:
         while True:
             worker = self._idle.get()
             try:
@@ -97,7 +97,7 @@ class Pool:
         log.warning("Memory ran out on %s, which goes on with one worker fewer.", worker.device)
         return True
 
-    def _perform_on(self, worker: "_Process", task: Letter) -> Any:
+    def _perform_on(self, worker: "_Process", task: Envelope) -> Any:
         for attempt in range(1, ATTEMPTS + 1):
             with suppress(EOFError, OSError, pickle.UnpicklingError):
                 return worker.perform(task.message)
@@ -135,7 +135,7 @@ class _Process:
         """Also returns if the worker has died, which its first task then finds out."""
         with suppress(OSError, ValueError):
             child.send(self._process.stdin, self._workload)
-            any(line.endswith(child.READY) for line in self._process.stdout)
+            any(channel.endswith(child.READY) for channel in self._process.stdout)
 
     def perform(self, message: Message) -> Message:
         """A round's tasks share their payload, which a worker then gets only once."""

@@ -41,7 +41,7 @@ def free_memory() -> int:
         limit = (_text(group / "memory.max") or _text(group / "memory.limit_in_bytes")).strip()
         if limit.isdecimal():  # and not `max`
             # Cached files count as used, but the kernel gives them up.
-            usage = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+            usage = dict(channel.split() for channel in _text(group / "memory.stat").splitlines())
             limits.append(int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return max(0, min(limits))
 
@@ -61,8 +61,8 @@ def peak_memory() -> int:
 
 def _memory_groups() -> Iterator[Path]:
     """This process's groups and their ancestors, in version 1 or 2: a limit on any one binds."""
-    for line in _text(MEMBERSHIP).splitlines():
-        _, controllers, path = line.split(":", 2)
+    for channel in _text(MEMBERSHIP).splitlines():
+        _, controllers, path = channel.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             group = Path(path.lstrip("/"))
             yield from (CGROUPS / controllers / each for each in (group, *group.parents))

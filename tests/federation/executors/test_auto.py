@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fednas.federation.channel import Channel
 from fednas.federation.executors import auto, devices, resources
 from fednas.federation.executors.base import Workload
-from fednas.federation.line import Line
 from fednas.models.levels.fused import threads
 from fednas.seeding import CPU
 from tests import pretend_gpu
@@ -32,8 +32,8 @@ def machine(monkeypatch):
             sizes.append(size)
             sizes.kernel_threads, self.worker = workload.kernel_threads, workload.worker()
 
-        def execute(self, letters):
-            return (self.worker.perform(each.message) for each in letters)
+        def execute(self, envelopes):
+            return (self.worker.perform(each.message) for each in envelopes)
 
         def close(self):
             pass
@@ -83,7 +83,7 @@ def test_starting_here_then_moving_to_workers_changes_no_bit(run, machine, tmp_p
 def test_a_run_that_is_known_to_be_long_starts_its_workers_at_once(machine, tmp_path):
     started, bench = machine(0), Bench(tmp_path, *SHORT)
     with auto.Auto().start(Workload(bench.worker.holdings, CPU, 1, 3, seconds=60)) as execute:
-        assert all(Line(execute, bench.roster).ask(bench.trainings()))
+        assert all(Channel(execute, bench.roster).ask(bench.trainings()))
     assert started == [3]
 
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from fednas.errors import ClientError, FedNASError
+from fednas.federation.channel import Channel
 from fednas.federation.executors import dask as dask_executor
-from fednas.federation.line import Line
 from fednas.learners.ditto import Ditto
 from tests.federation.bench import SMALL_NETWORK, Bench
 from tests.federation.executors import misbehaving, workers
@@ -91,7 +91,7 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
                 dask_executor.Dask(address=address).start(workload) as execute,
                 pytest.raises(FedNASError, match=r"cannot see .*elsewhere.*all machines share"),
             ):
-                list(Line(execute, bench.roster).ask(bench.trainings()))
+                list(Channel(execute, bench.roster).ask(bench.trainings()))
     (worker,) = trainers(tmp_path)
     assert worker != os.getpid()
     assert not alive(worker)
@@ -102,7 +102,7 @@ def test_a_scheduler_takes_tasks_without_fednas_and_its_loss_is_explained(monkey
     monkeypatch.setattr(dask_executor, "CONNECT_SECONDS", 5)
     bench = Bench(tmp_path, *SMALL_NETWORK)
 
-    def questions(process, address):
+    def requests(process, address):
         yield bench.trainings()[0]
         with dask_executor._connected(address) as client:  # the setup, the payload and the task
             wait_until(lambda: len(client.who_has()) == 3, seconds=60)
@@ -113,7 +113,7 @@ def test_a_scheduler_takes_tasks_without_fednas_and_its_loss_is_explained(monkey
         pytest.raises(FedNASError, match="scheduler is gone"),
         dask_executor.Dask(address=address).start(workers.workload()) as execute,
     ):
-        list(Line(execute, bench.roster).ask(questions(process, address)))
+        list(Channel(execute, bench.roster).ask(requests(process, address)))
 
 
 def test_a_scheduler_that_is_not_there_is_explained(run, monkeypatch):

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from fednas.errors import ClientError, FedNASError
+from fednas.federation.channel import Channel, Envelope
 from fednas.federation.executors import processes
-from fednas.federation.line import Letter, Line
 from fednas.learners.ditto import Ditto
 from fednas.site.messages import Check, Message
 from fednas.stopping import Stopped, stop_on_signals
@@ -25,16 +25,16 @@ def stand_ins(monkeypatch):
     return lambda count: processes.Processes(workers=count).start(workers.workload())
 
 
-def letters(*deeds):
+def envelopes(*deeds):
     """For three clients, of which the second does those deeds."""
     for site in range(3):
         header = Check(site=site, stage="train", round=1, references=()).model_dump_json()
         payload = "\n".join(map(str, deeds)) if site == 1 else ""
-        yield Letter(site, Message(header.encode(), payload.encode() or b"."), 0)
+        yield Envelope(site, Message(header.encode(), payload.encode() or b"."), 0)
 
 
 def processes_of(answers):
-    assert [each.header for each in answers] == [each.message.header for each in letters()]
+    assert [each.header for each in answers] == [each.message.header for each in envelopes()]
     return [int(each.payload) for each in answers]
 
 
@@ -53,7 +53,7 @@ def test_a_worker_gives_the_bits_and_the_sites_files_of_one_process(run, tmp_pat
 
 def test_a_killed_worker_is_replaced_and_none_outlives_the_run(stand_ins, tmp_path, warnings):
     with stand_ins(1) as execute:
-        first, second, third = processes_of(list(execute(letters(tmp_path / "die"))))
+        first, second, third = processes_of(list(execute(envelopes(tmp_path / "die"))))
     assert first != second == third
     assert warnings == ["A worker died. Client '1' starts again."]
     assert not any(map(alive, (first, second)))
@@ -64,17 +64,17 @@ def test_workers_that_keep_dying_end_the_run_and_name_the_client(stand_ins, tmp_
         stand_ins(1) as execute,
         pytest.raises(ClientError, match=r"Client '1' failed in round 1.*executor\.workers"),
     ):
-        list(execute(letters(*(tmp_path / f"die {n}" for n in range(processes.ATTEMPTS)))))
+        list(execute(envelopes(*(tmp_path / f"die {n}" for n in range(processes.ATTEMPTS)))))
 
 
 def test_workers_back_off_when_memory_runs_out_until_one_is_left(stand_ins, tmp_path, warnings):
     with stand_ins(2) as execute:
-        _, second, _ = processes_of(list(execute(letters(tmp_path / "fill"))))
+        _, second, _ = processes_of(list(execute(envelopes(tmp_path / "fill"))))
         assert warnings == ["Memory ran out on cpu, which goes on with one worker fewer."]
         assert not alive(int((tmp_path / "fill").read_text()))
-        assert processes_of(list(execute(letters()))) == [second] * 3
+        assert processes_of(list(execute(envelopes()))) == [second] * 3
         with pytest.raises(ClientError, match="not enough memory"):
-            list(execute(letters(tmp_path / "fill again")))
+            list(execute(envelopes(tmp_path / "fill again")))
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
@@ -88,7 +88,7 @@ def test_ctrl_c_reaches_the_driver_alone_which_ends_a_busy_worker(stand_ins, tmp
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(Stopped), stop_on_signals(), stand_ins(1) as execute:
-        list(execute(letters(deed)))
+        list(execute(envelopes(deed)))
     assert groups == [int(deed.read_text())] != [os.getpgid(0)]
     assert not alive(groups[0])
 
@@ -101,9 +101,9 @@ def test_an_error_names_the_client_and_keeps_its_trace(tmp_path):
 
 def test_one_worker_serves_different_networks_and_empty_rounds(tmp_path):
     fixed, search = (Bench(tmp_path, *workers.SITES, *x) for x in (SMALL_NETWORK, SMALL_SEARCH))
-    questions = fixed.trainings()
-    questions.insert(1, search.trainings()[1])
-    sent = [Letter(each.task.site, each.message, 0) for each in questions]
+    requests = fixed.trainings()
+    requests.insert(1, search.trainings()[1])
+    sent = [Envelope(each.task.site, each.message, 0) for each in requests]
     assert list(workers.pool().execute([])) == []
     assert list(workers.pool().execute(sent)) == [fixed.worker.perform(x.message) for x in sent]
 
@@ -118,8 +118,8 @@ def test_the_global_tensors_go_to_a_worker_once_a_round(monkeypatch, tmp_path):
         send(pipe, message)
 
     monkeypatch.setattr(processes.child, "send", watched)
-    assert all(Line(pool.execute, bench.roster).ask(questions := bench.trainings()))
-    assert payloads == [questions[0].payload, None, None]
+    assert all(Channel(pool.execute, bench.roster).ask(requests := bench.trainings()))
+    assert payloads == [requests[0].payload, None, None]
 
 
 def test_a_module_that_workers_cannot_import_is_explained(tmp_path, monkeypatch):

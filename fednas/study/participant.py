@@ -18,13 +18,13 @@ from fednas.data.splits import Federation, split_site
 from fednas.errors import FedNASError, Untrusted
 from fednas.federation.executors.devices import choose_device
 from fednas.heartbeat import activity
-from fednas.network.wire import Profile, Refusal, Rules, Terms
 from fednas.planning.simulation import member, own_weights, split_in_words
 from fednas.planning.stored import known_targets, targets
 from fednas.site.messages import TASKS, Message, Score, Task, Work
 from fednas.site.origin import Origin
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
+from fednas.study.wire import Profile, Refusal, Rules, StudyConfig
 
 OWN_READERS = ("folder", "table", "npz", "huggingface")
 # All that the study decides of how a site reads and splits its images. None of it names a file.
@@ -39,7 +39,7 @@ class Participant:
     rules: Rules
     _read: tuple[Any, ImageSet] | None = None
 
-    def accept(self, terms: Terms) -> Profile:
+    def accept(self, terms: StudyConfig) -> Profile:
         """Read and split the data as the terms say."""
         self._terms = terms
         self._imports = known_targets() + [*targets(terms.settings)] * self.rules.trust

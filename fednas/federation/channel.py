@@ -19,7 +19,7 @@ MALFORMED = ValueError, KeyError, TypeError, SafetensorError, FedNASError
 log = logging.getLogger(__name__)
 
 
-class Letter(NamedTuple):
+class Envelope(NamedTuple):
     site: int
     message: Message
     most: int  # bytes that its answer may have
@@ -27,10 +27,10 @@ class Letter(NamedTuple):
 
 # Gives the answers in the order of the letters, and None for one that never came. It takes letters
 # only as it needs them.
-Execute = Callable[[Iterable[Letter]], Iterator[Message | None]]
+Execute = Callable[[Iterable[Envelope]], Iterator[Message | None]]
 
 
-class Question(NamedTuple):
+class Request(NamedTuple):
     task: Task
     payload: bytes = NOTHING
     # Makes sense of the answer and its arrays, or raises ValueError with what is wrong.
@@ -43,7 +43,7 @@ class Question(NamedTuple):
 
 
 @dataclass
-class Line:
+class Channel:
     """For one round."""
 
     execute: Execute
@@ -62,30 +62,30 @@ class Line:
     def left_out(self) -> list[str]:
         return [sender for sender, answered in self._failed.items() if answered]
 
-    def ask(self, questions: Iterable[Question]) -> Iterator[Any]:
+    def ask(self, requests: Iterable[Request]) -> Iterator[Any]:
         """What each question reads from its answer, or None if that is absent or left out."""
-        waiting: deque[tuple[Question, int]] = deque()
+        waiting: deque[tuple[Request, int]] = deque()
 
-        def letters() -> Iterator[Letter]:
-            for question in questions:
-                letter = self._letter(question)
-                waiting.append((question, letter.most))
-                yield letter
+        def envelopes() -> Iterator[Envelope]:
+            for request in requests:
+                envelope = self._letter(request)
+                waiting.append((request, envelope.most))
+                yield envelope
 
-        for message in self.execute(letters()):
-            question, most = waiting.popleft()
-            self.on_answer(question.task)
-            yield self._read(question, message, most)
+        for message in self.execute(envelopes()):
+            request, most = waiting.popleft()
+            self.on_answer(request.task)
+            yield self._read(request, message, most)
 
-    def _letter(self, question: Question) -> Letter:
-        member, message = self.roster.member(question.task.site), question.message
+    def _letter(self, request: Request) -> Envelope:
+        member, message = self.roster.member(request.task.site), request.message
         self.down += message.nbytes if member.train else 0  # a test set is no site
         classes = len(self.roster.classes)
         cells = min(int(member.counts.sum()), classes * (classes + 1))
-        return Letter(member.index, message, question.most + HEADER_BYTES + BYTES_PER_CELL * cells)
+        return Envelope(member.index, message, request.most + HEADER_BYTES + BYTES_PER_CELL * cells)
 
-    def _read(self, question: Question, message: Message | None, most: int) -> Any:
-        task, member = question.task, self.roster.member(question.task.site)
+    def _read(self, request: Request, message: Message | None, most: int) -> Any:
+        task, member = request.task, self.roster.member(request.task.site)
         if message is None:
             self._failed.setdefault(member.id, False)
             return None
@@ -95,7 +95,7 @@ class Line:
                 raise ValueError("its answer is too large")
             answer = task.answer.model_validate_json(message.header)
             self.macs += answer.macs
-            return question.read(answer, unpacked(message.payload))
+            return request.read(answer, unpacked(message.payload))
         except MALFORMED as error:
             fault = str(error) if type(error) is ValueError else "its answer is malformed"
             log.warning("Round %d left out %r: %.200s.", task.round, member.id, fault.rstrip("."))

@@ -18,7 +18,7 @@ SMALL = ("dataset.image_size=8", "dataset.augment.shift=1", "mode=personalized",
 DITTO = (*SMALL, "baseline=ditto", "model=resnet8", "eval_every=2")
 # A process that has imported the libraries once, and forks, spares each command ten seconds.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fednas.network.study", "fednas.cli.summary", "torchvision"])
+FORKS.set_forkserver_preload(["fednas.study.coordinator", "fednas.cli.summary", "torchvision"])
 
 
 def write_scans(root, sites, images=60, side=8):

@@ -15,8 +15,8 @@ from PIL import Image
 import fednas
 from fednas.cli import main
 from tests.backbones import ONE
-from tests.network.studies import DITTO, QUIET, SMALL, wait_until, write_scans
 from tests.runs import timeless
+from tests.study.studies import DITTO, QUIET, SMALL, wait_until, write_scans
 
 SEARCH = (*SMALL, "rounds=2", "model.channels=2", "model.cells=1", "batch_size=32")
 SEARCH += ("search.candidates=[none,skip_connect,dil_conv_3x3]",)

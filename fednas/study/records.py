@@ -14,10 +14,10 @@ from filelock import FileLock, Timeout
 
 from fednas.console import console, printable, size
 from fednas.errors import Damaged, FedNASError
-from fednas.network.wire import Refusal, Rules, Terms
 from fednas.store.files import append_csv, write_json
 from fednas.store.identity import EXTENDABLE
 from fednas.store.stored import CONFIG
+from fednas.study.wire import Refusal, Rules, StudyConfig
 
 STUDY, MESSAGES, CARD = "study.json", "messages.csv", "model.json"
 COLUMNS = ("kind", "stage", "round")
@@ -58,7 +58,7 @@ class Records:
         with lock:
             yield
 
-    def agree(self, terms: Terms) -> None:
+    def agree(self, terms: StudyConfig) -> None:
         """Show the terms. Once its study has begun, a folder serves no other."""
         if terms.settings != self._shown:
             self._shown = terms.settings
@@ -82,11 +82,11 @@ class Records:
             own = {"rules": self.rules.model_dump(), "working_folder": os.getcwd()}
             write_json(self.folder / STUDY, {"format": 1, "terms": terms.model_dump(), **own})
 
-    def note(self, direction: str, letter: bytes, count: int) -> None:
+    def note(self, direction: str, envelope: bytes, count: int) -> None:
         """A message, by the letter that it is or that it answers."""
         about = ["malformed", "", ""]
         with suppress(ValueError, AttributeError, RecursionError):
-            fields = json.loads(letter)
+            fields = json.loads(envelope)
             about = [printable(str(fields.get(name, "")))[:50] for name in COLUMNS]
         path, now = self.folder / MESSAGES, datetime.now(UTC).isoformat(timespec="seconds")
         head = [] if path.exists() else [["time", "direction", *COLUMNS, "bytes"]]
@@ -95,11 +95,14 @@ class Records:
         log.info("%-8s %s%s: %s", direction, about[0], where, size(count))
 
 
-def stored_study(folder: Path) -> tuple[Terms, Rules, str]:
+def stored_study(folder: Path) -> tuple[StudyConfig, Rules, str]:
     """With the folder that the site's relative paths start from."""
     try:
         fields = json.loads((folder / STUDY).read_bytes())
-        terms, rules = Terms.model_validate(fields["terms"]), Rules.model_validate(fields["rules"])
+        terms, rules = (
+            StudyConfig.model_validate(fields["terms"]),
+            Rules.model_validate(fields["rules"]),
+        )
         return terms, rules, fields["working_folder"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(folder / STUDY, "Restore it, or choose another out=.") from error

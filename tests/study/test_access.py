@@ -12,12 +12,12 @@ import pytest
 
 from fednas.cli import main
 from fednas.errors import FedNASError
-from fednas.federation.line import Letter
-from fednas.network import kits
-from fednas.network.hub import open_hub
-from fednas.network.kits import Kit, tls_context
-from fednas.network.link import Link
+from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
+from fednas.study import kits
+from fednas.study.hub import open_hub
+from fednas.study.kits import Kit, tls_context
+from fednas.study.link import Link
 
 
 def connect(folder):
@@ -147,11 +147,11 @@ def test_no_site_reads_or_writes_as_another(study):
         return denied, overheard + misdelivered, [each.data for each in own]
 
     with open_hub(study.kits) as hub:
-        letters = [
-            Letter(0, Message(b"for north", b""), 0),
-            Letter(1, Message(b"for south", b""), 0),
+        envelopes = [
+            Envelope(0, Message(b"for north", b""), 0),
+            Envelope(1, Message(b"for south", b""), 0),
         ]
-        hub.post(["north", "south"], letters)
+        hub.post(["north", "south"], envelopes)
         denied, strayed, own = asyncio.run(meddle())
     assert sum("permissions violation" in each for each in denied) == 6
     assert strayed == []

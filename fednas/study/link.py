@@ -17,8 +17,8 @@ from nats.aio.client import Client
 from nats.aio.transport import WebSocketTransport
 
 from fednas.errors import FedNASError
-from fednas.network.kits import SITE, Kit, tls_context
-from fednas.network.wire import CHUNK, GONE, TAG_BYTES, Chunk
+from fednas.study.kits import SITE, Kit, tls_context
+from fednas.study.wire import CHUNK, GONE, TAG_BYTES, Chunk
 
 POLL_SECONDS, CONNECT_SECONDS, CHUNK_SECONDS = 10, 20, 120
 PING_SECONDS = 20  # three unanswered ones show that a link has gone silent

@@ -67,7 +67,7 @@ class Refusal(FedNASError):
     """Of something that the coordinator asked a site to do."""
 
 
-class Seat(Options):
+class Assignment(Options):
     """A site's place in a study, once all have named their classes."""
 
     index: CountOrZero
@@ -76,13 +76,13 @@ class Seat(Options):
     sha256: str | None = None  # of its images and splits, once the study has begun
 
 
-class Terms(Options):
+class StudyConfig(Options):
     """All that a site learns of the study. No path is among the settings."""
 
     version: str
     settings: dict[str, Any]  # by their dotted keys
     origins: tuple[dict[str, Any], ...] = ()  # of any given genotype and weights
-    seat: Seat | None = None
+    seat: Assignment | None = None
 
 
 class Profile(Options):

@@ -15,13 +15,13 @@ import nats
 from filelock import FileLock, Timeout
 
 from fednas.errors import FedNASError, some_of
-from fednas.federation.line import Letter
-from fednas.network.desk import Desk, Pending
-from fednas.network.kits import COORDINATOR, Enrolment, host_of, tls_context
-from fednas.network.loop import Submit, background_loop
-from fednas.network.server import NatsServer
-from fednas.network.wire import CHUNK
+from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
+from fednas.study.kits import COORDINATOR, Enrolment, host_of, tls_context
+from fednas.study.loop import Submit, background_loop
+from fednas.study.mailbox import Mailbox, Pending
+from fednas.study.server import NatsServer
+from fednas.study.wire import CHUNK
 
 FIRST_REMINDER, REMINDERS = 10, 60  # seconds
 QUEUED_BYTES = 32 * CHUNK  # from one site, so that a flood delays no other
@@ -39,23 +39,23 @@ class Hub:
             spool,
             submit,
         )
-        self.desks = {site: Desk(site) for site in self.enrolment.users}
+        self.mailboxes = {site: Mailbox(site) for site in self.enrolment.users}
         self._server, self._context = NatsServer(kits), tls_context(kits, COORDINATOR)
         self._client: Any = None
         submit(self._connect()).result()
         self._watch: Future[None] = submit(self._keep_up())
 
     def exchange(
-        self, sites: Sequence[str], letters: Iterable[Letter], deadline: float | None
+        self, sites: Sequence[str], envelopes: Iterable[Envelope], deadline: float | None
     ) -> Iterator[Message | None]:
         """An `Execute`, given the sites' names by their numbers. All letters go out at once."""
-        posted = self.post(sites, letters)
+        posted = self.post(sites, envelopes)
         started, remind_at = time.monotonic(), FIRST_REMINDER
         try:
-            for desk, pending in posted:
-                while not pending.done.done() and desk.site in self.enrolment.users:
+            for mailbox, pending in posted:
+                while not pending.done.done() and mailbox.site in self.enrolment.users:
                     waited = time.monotonic() - started
-                    if deadline and (waited > deadline or self._is_away(desk, posted)):
+                    if deadline and (waited > deadline or self._is_away(mailbox, posted)):
                         break
                     if waited > remind_at:
                         late = dict.fromkeys(
@@ -65,24 +65,29 @@ class Hub:
                         remind_at += REMINDERS
                     if self._watch in wait([pending.done, self._watch], 0.2, FIRST_COMPLETED).done:
                         self._watch.result()
-                if self._submit(self._withdraw(desk, pending)).result():
+                if self._submit(self._withdraw(mailbox, pending)).result():
                     yield None
                 else:
                     yield pending.answer()
                 pending.file.unlink(missing_ok=True)
         finally:
-            for desk, pending in posted:
+            for mailbox, pending in posted:
                 if not pending.done.done():
-                    self._submit(self._withdraw(desk, pending)).result()
+                    self._submit(self._withdraw(mailbox, pending)).result()
 
-    def post(self, sites: Sequence[str], letters: Iterable[Letter]) -> list[tuple[Desk, Pending]]:
-        desks = list(map(self.desk, sites))
-        posted = [(desks[x.site], Pending.of(x, desks[x.site].terms, self._spool)) for x in letters]
+    def post(
+        self, sites: Sequence[str], envelopes: Iterable[Envelope]
+    ) -> list[tuple[Mailbox, Pending]]:
+        mailboxes = list(map(self.mailbox, sites))
+        posted = [
+            (mailboxes[x.site], Pending.of(x, mailboxes[x.site].terms, self._spool))
+            for x in envelopes
+        ]
         self._submit(self._post(posted)).result()
         return posted
 
-    def desk(self, site: str) -> Desk:
-        return self.desks.setdefault(site, Desk(site))
+    def mailbox(self, site: str) -> Mailbox:
+        return self.mailboxes.setdefault(site, Mailbox(site))
 
     def close(self) -> None:
         self._watch.cancel()
@@ -90,24 +95,24 @@ class Hub:
             self._submit(self._client.drain()).result(timeout=5)
         self._server.stop()
 
-    def _is_away(self, desk: Desk, posted: list[tuple[Desk, Pending]]) -> bool:
+    def _is_away(self, mailbox: Mailbox, posted: list[tuple[Mailbox, Pending]]) -> bool:
         """One that has missed a deadline and been silent since is not waited for each time."""
-        return desk.missed and any(not other.missed for other, _ in posted)
+        return mailbox.missed and any(not other.missed for other, _ in posted)
 
-    async def _post(self, posted: list[tuple[Desk, Pending]]) -> None:
-        for desk, pending in posted:
-            desk.letters.append(pending)
-        for desk in list(self.desks.values()):
-            if desk.inbox and (notice := desk.notice()):
-                inbox, desk.inbox = desk.inbox, ""
+    async def _post(self, posted: list[tuple[Mailbox, Pending]]) -> None:
+        for mailbox, pending in posted:
+            mailbox.envelopes.append(pending)
+        for mailbox in list(self.mailboxes.values()):
+            if mailbox.inbox and (notice := mailbox.notice()):
+                inbox, mailbox.inbox = mailbox.inbox, ""
                 with suppress(nats.errors.Error):  # the site polls again
                     await self._client.publish(inbox, notice)
 
-    async def _withdraw(self, desk: Desk, pending: Pending) -> bool:
+    async def _withdraw(self, mailbox: Mailbox, pending: Pending) -> bool:
         """Gives whether it was still unanswered."""
         if withdrawn := pending.done.cancel():
-            desk.missed = True
-        desk.current()  # which drops what is done
+            mailbox.missed = True
+        mailbox.current()  # which drops what is done
         return withdrawn
 
     async def _keep_up(self) -> None:
@@ -146,16 +151,16 @@ class Hub:
 
     async def _subscribe(self, users: Iterable[tuple[str, str]]) -> None:
         for site, user in users:
-            desk = self.desk(site)
+            mailbox = self.mailbox(site)
 
-            async def serve(request: Any, desk: Desk = desk, user: str = user) -> None:
+            async def serve(request: Any, mailbox: Mailbox = mailbox, user: str = user) -> None:
                 # The server does not check where a reply goes, which may be another's inbox.
                 if (
                     request.reply.startswith(f"in.{user}.")
-                    and self.enrolment.users.get(desk.site) == user
+                    and self.enrolment.users.get(mailbox.site) == user
                 ):
-                    reply = desk.serve(request.subject.rpartition(".")[2], request.data)
-                    desk.inbox = "" if reply else request.reply
+                    reply = mailbox.serve(request.subject.rpartition(".")[2], request.data)
+                    mailbox.inbox = "" if reply else request.reply
                     if reply:
                         await self._client.publish(request.reply, reply)
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.network.studies import Study, write_scans
+from tests.study.studies import Study, write_scans
 
 
 @pytest.fixture(scope="session")

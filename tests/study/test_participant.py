@@ -6,13 +6,13 @@ import fednas
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.errors import FedNASError
-from fednas.network.participant import Participant
-from fednas.network.records import Records
-from fednas.network.study import Disagreement, require_agreement, terms_of
-from fednas.network.wire import Refusal, Rules, Seat
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
-from tests.network.studies import SMALL
+from fednas.study.coordinator import Disagreement, require_agreement, terms_of
+from fednas.study.participant import Participant
+from fednas.study.records import Records
+from fednas.study.wire import Assignment, Refusal, Rules
+from tests.study.studies import SMALL
 
 STUDY = ["dataset=folder", *SMALL, "baseline=fedavg", "model=resnet8", "keep_local=[head]"]
 
@@ -28,8 +28,8 @@ def honest(scans):
     settings = Settings.checked(composed([*STUDY, f"dataset.root={scans}"]))
     plan = Plan(settings, roster := Simulation(settings).roster)
     stage = plan.stages[0]
-    question = next(stage.trainings(roster.clients, stage.initial_state()))
-    return question, Seat(index=0, classes=roster.classes, unseen=False)
+    request = next(stage.trainings(roster.clients, stage.initial_state()))
+    return request, Assignment(index=0, classes=roster.classes, unseen=False)
 
 
 @pytest.fixture
@@ -59,19 +59,19 @@ def changed(model, key, value):
     ],
 )
 def test_a_task_that_breaks_the_terms_is_refused(site, settings, honest, key, value, message):
-    question, seat = honest
+    request, seat = honest
     site.accept(terms_of(settings, [], seat))
     with pytest.raises(Refusal, match=message):
-        site.perform(*question._replace(task=changed(question.task, key, value)).message)
-    assert site.perform(*question.message).payload
+        site.perform(*request._replace(task=changed(request.task, key, value)).message)
+    assert site.perform(*request.message).payload
 
 
 @pytest.mark.parametrize("key", ["stage", "personal"])
 def test_a_task_cannot_name_a_path(site, settings, honest, key):
-    question, seat = honest
+    request, seat = honest
     site.accept(terms_of(settings, [], seat))
     with pytest.raises(ValueError, match="should match pattern"):
-        site.perform(*question._replace(task=changed(question.task, key, "../other")).message)
+        site.perform(*request._replace(task=changed(request.task, key, "../other")).message)
 
 
 def test_the_terms_hold_no_path_and_a_site_would_read_none(site, settings, scans):

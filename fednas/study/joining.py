@@ -11,10 +11,10 @@ from pydantic import ValidationError
 import fednas
 from fednas.console import console
 from fednas.errors import FedNASError
-from fednas.network.link import Gone, Link, Unreachable
-from fednas.network.loop import Submit, background_loop
-from fednas.network.records import Records
-from fednas.network.wire import DESCRIBE, FAREWELL, TAG_BYTES, Profile, Refusal, Rules, Terms
+from fednas.study.link import Gone, Link, Unreachable
+from fednas.study.loop import Submit, background_loop
+from fednas.study.records import Records
+from fednas.study.wire import DESCRIBE, FAREWELL, TAG_BYTES, Profile, Refusal, Rules, StudyConfig
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
 
 class _Visits:
     def __init__(self, link: Link, submit: Submit, records: Records) -> None:
-        from fednas.network.participant import Participant
+        from fednas.study.participant import Participant
 
         self._link, self._submit, self._records = link, submit, records
         self._site = Participant(link.kit.site, records.folder, records.rules)
@@ -70,7 +70,7 @@ class _Visits:
             written = self._submit(self._link.terms(id)).result()
             self._records.note("received", b'{"kind":"terms"}', len(written))
             with self._reporting(b"data"):
-                self._accept(Terms.model_validate_json(written, extra="ignore"), header)
+                self._accept(StudyConfig.model_validate_json(written, extra="ignore"), header)
             self._tag, self._last = id[:TAG_BYTES], (None, (b"", b""))
         if header == DESCRIBE:
             return self._profile.model_dump_json().encode(), b""
@@ -79,7 +79,7 @@ class _Visits:
                 self._last = (header, payload), self._site.perform(header, payload)
         return self._last[1]
 
-    def _accept(self, terms: Terms, header: bytes) -> None:
+    def _accept(self, terms: StudyConfig, header: bytes) -> None:
         if terms.version == fednas.__version__:
             self._records.agree(terms)
             self._profile = self._site.accept(terms)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fednas.federation.line import Letter
-from fednas.network.wire import CHUNK, GONE, NO_LETTER, RECEIVED, TAG_BYTES, TROUBLES, Chunk
+from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
+from fednas.study.wire import CHUNK, GONE, NO_LETTER, RECEIVED, TAG_BYTES, TROUBLES, Chunk
 
 LARGEST_HEADER = 2**23  # JSON takes many times its size to read
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class Pending:
     """An answer waits on the disk for its turn, so memory does not grow with the sites."""
 
-    letter: Letter
+    envelope: Envelope
     id: bytes
     file: Path
     done: Future[None] = field(default_factory=Future)
@@ -30,9 +30,9 @@ class Pending:
     offsets: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, letter: Letter, terms: bytes, spool: Path) -> Self:
+    def of(cls, envelope: Envelope, terms: bytes, spool: Path) -> Self:
         id = tag(terms) + secrets.token_bytes(TAG_BYTES)
-        return cls(letter, id, spool / id.hex())
+        return cls(envelope, id, spool / id.hex())
 
     def answer(self) -> Message:
         """Empty, and so malformed, if it was refused."""
@@ -47,26 +47,26 @@ def tag(terms: bytes) -> bytes:
 
 
 @dataclass
-class Desk:
+class Mailbox:
     """It is used on the network's thread alone, and keeps nothing that a restart would miss."""
 
     site: str
     terms: bytes = b""
-    letters: deque[Pending] = field(default_factory=deque)
+    envelopes: deque[Pending] = field(default_factory=deque)
     inbox: str = ""  # where its latest poll waits for a letter
     heard: bool = False
     missed: bool = False  # a deadline, and has been silent since
     trouble: bytes = b""
 
     def current(self) -> Pending | None:
-        while self.letters and self.letters[0].done.done():
-            self.letters.popleft()
-        return self.letters[0] if self.letters else None
+        while self.envelopes and self.envelopes[0].done.done():
+            self.envelopes.popleft()
+        return self.envelopes[0] if self.envelopes else None
 
     def notice(self) -> bytes:
         """The first chunk of its next letter."""
         pending = self.current()
-        return Chunk.of(pending.id, *pending.letter.message, 0).framed() if pending else NO_LETTER
+        return Chunk.of(pending.id, *pending.envelope.message, 0).framed() if pending else NO_LETTER
 
     def serve(self, verb: str, request: bytes) -> bytes:
         """The reply to anything that the site may send."""
@@ -85,11 +85,11 @@ class Desk:
         if not (pending := self.current()) or chunk.id != pending.id:
             return GONE
         if verb == "get":
-            return Chunk.of(chunk.id, *pending.letter.message, chunk.offset).framed()
+            return Chunk.of(chunk.id, *pending.envelope.message, chunk.offset).framed()
         return self._put(pending, chunk) if verb == "put" and chunk.data else GONE
 
     def _put(self, pending: Pending, chunk: Chunk) -> bytes:
-        if chunk.size > pending.letter.most or chunk.header_size > LARGEST_HEADER:
+        if chunk.size > pending.envelope.most or chunk.header_size > LARGEST_HEADER:
             log.warning(
                 "Site %r sent %s bytes, far more than was asked.", self.site, f"{chunk.size:,}"
             )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fednas.errors import FedNASError
-from fednas.federation.line import Line, Question
+from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member, Roster
 from fednas.site import messages
 from fednas.site.messages import Check, Message, Probe, Score, Train, packed, unpacked
@@ -46,24 +46,24 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def asked(tmp_path_factory, backbones):
     """A real question of each kind and stage, with its answer."""
-    found, read = {}, Line._read
+    found, read = {}, Channel._read
 
-    def noting(line, question, message, most):
-        kind = question.task.kind + " on a backbone" * bool(getattr(question.task, "solving", None))
-        found[question.task.stage, kind] = question, message, line.roster
-        return read(line, question, message, most)
+    def noting(line, request, message, most):
+        kind = request.task.kind + " on a backbone" * bool(getattr(request.task, "solving", None))
+        found[request.task.stage, kind] = request, message, line.roster
+        return read(line, request, message, most)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Line, "_read", noting)
+        patch.setattr(Channel, "_read", noting)
         for overrides in (*EVOLUTION, "rounds=1"), SEARCH, (*backbones, *ONE[:2], "rounds=0"):
             support.run(tmp_path_factory.mktemp("run"), *overrides)
     return found
 
 
-def ask(question, answer, roster):
-    line = Line(lambda letters: (answer for _ in letters), roster)
-    (found,) = line.ask([question])
-    sender = [roster.clients[question.task.site].id] * (found is None)
+def ask(request, answer, roster):
+    line = Channel(lambda envelopes: (answer for _ in envelopes), roster)
+    (found,) = line.ask([request])
+    sender = [roster.clients[request.task.site].id] * (found is None)
     assert (line.absent, line.left_out) == ((sender, []) if answer is None else ([], sender))
     return found
 
@@ -114,21 +114,21 @@ def numbers_in(found):
 def test_each_fault_in_each_kind_of_answer_is_left_out_by_name(asked, warnings):
     stages = {"shared", "evolution", "head", "train", "search", "retrain-after-1", "halving"}
     assert {stage for stage, _ in asked} == stages
-    for question, answer, roster in asked.values():
-        assert ask(question, answer, roster) is not None
-        assert ask(question, None, roster) is None
+    for request, answer, roster in asked.values():
+        assert ask(request, answer, roster) is not None
+        assert ask(request, None, roster) is None
         for name, fault in FAULTS.items() if unpacked(answer.payload) else ():
-            assert ask(question, fault(answer), roster) is None, (name, question.task)
-            assert f"left out '{question.task.site}'" in warnings.pop()
+            assert ask(request, fault(answer), roster) is None, (name, request.task)
+            assert f"left out '{request.task.site}'" in warnings.pop()
     assert not warnings
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 def test_a_mutated_answer_is_left_out_or_finite(asked):
     rng, believed = np.random.default_rng(0), []
-    for question, answer, roster in asked.values():
+    for request, answer, roster in asked.values():
         for _ in range(60):
-            found = ask(question, mutated(answer, rng), roster)
+            found = ask(request, mutated(answer, rng), roster)
             believed.append(found is not None)
             assert np.isfinite(numbers_in(found)).all()
     assert 0.03 < np.mean(believed) < 0.5
@@ -149,12 +149,12 @@ def test_a_mutated_answer_is_left_out_or_finite(asked):
     ids=str,
 )
 def test_a_description_that_would_mislead_the_coordinator_is_left_out(asked, description):
-    question, answer, roster = asked["search", "score"]
+    request, answer, roster = asked["search", "score"]
     fields = json.loads(answer.header)
     if "normal" in (cells := description.get("genotype") or {}):
         description = {"genotype": fields["description"]["genotype"] | cells}
     fields["description"] |= description
-    assert ask(question, answer._replace(header=json.dumps(fields).encode()), roster) is None
+    assert ask(request, answer._replace(header=json.dumps(fields).encode()), roster) is None
 
 
 @pytest.mark.parametrize("overrides", [(*EVOLUTION, "rounds=2"), SEARCH], ids=["budgets", "search"])
@@ -211,9 +211,9 @@ def test_a_candidate_that_a_site_did_not_score_does_not_win_by_that(tmp_path):
 def test_the_datasets_own_test_set_is_no_traffic():
     site, tester = (Member(n, str(n), np.array([[1 - n], [0], [1]])) for n in (0, 1))
     answer = Message(b'{"found": true, "macs": 2}', messages.NOTHING)
-    line = Line(
-        lambda letters: (answer for _ in letters), Roster(("a",), 1, (1, 1), (site,), (tester,))
+    line = Channel(
+        lambda envelopes: (answer for _ in envelopes), Roster(("a",), 1, (1, 1), (site,), (tester,))
     )
-    questions = [Question(Check(site=n, stage="a", round=0, references=())) for n in (0, 1)]
-    assert all(line.ask(questions))
-    assert (line.up, line.down, line.macs) == (answer.nbytes, questions[0].message.nbytes, 4)
+    requests = [Request(Check(site=n, stage="a", round=0, references=())) for n in (0, 1)]
+    assert all(line.ask(requests))
+    assert (line.up, line.down, line.macs) == (answer.nbytes, requests[0].message.nbytes, 4)

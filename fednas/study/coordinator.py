@@ -20,11 +20,8 @@ from fednas.data.files.scale import Decoding
 from fednas.data.images import natural_order
 from fednas.data.labels.spelling import merge_classes
 from fednas.errors import FedNASError, some_of
-from fednas.federation.line import Execute, Letter
+from fednas.federation.channel import Envelope, Execute
 from fednas.federation.roster import Member, Roster
-from fednas.network.hub import Hub
-from fednas.network.participant import OWN_READERS
-from fednas.network.wire import DESCRIBE, FAREWELL, Profile, Seat, Terms
 from fednas.planning.origin import given_origins
 from fednas.planning.simulation import unseen_clients
 from fednas.running.experiment import out_folder, run_experiment
@@ -34,6 +31,9 @@ from fednas.store.files import write_json
 from fednas.store.folder import PROFILES, RunFolder
 from fednas.store.identity import BY_CONTENT, FREE, flattened
 from fednas.store.stored import StoredRun
+from fednas.study.hub import Hub
+from fednas.study.participant import OWN_READERS
+from fednas.study.wire import DESCRIBE, FAREWELL, Assignment, Profile, StudyConfig
 
 PROFILE_BYTES = 2**22
 FAREWELL_SECONDS = 10
@@ -81,16 +81,19 @@ class Study:
 
     def _first(self) -> list[str]:
         """Those that begin the study. Under a deadline, those that have called by then."""
-        desks, enrolled = self._hub.desks, sorted(self._hub.enrolment.users, key=natural_order)
+        mailboxes, enrolled = (
+            self._hub.mailboxes,
+            sorted(self._hub.enrolment.users, key=natural_order),
+        )
         for site in enrolled:
-            desks[site].terms = self._terms(None)
+            mailboxes[site].terms = self._terms(None)
         log.info(
             "Serving %s at %s.", some_of(list(map(repr, enrolled))), self._hub.enrolment.address
         )
         if self._deadline is None:
             return enrolled
         since = time.monotonic()
-        while not all(heard := [desks[site].heard for site in enrolled]):
+        while not all(heard := [mailboxes[site].heard for site in enrolled]):
             since = since if any(heard) else time.monotonic()
             if time.monotonic() - since > max(self._deadline, 3 * FAREWELL_SECONDS):
                 break
@@ -98,11 +101,11 @@ class Study:
         return [site for site, has_called in zip(enrolled, heard, strict=True) if has_called]
 
     def _described(self, sites: list[str]) -> dict[str, Profile]:
-        letters = (
-            Letter(index, Message(DESCRIBE, b""), PROFILE_BYTES) for index in range(len(sites))
+        envelopes = (
+            Envelope(index, Message(DESCRIBE, b""), PROFILE_BYTES) for index in range(len(sites))
         )
         profiles = {}
-        for site, answer in zip(sites, self._hub.exchange(sites, letters, None), strict=True):
+        for site, answer in zip(sites, self._hub.exchange(sites, envelopes, None), strict=True):
             if answer is not None:  # and so it is still enrolled
                 profiles[site] = _checked(site, answer.header)
         if len(profiles) < len(sites) and any(each.counts for each in profiles.values()):
@@ -117,11 +120,11 @@ class Study:
         unseen = unseen_clients(self._settings, len(self._profiles))
         for index, (site, profile) in enumerate(self._profiles.items()):
             sha256 = profile.sha256 if begun else None
-            seat = Seat(index=index, classes=classes, unseen=index in unseen, sha256=sha256)
-            self._hub.desk(site).terms = self._terms(seat)
+            seat = Assignment(index=index, classes=classes, unseen=index in unseen, sha256=sha256)
+            self._hub.mailbox(site).terms = self._terms(seat)
         return classes
 
-    def _terms(self, seat: Seat | None) -> bytes:
+    def _terms(self, seat: Assignment | None) -> bytes:
         return terms_of(self._settings, self._given, seat).model_dump_json().encode()
 
     def _roster(self, classes: tuple[str, ...]) -> Roster:
@@ -154,13 +157,13 @@ class Study:
         )
 
 
-def terms_of(settings: Settings, given: Sequence[Origin], seat: Seat | None) -> Terms:
+def terms_of(settings: Settings, given: Sequence[Origin], seat: Assignment | None) -> StudyConfig:
     config = settings.as_config()
     told = flattened({key: config[key] for key in config if key not in FREE})
     # A site learns whether there is such a file, and never its path.
     told |= {key: bool(told[key]) for key in told.keys() & BY_CONTENT}
     origins = tuple(each.model_dump(mode="json") for each in given)
-    return Terms(version=fednas.__version__, settings=told, origins=origins, seat=seat)
+    return StudyConfig(version=fednas.__version__, settings=told, origins=origins, seat=seat)
 
 
 def serve(hub: Hub, config: dict[str, Any], deadline: float | None) -> StoredRun:
@@ -180,7 +183,7 @@ def serve(hub: Hub, config: dict[str, Any], deadline: float | None) -> StoredRun
         run = run_experiment(settings, sites_of=lambda _: Study(hub, settings, folder, deadline))
     except FedNASError as error:
         # Sites wait for a study that has begun. They hear no path of this machine.
-        if not folder.has_progress and any(desk.terms for desk in hub.desks.values()):
+        if not folder.has_progress and any(mailbox.terms for mailbox in hub.mailboxes.values()):
             _say_farewell(
                 hub, str(error) if isinstance(error, Disagreement) else "its log says why."
             )
@@ -192,8 +195,8 @@ def serve(hub: Hub, config: dict[str, Any], deadline: float | None) -> StoredRun
 def _say_farewell(hub: Hub, trouble: str = "") -> None:
     """So that the sites end too. One that is not there finds out when it cannot connect."""
     sites, message = list(hub.enrolment.users), Message(FAREWELL, trouble.encode())
-    letters = (Letter(index, message, 1024) for index in range(len(sites)))
-    list(hub.exchange(sites, letters, FAREWELL_SECONDS))
+    envelopes = (Envelope(index, message, 1024) for index in range(len(sites)))
+    list(hub.exchange(sites, envelopes, FAREWELL_SECONDS))
 
 
 def _checked(site: str, header: bytes) -> Profile:
