@@ -17,11 +17,11 @@ from filelock import FileLock, Timeout
 from fednas.errors import FedNASError, some_of
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
+from fednas.study.chunks import CHUNK
 from fednas.study.kits import COORDINATOR, Enrolment, host_of, tls_context
 from fednas.study.loop import Submit, background_loop
 from fednas.study.mailbox import Mailbox, Pending
 from fednas.study.server import NatsServer
-from fednas.study.wire import CHUNK
 
 FIRST_REMINDER, REMINDERS = 10, 60  # seconds
 QUEUED_BYTES = 32 * CHUNK  # from one site, so that a flood delays no other

@@ -11,10 +11,11 @@ from pydantic import ValidationError
 import fednas
 from fednas.console import console
 from fednas.errors import FedNASError
+from fednas.study.chunks import TAG_BYTES
 from fednas.study.link import Gone, Link, Unreachable
 from fednas.study.loop import Submit, background_loop
 from fednas.study.records import Records
-from fednas.study.wire import DESCRIBE, FAREWELL, TAG_BYTES, Profile, Refusal, Rules, StudyConfig
+from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Refusal, Rules, StudyConfig
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class _Visits:
 
     def until_farewell(self) -> None:
         while True:
-            id, header, payload = self._submit(self._link.next_letter()).result()
+            id, header, payload = self._submit(self._link.next_envelope()).result()
             self._records.note("received", header, len(header) + len(payload))
             if header == FAREWELL:
                 break

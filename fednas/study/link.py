@@ -17,8 +17,8 @@ from nats.aio.client import Client
 from nats.aio.transport import WebSocketTransport
 
 from fednas.errors import FedNASError
+from fednas.study.chunks import CHUNK, GONE, TAG_BYTES, Chunk
 from fednas.study.kits import SITE, Kit, tls_context
-from fednas.study.wire import CHUNK, GONE, TAG_BYTES, Chunk
 
 POLL_SECONDS, CONNECT_SECONDS, CHUNK_SECONDS = 10, 20, 120
 PING_SECONDS = 20  # three unanswered ones show that a link has gone silent
@@ -62,7 +62,7 @@ class Link:
         self._client: Any = None
         self._connecting = asyncio.Lock()
 
-    async def next_letter(self) -> tuple[bytes, bytes, bytes]:
+    async def next_envelope(self) -> tuple[bytes, bytes, bytes]:
         """Its id, header and payload."""
         while True:
             with suppress(Gone):

@@ -11,7 +11,8 @@ from typing import Self
 
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
-from fednas.study.wire import CHUNK, GONE, NO_LETTER, RECEIVED, TAG_BYTES, TROUBLES, Chunk
+from fednas.study.chunks import CHUNK, GONE, NO_LETTER, RECEIVED, TAG_BYTES, Chunk
+from fednas.study.wire import TROUBLES
 
 LARGEST_HEADER = 2**23  # JSON takes many times its size to read
 

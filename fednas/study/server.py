@@ -14,8 +14,8 @@ import psutil
 
 from fednas.atomic import write_bytes
 from fednas.errors import FedNASError
+from fednas.study.chunks import CHUNK
 from fednas.study.kits import AUTHORITY, COORDINATOR, SERVER, Enrolment, dns_name
-from fednas.study.wire import CHUNK
 
 INSTALL = (
     "`fednas serve` needs the program nats-server. Install it with `apt install nats-server`, "

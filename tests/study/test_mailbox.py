@@ -6,8 +6,8 @@ import pytest
 
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
+from fednas.study.chunks import CHUNK, FRAME, GONE, RECEIVED, Chunk
 from fednas.study.mailbox import Mailbox, Pending
-from fednas.study.wire import CHUNK, FRAME, GONE, RECEIVED, Chunk
 
 MOST = 3 * CHUNK
 
