@@ -10,6 +10,24 @@ OUT_OF_MEMORY = (
     "model.channels or model.cells (in retraining, retrain.channels or retrain.cells), "
     "or use search=partial or search=sampled."
 )
+# Only the shortage of torch's own CUDA allocator has an exception of its own. The CPU's, MPS's,
+# cuBLAS's and cuDNN's are RuntimeErrors with one of these phrases, in any case.
+MEMORY_PHRASES = (
+    "out of memory",
+    "out_of_memory",
+    "allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "_alloc_failed",
+    "_allocation_failed",
+    # cuDNN says these when no convolution's working space fits.
+    "unable to find an engine",
+    "unable to find a valid cudnn algorithm",
+)
+GPU_TAKEN = (
+    "The GPU is busy. In exclusive mode it admits one process, and another one holds it. "
+    "Wait for that to end, or give each run a GPU of its own, with device=cuda:N."
+)
 RETRAIN = (
     "Restore it, or delete the run's results.json and use `fednas resume`, which trains again "
     "what is lost."
@@ -27,7 +45,9 @@ class ClientError(FedNASError):
     def caused_by(cls, error: Exception, client: str, round: int) -> "ClientError":
         where = f"Client {client!r} failed in round {round}"
         if is_out_of_memory(error):
-            return cls(f"{where}. {OUT_OF_MEMORY}")
+            return cls(f"{where}. {memory_advice(error)}")
+        if "busy or unavailable" in str(error):
+            return cls(f"{where}. {GPU_TAKEN}")
         frames = traceback.extract_tb(error.__traceback__)
         place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         return cls(
@@ -51,9 +71,15 @@ class Untrusted(FedNASError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's shortage has an exception of its own; the CPU's and MPS's are RuntimeErrors.
-    phrases = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in phrases)
+    """Tell whether an error says that memory ran out, on the CPU or on a GPU."""
+    message = str(error).lower()
+    return isinstance(error, MemoryError) or any(phrase in message for phrase in MEMORY_PHRASES)
+
+
+def memory_advice(error: BaseException) -> str:
+    """Say what to lower, and quote the error, since cuDNN's can also mean a broken install."""
+    first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return f"{OUT_OF_MEMORY} The error was: {first_sentence or type(error).__name__}."
 
 
 def some_of(names: Sequence[str]) -> str:
