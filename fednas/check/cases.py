@@ -81,6 +81,9 @@ SEARCH = Method(target=IN_HALVES.target, search=Searching(rules={"halves": False
 FEDREP = _method("fedrep.FedRep", head_epochs=1)
 HESSIAN_FREE = _method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
 LOCAL_ALPHA = {"keep_local": ("alpha",)}
+# Adam's first step is a sign, so it takes a second to test its moments. The decay is large enough
+# to show in the update.
+ADAMW = {"optimizer": "adamw", "lr": 0.003, "weight_decay": 2.0, "local_epochs": 2}
 BENCH_CELL = {"0_1": "nor_conv_3x3", "0_2": "avg_pool_3x3", "1_2": "none"}
 BENCH_CELL |= {"0_3": "skip_connect", "1_3": "nor_conv_1x1", "2_3": "nor_conv_3x3"}
 BLOCKS = {"block1.1": 0.125, "block1.2": 0, "block2.1": 0, "block2.2": 0.125}
@@ -91,9 +94,10 @@ CASES = (
     Case("fednas, search=dense", SUPERNET, SEARCH, brief=True),
     Case("fednas, search=partial", SUPERNET | {"relaxation": "partial"}, SEARCH, brief=True),
     Case("fednas, search=sampled", SUPERNET | {"relaxation": "sampled"}, SEARCH),
-    Case("fednas, large images", ONE_CELL, SEARCH, LARGE),
+    Case("fednas, large images", ONE_CELL, SEARCH, LARGE, brief=True),
     Case("fednas, private with local α", ONE_CELL, IN_HALVES, WITHOUT_BN, options=LOCAL_ALPHA),
     Case("fedavg, cnn", {"name": "cnn"}, spec=LARGE, options={"class_weights": True, "clip": 0.1}),
+    Case("fedavg, AdamW", {"name": "cnn"}, brief=True, options=ADAMW),
     Case("fedavg, resnet18", {"name": "resnet18"}, spec=LARGE, brief=True),
     Case("fedavg, densenet201", {"name": "densenet201"}),
     Case("fedavg, resnet8", {"name": "resnet8"}),

@@ -86,6 +86,8 @@ def show_download(settings: Settings, forecast: Forecast) -> None:
 def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) -> None:
     """The costs of a run whose data is still to come. Equal clients stand in for its own."""
     show_download(settings, forecast)
+    if not settings.dry_run and settings.executor.reserves(device):  # timing would take the GPU
+        return
     console.print("Timing a few steps to estimate the run itself:")
     clients = getattr(settings.partition, "clients", None) or forecast.clients
     counts = np.zeros((3, forecast.classes), int)
@@ -109,6 +111,8 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
     is_small = images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
     if not plan.backbones and (is_small or elsewhere or not plan.roster.simulated):
+        return 0
+    if plan.settings.executor.reserves(device):  # timing would take the GPU
         return 0
     seconds = 0.0
     try:

@@ -33,3 +33,25 @@ def wrong_statistics(patch):
 
 def not_a_number(patch):
     _after(patch, nn.Linear, lambda layer, y: y * torch.nan)
+
+
+def adamw_with(patch, **wrong):
+    """AdamW's kernel takes those settings in the place of the ones that it was given."""
+    step = torch.optim.AdamW.step
+
+    def faulty(optimizer, *arguments, **keywords):
+        for group in optimizer.param_groups:
+            if group["params"][0].dtype == torch.float32:
+                group.update(wrong)
+        return step(optimizer, *arguments, **keywords)
+
+    patch(torch.optim.AdamW, "step", faulty)
+
+
+def wrong_strided_stem(patch):
+    """Only the stem for large images has a convolution of stride 2 on the image itself."""
+
+    def change(conv, y):
+        return y + 0.3 * (y - y.detach()) * (conv.in_channels == 3 and conv.stride == (2, 2))
+
+    _after(patch, nn.Conv2d, change)

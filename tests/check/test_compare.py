@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 
-from fednas.check import cases, compare, speed
+from fednas.check import brief, cases, compare, speed
 from fednas.cli import main
 from fednas.config import CONF
 from fednas.config.settings import Evolving, Halves
@@ -69,6 +69,24 @@ def test_a_planted_fault_shows_in_its_own_quantity(quick, monkeypatch, fault, wr
     assert {name for name in errors if errors[name] > compare.TOLERANCE} == set(wrong)
     for name in filter(wrong.get, wrong):
         assert errors[name] == pytest.approx(wrong[name], rel=0.02)
+
+
+@pytest.mark.parametrize("wrong", [{}, {"weight_decay": 0.0}, {"betas": (0.5, 0.999)}])
+def test_the_brief_check_finds_a_faulty_adamw(monkeypatch, wrong):
+    monkeypatch.setattr(compare, "DRAWS", 1)
+    monkeypatch.setattr(
+        brief, "CASES", [case for case in brief.CASES if "optimizer" in case.options]
+    )
+    faults.adamw_with(monkeypatch.setattr, **wrong)
+    fault = brief.first_fault(CPU)
+    assert "updates of 'fedavg, AdamW'" in fault if wrong else fault is None
+
+
+def test_the_brief_check_finds_a_fault_in_the_supernet_for_large_images(monkeypatch):
+    monkeypatch.setattr(compare, "DRAWS", 1)
+    monkeypatch.setattr(brief, "CASES", [case for case in brief.CASES if case.spec == cases.LARGE])
+    faults.wrong_strided_stem(monkeypatch.setattr)
+    assert "'fednas, large images' are off by 30%" in brief.first_fault(CPU)
 
 
 def test_one_unlucky_draw_is_no_fault(monkeypatch):

@@ -7,13 +7,17 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from itertools import chain
 
+import torch
+
 from fednas.errors import FedNASError
 from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import resources
 from fednas.federation.executors.base import Executor, Workload
+from fednas.federation.executors.devices import has_exclusive_gpu
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.processes import Pool, Processes
 from fednas.seeding import CPU
+from fednas.site.drivers import each_of
 from fednas.site.gpu_use import workers_that_fit
 from fednas.site.messages import Message
 from fednas.site.worker import Worker
@@ -26,6 +30,10 @@ log = logging.getLogger(__name__)
 
 class Auto(Executor):
     def start(self, workload: Workload) -> AbstractContextManager[Execute]:
+        if self.reserves(workload.device):  # a first task here would keep a GPU from its worker
+            return Processes(workers=self.workers).start(workload)
+        if has_exclusive_gpu(workload.device):
+            return Inline().start(workload)
         workers = self.workers or _most_workers(workload)
         # Only the fused kernels get spare cores: torch's own sums would change with their number.
         spare = resources.idle_cores() // resources.parallel_jobs() // workers
@@ -35,6 +43,10 @@ class Auto(Executor):
         if self.workers:
             return Processes(workers=workers).start(workload)
         return closing(_Adaptive(workload))
+
+    def reserves(self, device: torch.device) -> bool:
+        """A single exclusive GPU has room for one process, and the run's own is that one."""
+        return has_exclusive_gpu(device) and len(each_of(device)) > 1
 
 
 def _most_workers(workload: Workload) -> int:

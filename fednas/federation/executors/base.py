@@ -17,6 +17,7 @@ import torch
 from fednas.errors import ClientError, FedNASError
 from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import resources
+from fednas.federation.executors.devices import has_exclusive_gpu
 from fednas.options import Component, Count
 from fednas.site.drivers import each_of
 from fednas.site.messages import TASKS, Message
@@ -86,6 +87,10 @@ class Executor(Component):
     @abstractmethod
     def start(self, workload: Workload) -> AbstractContextManager[Execute]:
         """Workers live until the context ends, however it ends."""
+
+    def reserves(self, device: torch.device) -> bool:
+        """Tell whether the run's own process must keep off `device`, to leave it to the workers."""
+        return has_exclusive_gpu(device)
 
 
 def in_order(submit: Callable[..., Any], tasks: Iterable[Envelope], workers: int) -> Iterator[Any]:

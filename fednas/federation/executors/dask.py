@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -23,8 +24,8 @@ from fednas.errors import FedNASError
 from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import base
 from fednas.federation.executors.base import Executor, Workload
-from fednas.federation.executors.devices import choose_device
-from fednas.site.drivers import each_of
+from fednas.federation.executors.devices import choose_device, find_device, worker_devices
+from fednas.federation.executors.inline import Inline
 from fednas.site.messages import Message
 from fednas.site.worker import Worker
 
@@ -56,14 +57,21 @@ class Dask(Executor):
 
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(LOCAL_SETTINGS))
-            size = self.workers or workload.room()
-            address = self.address or stack.enter_context(_local_cluster(size))
+            if self.address:
+                address, wanted = self.address, self.workers or 1
+                devices = [self.device or str(workload.device)]
+            else:
+                device = find_device(self.device) if self.device else workload.device
+                devices = list(map(str, worker_devices(device, self.workers or workload.room())))
+                if not devices:
+                    yield stack.enter_context(Inline().start(replace(workload, device=device)))
+                    return
+                address = stack.enter_context(_local_cluster(len(devices)))
+                wanted = len(devices) if self.workers else 1
             client = stack.enter_context(_connected(address))
-            if len(client.nthreads()) < (wanted := self.workers or 1):
+            if len(client.nthreads()) < wanted:
                 log.info("Waiting for %d Dask worker(s) to join %s.", wanted, address)
                 client.wait_for_workers(wanted)
-            places = [workload.device] if self.address else each_of(workload.device)
-            devices = [self.device] if self.device else list(map(str, places))
             # Each worker fetches a future once. Scattered data would die with its worker.
             setup = client.submit(bytes, workload.packed(), pure=False)
             yield partial(_execute, client, workload, (setup, devices))

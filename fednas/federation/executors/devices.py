@@ -1,12 +1,14 @@
-"""Which device to train on."""
+"""Which device to train on, and which GPU each worker gets."""
 
 import logging
 import re
+from itertools import chain, cycle, islice
 
 import torch
 
 from fednas.errors import FedNASError
 from fednas.federation.executors.vetting import fault_of
+from fednas.site.compute_mode import is_closed_to_children, is_exclusive
 from fednas.site.drivers import each_of
 
 log = logging.getLogger(__name__)
@@ -42,3 +44,29 @@ def find_device(wanted: str) -> torch.device:
     if kind == "mps" and not torch.backends.mps.is_available():
         raise FedNASError("device=mps, but PyTorch cannot train on MPS here. Use device=cpu.")
     return torch.device(wanted if kind == "cuda" else kind)
+
+
+def has_exclusive_gpu(device: torch.device) -> bool:
+    """Tell whether any GPU that `device` stands for admits only one process."""
+    return any(map(is_exclusive, each_of(device)))
+
+
+def worker_devices(device: torch.device, workers: int) -> list[torch.device]:
+    """Deal worker processes out over the GPUs that `device` stands for, in turn.
+
+    Args:
+        device: The run's device. A bare `cuda` means every GPU.
+        workers: How many workers are wanted.
+
+    Returns:
+        A device for each worker that can start. A GPU in exclusive mode gets one worker, or none
+        if this process holds it, so the list may be shorter than `workers`, or empty.
+    """
+    usable = [gpu for gpu in each_of(device) if not is_closed_to_children(gpu)]
+    shared = [gpu for gpu in usable if not is_exclusive(gpu)]
+    devices = list(islice(chain(usable, cycle(shared)), workers))
+    if not devices:
+        log.warning("This process holds %s, which is in exclusive mode. Clients run here.", device)
+    elif len(devices) < workers:
+        log.info("A GPU in exclusive mode admits one process. Starting %d worker(s).", len(devices))
+    return devices

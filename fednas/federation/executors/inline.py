@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from fednas.federation.channel import Execute
 from fednas.federation.executors.base import Executor, Workload
 
@@ -13,3 +15,6 @@ class Inline(Executor):
         # The run has already set this process's thread count.
         worker = workload.worker()
         yield lambda envelopes: (worker.perform(each.message) for each in envelopes)
+
+    def reserves(self, device: torch.device) -> bool:
+        return False

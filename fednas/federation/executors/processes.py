@@ -14,7 +14,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from itertools import cycle, islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -24,7 +23,8 @@ from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
-from fednas.site.drivers import each_of
+from fednas.federation.executors.devices import worker_devices
+from fednas.federation.executors.inline import Inline
 from fednas.site.messages import Message
 
 ATTEMPTS = 3  # at a task whose worker dies
@@ -37,15 +37,19 @@ log = logging.getLogger(__name__)
 class Processes(Executor):
     @contextmanager
     def start(self, workload: Workload) -> Iterator[Execute]:
-        with closing(Pool(workload, self.workers or workload.room())) as pool:
-            yield pool.execute
+        if devices := worker_devices(workload.device, self.workers or workload.room()):
+            with closing(Pool(workload, len(devices))) as pool:
+                yield pool.execute
+        else:
+            with Inline().start(workload) as execute:
+                yield execute
 
 
 class Pool:
     """A thread waits on each busy worker, and replaces it if it dies."""
 
     def __init__(self, workload: Workload, size: int) -> None:
-        devices = islice(cycle(each_of(workload.device)), size)
+        devices = worker_devices(workload.device, size)
         self._workload, packed = workload, workload.packed()
         self._workers = [_Process(device, workload.threads, packed) for device in devices]
         self._idle: SimpleQueue[_Process] = SimpleQueue()

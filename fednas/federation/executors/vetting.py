@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 
@@ -16,6 +17,7 @@ from fednas.data.files.cache import cache_file
 from fednas.errors import FedNASError
 from fednas.heartbeat import activity
 from fednas.site import drivers
+from fednas.site.compute_mode import is_closed_to_children
 
 FORMAT = 1
 PATIENCE_SECONDS = 900
@@ -63,6 +65,8 @@ def _memo(device: torch.device) -> Path:
 def _brief_check(device: torch.device) -> tuple[str | None, bool]:
     """The fault, and whether the same would happen again. A full or busy GPU may be free later."""
     log.info("Checking that %s computes the right thing. The result is remembered.", device)
+    if is_closed_to_children(device):  # as in a notebook that has used the GPU
+        return _check_here(device)
     command = [sys.executable, "-c", PROGRAM, str(device), *sys.path]
     try:
         with activity(lambda: f"Checking {device}"):
@@ -82,3 +86,13 @@ def _brief_check(device: torch.device) -> tuple[str | None, bool]:
     last_words = "".join(done.stderr.strip().splitlines()[-1:]).rstrip(".")
     crashed = -done.returncode in (signal.SIGABRT, signal.SIGSEGV)
     return f"it ended with code {done.returncode} ({last_words or 'and no message'})", crashed
+
+
+def _check_here(device: torch.device) -> tuple[str | None, bool]:
+    # By name, as the child does, because the check is built on this layer.
+    first_fault = resolve_name("fednas.check.brief:first_fault")
+    try:
+        with activity(lambda: f"Checking {device}"):
+            return first_fault(device), True
+    except (FedNASError, RuntimeError) as error:
+        return str(error).strip().partition("\n")[0].rstrip("."), False
