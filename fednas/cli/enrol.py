@@ -1,10 +1,14 @@
 """`fednas enrol KITS --host HOST:PORT SITE…`: write the certificates of a study's sites."""
 
+import logging
+import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
 from fednas.console import console
+
+log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -18,11 +22,17 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--remove", metavar="SITE", nargs="+", action="extend", default=[])
     options = parser.parse_intermixed_args(arguments)
 
-    from fednas.study.kits import enrol
+    from fednas.study.kits import enrol, port_of
+    from fednas.study.server import FIRST_OPEN_PORT, low_port_advice
 
     kits = Path(options.kits).expanduser()
     enrolment = enrol(kits, options.host, options.sites, options.remove, options.listen)
+    # Whoever enrols may have rights that whoever serves will lack, so no port is tried.
+    port = port_of(enrolment.listen)
+    if (options.host or options.listen) and port < FIRST_OPEN_PORT and sys.platform == "linux":
+        log.warning("%s See to that before you hand out the kits.", low_port_advice(port))
     for site in options.sites:
         console.print(f"Hand {kits / site} to {site} alone: it holds that site's key.")
-    console.print(f"Enrolled at {enrolment.address}: {', '.join(enrolment.users) or 'nobody'}.")
+    sites = ", ".join(enrolment.users) if enrolment.users else "nobody"
+    console.print(f"Enrolled at {enrolment.address}: {sites}.")
     return 0

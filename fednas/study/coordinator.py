@@ -97,6 +97,7 @@ class Study:
             since = since if any(heard) else time.monotonic()
             if time.monotonic() - since > max(self._deadline, 3 * FAREWELL_SECONDS):
                 break
+            self._hub.raise_failure()
             time.sleep(0.2)
         return [site for site, has_called in zip(enrolled, heard, strict=True) if has_called]
 
@@ -196,7 +197,7 @@ def _say_farewell(hub: Hub, trouble: str = "") -> None:
     """So that the sites end too. One that is not there finds out when it cannot connect."""
     sites, message = list(hub.enrolment.users), Message(FAREWELL, trouble.encode())
     envelopes = (Envelope(index, message, 1024) for index in range(len(sites)))
-    list(hub.exchange(sites, envelopes, FAREWELL_SECONDS))
+    list(hub.exchange(sites, envelopes, FAREWELL_SECONDS, linger=True))
 
 
 def _checked(site: str, header: bytes) -> Profile:

@@ -1,189 +1,166 @@
-"""The executor of a real study: letters wait here until their sites come for them."""
+"""The executor of a real study: envelopes wait here until their sites come for them."""
 
-import asyncio
 import logging
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import NamedTuple
 
-import nats
 from filelock import FileLock, Timeout
 
 from fednas.errors import FedNASError, some_of
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
-from fednas.study.chunks import CHUNK
-from fednas.study.kits import COORDINATOR, Enrolment, host_of, tls_context
-from fednas.study.loop import Submit, background_loop
+from fednas.study.kits import Enrolment
+from fednas.study.loop import WAKE_SECONDS, Submit, background_loop
 from fednas.study.mailbox import Mailbox, Pending
-from fednas.study.server import NatsServer
+from fednas.study.progress import Reminder
+from fednas.study.responder import Responder
 
-FIRST_REMINDER, REMINDERS = 10, 60  # seconds
-QUEUED_BYTES = 32 * CHUNK  # from one site, so that a flood delays no other
+SILENT_SECONDS = 10  # after which a site counts as not connected
+LINGER_SECONDS = 600  # for a site that is connected, but neither receives nor sends
 
 log = logging.getLogger(__name__)
-# Python 3.11 remarks on this whenever a connection ends that nats-py has upgraded to TLS.
-logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in record.getMessage())
+
+
+class Posted(NamedTuple):
+    mailbox: Mailbox
+    pending: Pending
 
 
 class Hub:
-    def __init__(self, kits: Path, spool: Path, submit: Submit) -> None:
-        self.enrolment, self._kits, self._spool, self._submit = (
-            Enrolment.of(kits),
-            kits,
-            spool,
-            submit,
-        )
-        self.mailboxes = {site: Mailbox(site) for site in self.enrolment.users}
-        self._server, self._context = NatsServer(kits), tls_context(kits, COORDINATOR)
-        self._client: Any = None
-        submit(self._connect()).result()
-        self._watch: Future[None] = submit(self._keep_up())
+    """The coordinator's way to its sites. `open_hub` makes one."""
 
-    def exchange(
-        self, sites: Sequence[str], envelopes: Iterable[Envelope], deadline: float | None
-    ) -> Iterator[Message | None]:
-        """An `Execute`, given the sites' names by their numbers. All letters go out at once."""
-        posted = self.post(sites, envelopes)
-        started, remind_at = time.monotonic(), FIRST_REMINDER
-        try:
-            for mailbox, pending in posted:
-                while not pending.done.done() and mailbox.site in self.enrolment.users:
-                    waited = time.monotonic() - started
-                    if deadline and (waited > deadline or self._is_away(mailbox, posted)):
-                        break
-                    if waited > remind_at:
-                        late = dict.fromkeys(
-                            repr(its.site) for its, x in posted if not x.done.done()
-                        )
-                        log.info("Waiting for %s.", some_of([*late]))
-                        remind_at += REMINDERS
-                    if self._watch in wait([pending.done, self._watch], 0.2, FIRST_COMPLETED).done:
-                        self._watch.result()
-                if self._submit(self._withdraw(mailbox, pending)).result():
-                    yield None
-                else:
-                    yield pending.answer()
-                pending.file.unlink(missing_ok=True)
-        finally:
-            for mailbox, pending in posted:
-                if not pending.done.done():
-                    self._submit(self._withdraw(mailbox, pending)).result()
+    def __init__(self, responder: Responder, spool: Path, submit: Submit) -> None:
+        self._responder = responder
+        self._spool = spool
+        self._submit = submit
 
-    def post(
-        self, sites: Sequence[str], envelopes: Iterable[Envelope]
-    ) -> list[tuple[Mailbox, Pending]]:
-        mailboxes = list(map(self.mailbox, sites))
-        posted = [
-            (mailboxes[x.site], Pending.of(x, mailboxes[x.site].terms, self._spool))
-            for x in envelopes
-        ]
-        self._submit(self._post(posted)).result()
-        return posted
+    @property
+    def enrolment(self) -> Enrolment:
+        """The sites that are enrolled now, which `fednas enrol` may change during a study."""
+        return self._responder.enrolment
+
+    @property
+    def mailboxes(self) -> dict[str, Mailbox]:
+        return self._responder.mailboxes
 
     def mailbox(self, site: str) -> Mailbox:
-        return self.mailboxes.setdefault(site, Mailbox(site))
+        return self._responder.mailbox(site)
 
-    def close(self) -> None:
-        self._watch.cancel()
-        with suppress(Exception):  # the server ends either way
-            self._submit(self._client.drain()).result(timeout=5)
-        self._server.stop()
+    def exchange(
+        self,
+        sites: Sequence[str],
+        envelopes: Iterable[Envelope],
+        deadline: float | None,
+        linger: bool = False,
+    ) -> Iterator[Message | None]:
+        """Send all envelopes at once, and give their answers in the same order.
 
-    def _is_away(self, mailbox: Mailbox, posted: list[tuple[Mailbox, Pending]]) -> bool:
-        """One that has missed a deadline and been silent since is not waited for each time."""
-        return mailbox.missed and any(not other.missed for other, _ in posted)
+        An answer is None if its site was too late, or is no longer enrolled.
 
-    async def _post(self, posted: list[tuple[Mailbox, Pending]]) -> None:
+        Args:
+            sites: The sites' names, by the numbers that the envelopes carry.
+            envelopes: A site gets its envelopes one after the other.
+            deadline: The seconds to wait for all answers, or None for no limit.
+            linger: Whether to wait past the deadline for a site that is still busy. The deadline
+                then counts from the site's last sign of life.
+        """
+        posted = self.post(sites, envelopes)
+        started = time.monotonic()
+        reminder = Reminder()
+
+        def is_late(mailbox: Mailbox) -> bool:
+            if not deadline:
+                return False
+            now = time.monotonic()
+            if linger:
+                is_silent = now - max(started, mailbox.last_alive) > deadline
+                return is_silent or now - max(started, mailbox.last_request) > LINGER_SECONDS
+            # A site that has missed a deadline, and has not come back, is not waited for again.
+            is_away = mailbox.missed and not all(other.mailbox.missed for other in posted)
+            return is_away or now - started > deadline
+
+        try:
+            for mailbox, pending in posted:
+                while not pending.done.done():
+                    if mailbox.site not in self.enrolment.users or is_late(mailbox):
+                        break
+                    if reminder.is_due():
+                        _say_who_is_missing(posted)
+                    wait([pending.done, self._responder.failure], WAKE_SECONDS, FIRST_COMPLETED)
+                    self.raise_failure()
+                self._submit(_withdraw([Posted(mailbox, pending)])).result()
+                yield None if pending.done.cancelled() else pending.answer()
+                pending.file.unlink(missing_ok=True)
+        finally:
+            if not all(pending.done.done() for _, pending in posted):
+                self._submit(_withdraw(posted)).result()
+            for _, pending in posted:
+                pending.file.unlink(missing_ok=True)
+
+    def post(self, sites: Sequence[str], envelopes: Iterable[Envelope]) -> list[Posted]:
+        """Put envelopes into their sites' mailboxes, without waiting for answers."""
+        self.raise_failure()
+        posted = []
+        for envelope in envelopes:
+            mailbox = self.mailbox(sites[envelope.site])
+            posted.append(Posted(mailbox, Pending.of(envelope, mailbox.terms, self._spool)))
+        self._submit(self._deliver(posted)).result()
+        return posted
+
+    def raise_failure(self) -> None:
+        """Raise the error that has stopped the network's thread, if any. Call it while you wait."""
+        if self._responder.failure.done():
+            self._responder.failure.result()
+
+    async def _deliver(self, posted: list[Posted]) -> None:
         for mailbox, pending in posted:
-            mailbox.envelopes.append(pending)
-        for mailbox in list(self.mailboxes.values()):
-            if mailbox.inbox and (notice := mailbox.notice()):
-                inbox, mailbox.inbox = mailbox.inbox, ""
-                with suppress(nats.errors.Error):  # the site polls again
-                    await self._client.publish(inbox, notice)
+            mailbox.queue.append(pending)
+            await self._responder.answer_poll(mailbox)
 
-    async def _withdraw(self, mailbox: Mailbox, pending: Pending) -> bool:
-        """Gives whether it was still unanswered."""
-        if withdrawn := pending.done.cancel():
+
+async def _withdraw(posted: list[Posted]) -> None:
+    """Cancel the envelopes that have no answer yet, and let the mailboxes forget all."""
+    for mailbox, pending in posted:
+        if not pending.done.done():
+            pending.done.cancel()
             mailbox.missed = True
-        mailbox.current()  # which drops what is done
-        return withdrawn
+        mailbox.current()
 
-    async def _keep_up(self) -> None:
-        """Restarts a server that has died, and follows `fednas enrol`."""
-        while True:
-            await asyncio.sleep(0.5)
-            before = self.enrolment
-            with suppress(FedNASError):
-                self.enrolment = Enrolment.of(self._kits)
-            if not (self._server.running and self._client.is_connected):
-                log.warning("nats-server has stopped, and starts again.")
-                await self._connect()
-            elif self.enrolment != before:
-                self._server.admit(self.enrolment)
-                await self._subscribe(self.enrolment.users.items() - before.users.items())
 
-    async def _connect(self) -> None:
-        async def quietly(_: Exception) -> None:
-            pass
-
-        self._server.start(self.enrolment)
-        while self._server.running:
-            await asyncio.sleep(0.1)
-            with suppress(OSError, nats.errors.Error):
-                self._client = await nats.connect(
-                    f"tls://127.0.0.1:{self._server.port}",
-                    tls=self._context,
-                    tls_hostname=host_of(self.enrolment.address),
-                    allow_reconnect=False,
-                    max_reconnect_attempts=1,
-                    reconnect_time_wait=0,
-                    error_cb=quietly,
-                )
-                return await self._subscribe(self.enrolment.users.items())
-        raise self._server.failure(self.enrolment)
-
-    async def _subscribe(self, users: Iterable[tuple[str, str]]) -> None:
-        for site, user in users:
-            mailbox = self.mailbox(site)
-
-            async def serve(request: Any, mailbox: Mailbox = mailbox, user: str = user) -> None:
-                # The server does not check where a reply goes, which may be another's inbox.
-                if (
-                    request.reply.startswith(f"in.{user}.")
-                    and self.enrolment.users.get(mailbox.site) == user
-                ):
-                    reply = mailbox.serve(request.subject.rpartition(".")[2], request.data)
-                    mailbox.inbox = "" if reply else request.reply
-                    if reply:
-                        await self._client.publish(request.reply, reply)
-
-            await self._client.subscribe(
-                f"up.{user}.*", cb=serve, pending_bytes_limit=QUEUED_BYTES, pending_msgs_limit=256
-            )
+def _say_who_is_missing(posted: list[Posted]) -> None:
+    states: dict[str, str] = {}
+    for mailbox, pending in posted:
+        if not pending.done.done():
+            is_silent = time.monotonic() - mailbox.last_alive > SILENT_SECONDS
+            states.setdefault(mailbox.site, "is not connected" if is_silent else pending.progress())
+    if states:
+        described = [f"{site!r} ({state})" for site, state in states.items()]
+        log.info("Waiting for %s.", some_of(described))
 
 
 @contextmanager
 def open_hub(kits: Path) -> Iterator[Hub]:
-    Enrolment.of(kits)
+    """Serve the sites that are enrolled in a folder, until the block ends."""
+    responder = Responder(kits)
     try:
         lock = FileLock(kits / ".lock").acquire(timeout=0)
     except Timeout:
         raise FedNASError(
             f"Another study is being served from {kits}. Wait for it to end."
         ) from None
-    # Not in the system's folder for temporary files, which may lie in memory.
-    with lock, TemporaryDirectory(dir=kits, prefix=".spool-") as spool, background_loop() as submit:
-        for stale in set(kits.glob(".spool-*")) - {Path(kits, Path(spool).name)}:
-            shutil.rmtree(stale, ignore_errors=True)
-        hub = Hub(kits, Path(spool), submit)
-        try:
-            yield hub
-        finally:
-            hub.close()
+    with lock:
+        for stale in kits.glob(".spool-*"):  # of a coordinator that was killed
+            shutil.rmtree(stale)
+        # Not in the system's folder for temporary files, which may lie in memory.
+        with TemporaryDirectory(dir=kits, prefix=".spool-") as spool, background_loop() as submit:
+            try:
+                submit(responder.open()).result()
+                yield Hub(responder, Path(spool), submit)
+            finally:
+                submit(responder.close()).result()

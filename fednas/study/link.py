@@ -2,199 +2,187 @@
 
 import asyncio
 import logging
-import socket
-import ssl
+import secrets
 import time
-import urllib.request
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import aiohttp
-import nats
-from nats.aio.client import Client
-from nats.aio.transport import WebSocketTransport
+from typing import NamedTuple, TypeVar
 
 from fednas.errors import FedNASError
-from fednas.study.chunks import CHUNK, GONE, TAG_BYTES, Chunk
-from fednas.study.kits import SITE, Kit, tls_context
+from fednas.study.certificates import SITE, tls_context
+from fednas.study.chunks import TAG_BYTES, Span
+from fednas.study.connection import Connection, Gone, Reply
+from fednas.study.dialling import LINE_ERRORS, Broken, Proxy, explain
+from fednas.study.kits import Kit
+from fednas.study.transfers import MIN_WINDOW_BYTES, Download, Transfer, Upload, Window
 
-POLL_SECONDS, CONNECT_SECONDS, CHUNK_SECONDS = 10, 20, 120
-PING_SECONDS = 20  # three unanswered ones show that a link has gone silent
-CHUNKS_AT_ONCE = 8  # which hides the delay of a long line
-NOT_YET_VALID, EXPIRED, OTHER_NAMES = 9, 10, (62, 64)  # OpenSSL's numbers
+__all__ = ["Gone", "Link", "Unreachable"]
+
+REDIAL_SECONDS = 1
+REPORT_SECONDS = 10
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-class Gone(Exception):
-    """The coordinator no longer waits for this letter's answer."""
+class Unreachable(FedNASError):
+    """The coordinator did not answer within the site's patience."""
 
 
-class _Client(Client):
-    """nats-py would ignore HTTPS_PROXY, and hide why a connection failed."""
-
-    async def _select_next_server(self) -> None:
-        self._current_server = server = self._server_pool[0]
-        self._transport = transport = WebSocketTransport()
-        await transport._client.close()
-        bypassed = urllib.request.proxy_bypass(str(server.uri.hostname))
-        transport._client = aiohttp.ClientSession(
-            proxy=None if bypassed else urllib.request.getproxies().get("https")
-        )
-        try:
-            await transport.connect_tls(server.uri, self.ssl_context, 0, CONNECT_SECONDS)
-        except BaseException:
-            await transport._client.close()
-            raise
-        self._transport_encrypted = True
+class _InFlight(NamedTuple):
+    reply: Reply
+    end: int  # of its chunk, in the message
+    backlog: int  # the bytes in flight when it was sent, its own included
+    sent_at: float
 
 
 class Link:
+    """Fetches a site's envelopes and sends its answers. Its coroutines share one event loop."""
+
     def __init__(self, folder: Path, patience: float | None) -> None:
-        """`patience` is the seconds to wait for the first connection. Later ones have no limit."""
-        self.kit, self._context, self._patience = (
-            Kit.of(folder),
-            tls_context(folder, SITE),
-            patience,
-        )
-        self._client: Any = None
+        """Read a kit, without dialling yet.
+
+        Args:
+            folder: The site's kit.
+            patience: The seconds to wait for the first connection, or None for no limit. Later
+                connections are waited for without a limit.
+        """
+        self.kit = Kit.of(folder)
+        self._context = tls_context(folder, SITE)
+        self._proxy = Proxy.towards(self.kit.address)
+        self._patience = patience
+        self._process_id = secrets.token_bytes(8)
+        self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
+        self._is_closed = False
+        # Many lines are faster in one direction.
+        self._down_window, self._up_window = Window(), Window()
+        self._early_poll: Reply | None = None
+
+    async def connect(self) -> Connection:
+        """Give the open connection, after dialling for as long as that takes."""
+        async with self._connecting:
+            if self._connection is None or not self._connection.is_open:
+                await self._dial_until_connected()
+            assert self._connection is not None
+            return self._connection
 
     async def next_envelope(self) -> tuple[bytes, bytes, bytes]:
-        """Its id, header and payload."""
+        """Wait for the next envelope, and give its id, header and payload."""
         while True:
-            with suppress(Gone):
-                first = Chunk.read(await self._request("poll", b"", POLL_SECONDS))
-                return first.id, *await self._fetch(first)
+            with suppress(Gone):  # it was withdrawn on its way here
+                download = await self._persist(self._poll)
+                await self._persist(partial(self._move, download))
+                return download.id, *download.header_and_payload()
 
     async def terms(self, id: bytes) -> bytes:
-        """Those under which that letter was written."""
-        first = await self._request("get", Chunk(id[:TAG_BYTES] * 2).framed())
-        return (await self._fetch(Chunk.read(first)))[0]
+        """Fetch the terms under which an envelope was written. Raise Gone if they have changed."""
+
+        async def begin(connection: Connection) -> Download:
+            span = Span(id[:TAG_BYTES] * 2, 0, self._down_window.nbytes)
+            return Download(await connection.request("get", span.framed()))
+
+        download = await self._persist(begin)
+        await self._persist(partial(self._move, download))
+        return download.header_and_payload()[0]
 
     async def answer(self, id: bytes, header: bytes, payload: bytes) -> None:
-        async def put(offset: int) -> bytes:
-            return await self._request("put", Chunk.of(id, header, payload, offset).framed())
-
-        await _in_parallel(put, range(0, len(header) + len(payload), CHUNK))
+        """Send the answer to an envelope. Raise Gone if the coordinator no longer waits for it."""
+        await self._persist(partial(self._move, Upload(id, header, payload)))
 
     async def report(self, trouble: bytes) -> None:
+        """Tell the coordinator one word of an error, if it can be reached soon."""
         with suppress(Gone, TimeoutError):
-            await asyncio.wait_for(self._request("trouble", trouble), POLL_SECONDS)
+            async with asyncio.timeout(REPORT_SECONDS):
+                await self._persist(lambda connection: connection.request("trouble", trouble))
 
     async def close(self) -> None:
-        if self._client:
-            with suppress(Exception):  # it is of no more use either way
-                await asyncio.wait_for(self._client.close(), 2)
+        self._is_closed = True
+        if self._connection:
+            await self._connection.close()
 
-    async def _fetch(self, first: Chunk) -> tuple[bytes, bytes]:
-        async def get(offset: int) -> bytes:
-            request = Chunk(first.id, offset=offset).framed()
-            return Chunk.read(await self._request("get", request)).data
+    async def _persist(self, step: Callable[[Connection], Awaitable[T]]) -> T:
+        """Run a step, and run it again on a new connection each time that the line breaks."""
+        while True:
+            connection = await self.connect()
+            try:
+                return await step(connection)
+            except Broken as cause:
+                if not self._is_closed:
+                    log.info("The connection to %s broke: %s.", self.kit.address, cause)
+                # The line may have broken because it has become slow.
+                self._down_window.limit_to(MIN_WINDOW_BYTES)
+                self._up_window.limit_to(MIN_WINDOW_BYTES)
+            except ValueError as error:
+                raise FedNASError("The coordinator sent something malformed. Tell it.") from error
 
-        whole = b"".join([first.data, *await _in_parallel(get, range(CHUNK, first.size, CHUNK))])
-        return whole[: first.header_size], whole[first.header_size :]
+    async def _poll(self, connection: Connection) -> Download:
+        reply = self._early_poll or await self._send_poll(connection)
+        self._early_poll = None
+        return Download(await connection.receive(reply))
 
-    async def _request(self, verb: str, data: bytes, seconds: float = CHUNK_SECONDS) -> bytes:
-        """Raises Gone for anything but a reply. Polling again then finds what is wanted now."""
-        await self.connect()
-        client, subject = self._client, f"up.{self.kit.user}.{verb}"
-        request = asyncio.ensure_future(client.request(subject, data, seconds))
-        try:
-            while client.is_connected and not request.done():  # a broken line ends no request
-                await asyncio.wait([request], timeout=0.5)
-            answered = request.done() and not (request.cancelled() or request.exception())
-            if answered and (reply := request.result().data) != GONE:
-                return reply
-        finally:
-            request.cancel()
-        await asyncio.sleep(0.2)
-        raise Gone
+    async def _send_poll(self, connection: Connection) -> Reply:
+        return await connection.send("poll", b"%d" % self._down_window.nbytes)
 
-    async def connect(self) -> None:
-        async with self._connecting:
-            started, told = time.monotonic(), ""
-            while not (self._client and self._client.is_connected):
-                await self.close()
-                try:
-                    await asyncio.wait_for(self._dial(), CONNECT_SECONDS)
-                    log.info("Connected to %s as %r.", self.kit.address, self.kit.site)
-                    self._patience = None
-                except (nats.errors.Error, OSError, aiohttp.ClientError) as error:
-                    cause = self._explained(error)
-                    if self._patience is not None and time.monotonic() - started > self._patience:
-                        raise Unreachable(cause) from error
-                    if cause != told:
-                        log.info("%s Trying again.", told := cause)
-                    await asyncio.sleep(1)
+    async def _move(self, transfer: Transfer, connection: Connection) -> None:
+        """Move the rest of a message, with as many chunks in flight as its window allows."""
+        is_upload = isinstance(transfer, Upload)
+        window = self._up_window if is_upload else self._down_window
+        in_flight: deque[_InFlight] = deque()
+        offset = transfer.position
+        while not transfer.is_complete:
+            window.limit_to(connection.max_window)
+            end = min(offset + window.chunk_bytes, transfer.size)
+            backlog = end - transfer.position
+            if not in_flight or (offset < end and backlog <= window.nbytes):
+                sent_at = time.monotonic()
+                reply = await connection.send(transfer.VERB, transfer.request(offset, end - offset))
+                in_flight.append(_InFlight(reply, end, backlog, sent_at))
+                offset = end
+                if is_upload and end == transfer.size:
+                    # Right behind the answer, which saves a round trip in every exchange.
+                    self._early_poll = await self._send_poll(connection)
+                continue
 
-    async def _dial(self) -> None:
-        async def quietly(_: Exception) -> None:
-            pass
+            oldest = in_flight.popleft()
+            transfer.accept(await connection.receive(oldest.reply))
+            window.observe(oldest.backlog, time.monotonic() - oldest.sent_at)
+            transfer.show_progress()
+            # The coordinator may have more of an upload, from before a restart, or less.
+            if transfer.position < oldest.end:
+                in_flight.clear()
+                offset = transfer.position
+            else:
+                offset = max(offset, transfer.position)
 
-        self._client = _Client()
-        await self._client.connect(
-            f"wss://{self.kit.address}",
-            tls=self._context,
-            inbox_prefix=f"in.{self.kit.user}",
-            allow_reconnect=False,
-            connect_timeout=CONNECT_SECONDS,
-            ping_interval=PING_SECONDS,
-            max_outstanding_pings=3,
-            error_cb=quietly,
-        )
-
-    def _explained(self, error: Exception) -> str:
-        """Why there is no connection for now. Raises where waiting would not help."""
-        address, cause = self.kit.address, getattr(error, "certificate_error", None)
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            if cause.verify_code in (NOT_YET_VALID, EXPIRED):
-                raise FedNASError(
-                    f"By this machine's clock, it is {time.strftime('%Y-%m-%d')}, and the study's "
-                    "certificates are not valid then. Set the clock, or ask for a new kit."
-                )
-            whose = (
-                "is for another address"
-                if cause.verify_code in OTHER_NAMES
-                else "is not this study's"
-            )
-            raise FedNASError(
-                f"The certificate of {address} {whose}. Check that this is the study's kit, and "
-                "that no firewall opens its TLS."
-            )
-        if "authorization" in str(error).lower():
-            raise FedNASError(
-                f"{address} no longer accepts this kit's certificate. Ask for a new kit."
-            )
-        if isinstance(getattr(error, "os_error", None), socket.gaierror):
-            return f"The address {error.host} cannot be looked up. Check it, or set HTTPS_PROXY."  # type: ignore[attr-defined]
-        if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
-            return (
-                f"The proxy in HTTPS_PROXY gives no way to {address}. Check it with its operator."
-            )
-        if isinstance(error, aiohttp.ClientConnectorError | TimeoutError) and not isinstance(
-            error, aiohttp.ClientSSLError
-        ):
-            return f"Nobody answers at {address}. Check that address, and that `fednas serve` runs."
-        return f"{address} hung up. It may not be the coordinator, or not know this certificate."
-
-
-class Unreachable(FedNASError):
-    pass
-
-
-async def _in_parallel(move: Callable[[int], Awaitable[bytes]], offsets: range) -> list[bytes]:
-    places = asyncio.Semaphore(CHUNKS_AT_ONCE)
-
-    async def one(offset: int) -> bytes:
-        async with places:
-            return await move(offset)
-
-    tasks = [asyncio.ensure_future(one(offset)) for offset in offsets]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    async def _dial_until_connected(self) -> None:
+        started = time.monotonic()
+        last_cause = ""
+        while True:
+            if self._connection:
+                await self._connection.close()
+            if self._is_closed:
+                raise Gone
+            self._early_poll = None
+            self._connection = Connection(self.kit, self._proxy)
+            try:
+                await self._connection.open(self._context, self._process_id)
+                break
+            except LINE_ERRORS as error:
+                await self._connection.close()
+                cause = explain(error, self.kit.address, self._proxy)
+                if self._patience is not None and time.monotonic() - started >= self._patience:
+                    raise Unreachable(cause) from error
+            except BaseException:
+                await self._connection.close()
+                raise
+            if cause != last_cause:
+                log.info("%s Trying again.", cause)
+                last_cause = cause
+            await asyncio.sleep(REDIAL_SECONDS)
+        log.info("Connected to %s as %r.", self.kit.address, self.kit.site)
+        self._patience = None

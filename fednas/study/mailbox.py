@@ -1,4 +1,4 @@
-"""The coordinator's side of one site: the letters that wait for it, and its answer so far."""
+"""The coordinator's side of one site: the envelopes that wait for it, and its answer so far."""
 
 import hashlib
 import logging
@@ -7,106 +7,158 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
+from fednas.atomic import cannot_write
+from fednas.console import size
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
-from fednas.study.chunks import CHUNK, GONE, NO_LETTER, RECEIVED, TAG_BYTES, Chunk
+from fednas.study.chunks import DIGEST_BYTES, GONE, OK, TAG_BYTES, Chunk, Span
 from fednas.study.wire import TROUBLES
 
-LARGEST_HEADER = 2**23  # JSON takes many times its size to read
+MAX_HEADER_BYTES = 2**23  # JSON takes many times its size to read
 
 log = logging.getLogger(__name__)
 
 
+def tag(terms: bytes) -> bytes:
+    """Name a study's terms briefly, so that a site fetches them only when they change."""
+    return hashlib.sha256(terms).digest()[:TAG_BYTES]
+
+
+class AnswerId(NamedTuple):
+    """Tells two answers to one envelope apart: a site that restarts may compute other bytes."""
+
+    digest: bytes
+    header_size: int
+    size: int
+
+
 @dataclass
 class Pending:
-    """An answer waits on the disk for its turn, so memory does not grow with the sites."""
+    """An envelope, and its answer. That waits on the disk, so memory does not grow with sites."""
 
     envelope: Envelope
     id: bytes
     file: Path
     done: Future[None] = field(default_factory=Future)
-    sizes: tuple[int, int] | None = None  # of the header, and of all
-    offsets: set[int] = field(default_factory=set)
+    answer_id: AnswerId | None = None
+    bytes_sent: int = 0
+    bytes_received: int = 0
 
     @classmethod
     def of(cls, envelope: Envelope, terms: bytes, spool: Path) -> Self:
         id = tag(terms) + secrets.token_bytes(TAG_BYTES)
         return cls(envelope, id, spool / id.hex())
 
+    def cut(self, offset: int, length: int) -> Chunk:
+        """Cut a chunk out of the envelope, to be sent."""
+        chunk = Chunk.of(Span(self.id, offset, length), *self.envelope.message)
+        self.bytes_sent = min(chunk.end, chunk.size)
+        return chunk
+
+    def store(self, digest: bytes, chunk: Chunk) -> None:
+        """Append what is new in a chunk of the answer. A chunk of another answer starts afresh."""
+        answer_id = AnswerId(digest, chunk.header_size, chunk.size)
+        if answer_id != self.answer_id:
+            self.answer_id = answer_id
+            self.bytes_received = 0
+        if not chunk.offset <= self.bytes_received <= chunk.end:
+            return
+        try:
+            with self.file.open("ab" if self.bytes_received else "wb") as file:
+                file.write(chunk.data[self.bytes_received - chunk.offset :])
+        except OSError as error:
+            raise cannot_write(self.file, error) from error
+        self.bytes_received = chunk.end
+
     def answer(self) -> Message:
-        """Empty, and so malformed, if it was refused."""
-        if self.sizes is None:
+        """Read the whole answer. One that was refused is empty, and so malformed."""
+        if self.answer_id is None:
             return Message(b"", b"")
         with self.file.open("rb") as file:
-            return Message(file.read(self.sizes[0]), file.read())
+            header = file.read(self.answer_id.header_size)
+            return Message(header, file.read())
 
-
-def tag(terms: bytes) -> bytes:
-    return hashlib.sha256(terms).digest()[:TAG_BYTES]
+    def progress(self) -> str:
+        """Say how far the site has come."""
+        if answer_id := self.answer_id:
+            return f"has sent {size(self.bytes_received)} of {size(answer_id.size)}"
+        envelope_bytes = self.envelope.message.nbytes
+        if self.bytes_sent < envelope_bytes:
+            return f"has received {size(self.bytes_sent)} of {size(envelope_bytes)}"
+        return "is working"
 
 
 @dataclass
 class Mailbox:
-    """It is used on the network's thread alone, and keeps nothing that a restart would miss."""
+    """Serves one site's requests, on the network's thread. It keeps nothing for a restart."""
 
     site: str
     terms: bytes = b""
-    envelopes: deque[Pending] = field(default_factory=deque)
-    inbox: str = ""  # where its latest poll waits for a letter
-    heard: bool = False
-    missed: bool = False  # a deadline, and has been silent since
+    queue: deque[Pending] = field(default_factory=deque)
+    heard: bool = False  # whether the site has called at all
+    missed: bool = False  # a deadline, and has asked for nothing since
     trouble: bytes = b""
+    # By time.monotonic(). A site that computes still sends signs of life, but asks for nothing.
+    last_alive: float = float("-inf")
+    last_request: float = float("-inf")
 
     def current(self) -> Pending | None:
-        while self.envelopes and self.envelopes[0].done.done():
-            self.envelopes.popleft()
-        return self.envelopes[0] if self.envelopes else None
+        """Drop the envelopes that are answered or withdrawn, and give the next one."""
+        while self.queue and self.queue[0].done.done():
+            self.queue.popleft()
+        return self.queue[0] if self.queue else None
 
-    def notice(self) -> bytes:
-        """The first chunk of its next letter."""
-        pending = self.current()
-        return Chunk.of(pending.id, *pending.envelope.message, 0).framed() if pending else NO_LETTER
-
-    def serve(self, verb: str, request: bytes) -> bytes:
-        """The reply to anything that the site may send."""
-        self.heard, self.missed = True, False
-        if verb == "poll":
-            return self.notice()
-        if verb == "trouble" and request in TROUBLES and request != self.trouble:
-            self.trouble = request
-            log.warning("Site %r %s. Its own log says why.", self.site, TROUBLES[request])
+    def serve(self, verb: str, request: bytes) -> bytes | None:
+        """Reply to anything that the site may send. None means that a poll has to wait."""
+        self.missed = False
         try:
-            chunk = Chunk.read(request)
+            if verb == "poll":
+                return self._poll(length=int(request))
+            if verb == "get":
+                return self._get(Span.read(request))
+            if verb == "put":
+                return self._put(request[:DIGEST_BYTES], Chunk.read(request[DIGEST_BYTES:]))
         except ValueError:
             return GONE
-        if verb == "get" and chunk.id == tag(self.terms) * 2:
-            return Chunk.of(chunk.id, self.terms, b"", chunk.offset).framed()
-        if not (pending := self.current()) or chunk.id != pending.id:
-            return GONE
-        if verb == "get":
-            return Chunk.of(chunk.id, *pending.envelope.message, chunk.offset).framed()
-        return self._put(pending, chunk) if verb == "put" and chunk.data else GONE
+        if verb == "trouble":
+            self._note_trouble(request)
+            return OK
+        return GONE
 
-    def _put(self, pending: Pending, chunk: Chunk) -> bytes:
-        if chunk.size > pending.envelope.most or chunk.header_size > LARGEST_HEADER:
+    def _poll(self, length: int) -> bytes | None:
+        if length < 0:
+            return GONE
+        pending = self.current()
+        return pending.cut(0, length).framed() if pending else None
+
+    def _get(self, span: Span) -> bytes:
+        if span.id == tag(self.terms) * 2:
+            return Chunk.of(span, self.terms, b"").framed()
+        pending = self.current()
+        if pending is None or pending.id != span.id:
+            return GONE
+        return pending.cut(span.offset, span.length).framed()
+
+    def _put(self, digest: bytes, chunk: Chunk) -> bytes:
+        pending = self.current()
+        if pending is None or pending.id != chunk.id:
+            return GONE
+        if chunk.size > pending.envelope.most or chunk.header_size > MAX_HEADER_BYTES:
             log.warning(
                 "Site %r sent %s bytes, far more than was asked.", self.site, f"{chunk.size:,}"
             )
-            pending.sizes = None
+            pending.answer_id = None
             pending.done.set_result(None)
             return GONE
-        if chunk.offset == 0 or pending.sizes is None:  # a site that restarts may answer otherwise
-            pending.sizes, pending.offsets = (chunk.header_size, chunk.size), set()
-            pending.file.write_bytes(b"")
-        if pending.sizes != (chunk.header_size, chunk.size):
-            return GONE
-        with pending.file.open("r+b") as file:
-            file.seek(chunk.offset)
-            file.write(chunk.data)
-        pending.offsets.add(chunk.offset)
-        if len(pending.offsets) * CHUNK >= chunk.size:
+        pending.store(digest, chunk)
+        if pending.bytes_received == chunk.size:
             self.trouble = b""
             pending.done.set_result(None)
-        return RECEIVED
+        return b"%d" % pending.bytes_received
+
+    def _note_trouble(self, word: bytes) -> None:
+        if word in TROUBLES and word != self.trouble:
+            self.trouble = word
+            log.warning("Site %r %s. Its own log says why.", self.site, TROUBLES[word])

@@ -1,10 +1,10 @@
 """Who gets in, and what one who is in can reach. The server is this test's own, on loopback."""
 
 import asyncio
-import datetime
 import shutil
 import ssl
 import stat
+import struct
 
 import aiohttp
 import nats
@@ -14,21 +14,12 @@ from fednas.cli import main
 from fednas.errors import FedNASError
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
-from fednas.study import kits
+from fednas.study import kits, responder
+from fednas.study.certificates import tls_context
+from fednas.study.chunks import PROTOCOL
 from fednas.study.hub import open_hub
-from fednas.study.kits import Kit, tls_context
-from fednas.study.link import Link
-
-
-def connect(folder):
-    async def attempt():
-        link = Link(folder, patience=0)
-        try:
-            await link.connect()
-        finally:
-            await link.close()
-
-    asyncio.run(attempt())
+from fednas.study.kits import Kit
+from tests.study.lines import connect, echoing, envelope, message, redate
 
 
 def test_a_kit_holds_its_own_key_alone_and_nobody_else_can_read_one(study):
@@ -39,23 +30,6 @@ def test_a_kit_holds_its_own_key_alone_and_nobody_else_can_read_one(study):
         path.name for path in (study.kits / "north").iterdir() if b"PRIVATE" in path.read_bytes()
     ]
     assert secret == ["site.key"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["North"], "is enrolled already"),
-        (["../east"], "a name of up to 60"),
-        (["--remove", "east"], "is not enrolled"),
-        (["--host", "127.0.0.2:1", "east"], "use a new folder"),
-        (["--host", "https://127.0.0.1", "east"], "is no address"),
-    ],
-)
-def test_enrolling_refuses_what_would_lose_or_confuse_a_kit(study, capsys, arguments, message):
-    before = {path: path.read_bytes() for path in study.kits.rglob("*.*")}
-    assert main(["enrol", str(study.kits), *arguments]) == 1
-    assert message in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in study.kits.rglob("*.*")} == before
 
 
 def test_only_a_current_kit_of_this_study_gets_in(study, tmp_path):
@@ -79,8 +53,8 @@ def test_only_a_current_kit_of_this_study_gets_in(study, tmp_path):
             other / "north": "is not this study's",
             forged: "hung up",
         }
-        for kit, message in refused.items():
-            with pytest.raises(FedNASError, match=message):
+        for kit, cause in refused.items():
+            with pytest.raises(FedNASError, match=cause):
                 connect(kit)
         with pytest.raises((aiohttp.ClientError, ssl.SSLError)):
             asyncio.run(without_certificate())
@@ -91,23 +65,77 @@ def test_only_a_current_kit_of_this_study_gets_in(study, tmp_path):
             pass
 
 
-def test_a_wrong_clock_is_named(study, tmp_path, monkeypatch):
-    class NextYear(datetime.datetime):
-        @classmethod
-        def now(cls, zone):
-            return datetime.datetime.now(zone) + datetime.timedelta(days=365)
+@pytest.mark.parametrize("years", [-6, 1])
+@pytest.mark.parametrize("holder", ["authority", "server", "coordinator"])
+def test_a_coordinators_certificate_that_is_not_valid_now_is_named(study, capsys, holder, years):
+    redate(study.kits / f"{holder}.pem", study.kits, years)
+    assert main(["serve", str(study.kits)]) == 1
+    assert f"{holder}.pem is valid only from" in capsys.readouterr().err
 
-    with open_hub(study.kits):
-        # To a site whose clock is a year behind, the authority's certificate lies in the future.
-        monkeypatch.setattr(kits, "datetime", NextYear)
-        key = kits.serialization.load_pem_private_key(
-            (study.kits / "authority.key").read_bytes(), None
+
+def test_a_coordinators_certificate_of_another_study_is_named(study, tmp_path):
+    kits.enrol(tmp_path / "other", f"127.0.0.1:{study.port}", [])
+    for name in ("server.key", "server.pem"):
+        shutil.copy(tmp_path / "other" / name, study.kits)
+    with pytest.raises(FedNASError, match="do not belong together"), open_hub(study.kits):
+        pass
+
+
+def test_a_site_names_a_certificate_that_is_not_valid_by_its_clock(study, monkeypatch):
+    redate(study.kits / "north" / "site.pem", study.kits, years=1)
+    with pytest.raises(FedNASError, match=r"By this machine's clock .*site\.pem"):
+        connect(study.kits / "north")
+
+    # A coordinator whose clock is a year ahead, and which therefore accepts its own certificate.
+    redate(study.kits / "server.pem", study.kits, years=1)
+    context = tls_context(study.kits, "coordinator")
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    monkeypatch.setattr(responder, "require_valid", lambda *_: None)
+    monkeypatch.setattr(responder, "tls_context", lambda *_: context)
+    with open_hub(study.kits), pytest.raises(FedNASError, match=r"clock .* of 127\.0\.0\.1"):
+        connect(study.kits / "south")
+
+
+def test_a_second_join_with_a_kit_is_turned_away_until_the_first_has_ended(study, warnings):
+    with open_hub(study.kits) as hub:
+        with echoing(study.kits / "north"):
+            assert list(hub.exchange(["north"], [envelope(10)], None)) == [message(10)]
+            with pytest.raises(FedNASError, match="Another `fednas join` is connected"):
+                connect(study.kits / "north")
+            assert list(hub.exchange(["north"], [envelope(20)], None)) == [message(20)]
+        connect(study.kits / "north")
+    assert len(warnings) == 1
+    assert "A second `fednas join` called with the kit of 'north'" in warnings[0]
+
+
+def test_a_site_of_another_version_is_told_to_install_the_same(study, warnings):
+    kit = Kit.of(study.kits / "north")
+
+    async def poll_as_version_0_3():
+        context = tls_context(study.kits / "north", "site")
+        client = await nats.connect(
+            f"wss://{kit.address}", tls=context, inbox_prefix=f"in.{kit.user}"
         )
-        monkeypatch.setattr(kits.ec, "generate_private_key", lambda _: key)
-        kits._issue(tmp_path, tmp_path / "authority", None)
-        shutil.copy(tmp_path / "authority.pem", study.kits / "north")
-        with pytest.raises(FedNASError, match="By this machine's clock"):
-            connect(study.kits / "north")
+        reply = await client.request(f"up.{kit.user}.poll", timeout=30)
+        await client.close()
+        return reply.data
+
+    with open_hub(study.kits) as hub:
+        reply = asyncio.run(poll_as_version_0_3())
+        assert not hub.mailbox("north").heard
+    # That version reads this as a farewell in one chunk, and prints its payload as an error.
+    _, header_size, size, offset = struct.unpack_from("!16sQQQ", reply)
+    assert (size, offset) == (len(reply) - 40, 0)
+    assert reply[40 : 40 + header_size] == b'{"kind":"farewell"}'
+    assert b"Install the same version" in reply[40 + header_size :]
+    assert "'north' has another version" in warnings[0]
+
+
+def test_a_site_says_that_its_coordinator_has_another_version(study, monkeypatch):
+    monkeypatch.setattr(responder, "PROTOCOL", "next")
+    with open_hub(study.kits), pytest.raises(FedNASError, match="Install the same version"):
+        connect(study.kits / "north")
 
 
 def test_no_site_reads_or_writes_as_another(study):
@@ -134,17 +162,18 @@ def test_no_site_reads_or_writes_as_another(study):
         await victim.subscribe(f"in.{south.user}.trap", cb=into(misdelivered))
         for subject in (">", "up.>", "in.>", f"in.{south.user}.>"):
             await meddler.subscribe(subject, cb=into(overheard))
-        await meddler.publish(f"up.{south.user}.poll", reply=f"in.{north.user}.x")
+        await meddler.publish(f"up.{south.user}.{PROTOCOL}-hello", reply=f"in.{north.user}.x")
         await meddler.publish(f"in.{south.user}.trap", b"forged")
-        await meddler.publish(f"up.{north.user}.poll", reply=f"in.{south.user}.trap")
-        # Each gets its own letter. These come after the others, so those have been dealt with.
-        own = [
-            await c.request(f"up.{k.user}.poll", timeout=30)
-            for c, k in [(meddler, north), (victim, south)]
-        ]
+        await meddler.publish(f"up.{north.user}.{PROTOCOL}-hello", reply=f"in.{south.user}.trap")
+        # Each gets its own envelope. These come after the others, so those have been dealt with.
+        replies = []
+        for connection, kit in [(meddler, north), (victim, south)]:
+            await connection.request(f"up.{kit.user}.{PROTOCOL}-hello", timeout=30)
+            reply = await connection.request(f"up.{kit.user}.{PROTOCOL}-poll", b"100", timeout=30)
+            replies.append(reply.data)
         await meddler.close()
         await victim.close()
-        return denied, overheard + misdelivered, [each.data for each in own]
+        return denied, overheard + misdelivered, replies
 
     with open_hub(study.kits) as hub:
         envelopes = [
@@ -152,7 +181,7 @@ def test_no_site_reads_or_writes_as_another(study):
             Envelope(1, Message(b"for south", b""), 0),
         ]
         hub.post(["north", "south"], envelopes)
-        denied, strayed, own = asyncio.run(meddle())
+        denied, strayed, replies = asyncio.run(meddle())
     assert sum("permissions violation" in each for each in denied) == 6
     assert strayed == []
-    assert [each[-9:] for each in own] == [b"for north", b"for south"]
+    assert [reply[-9:] for reply in replies] == [b"for north", b"for south"]
