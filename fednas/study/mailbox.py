@@ -85,7 +85,7 @@ class Pending:
         if answer_id := self.answer_id:
             return f"has sent {size(self.bytes_received)} of {size(answer_id.size)}"
         envelope_bytes = self.envelope.message.nbytes
-        if self.bytes_sent < envelope_bytes:
+        if 0 < self.bytes_sent < envelope_bytes:
             return f"has received {size(self.bytes_sent)} of {size(envelope_bytes)}"
         return "is working"
 
