@@ -1,6 +1,7 @@
 """For tests and benchmarks of the transport alone: a bad line on loopback, and sites that echo."""
 
 import asyncio
+import math
 import random
 import time
 from contextlib import contextmanager, suppress
@@ -93,7 +94,7 @@ class Line:
 
     up: Direction = field(default_factory=Direction)
     down: Direction = field(default_factory=Direction)
-    cut_after: float = float("inf")  # each connection is cut once it has carried so many bytes
+    cut_after: float = math.inf  # each connection is cut once it has carried so many bytes
     cuts_silently: bool = False  # so that neither end is told
     connections: int = 0
 
@@ -111,15 +112,20 @@ class Line:
     async def _relay(self, from_site, to_site):
         carried = 0
 
+        def write_unless_cut(writer, data):
+            if not writer.is_closing():
+                writer.write(data)
+
         async def forward(reader, writer, direction):
             nonlocal carried
-            size = PACKET_BYTES if direction.bits_per_second or self.cut_after < 2**30 else 2**18
+            is_perfect = not direction.bits_per_second and math.isinf(self.cut_after)
+            size = 2**18 if is_perfect else PACKET_BYTES
             loop = asyncio.get_running_loop()
             while carried < self.cut_after and (data := await reader.read(size)):
                 await direction.carry(len(data))
                 carried += len(data)
                 if direction.delay:
-                    loop.call_later(direction.delay, writer.write, data)
+                    loop.call_later(direction.delay, write_unless_cut, writer, data)
                 else:
                     writer.write(data)
                 await writer.drain()

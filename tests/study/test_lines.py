@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ from fednas.study.hub import open_hub
 from fednas.study.link import Link
 from fednas.study.loop import background_loop
 from fednas.study.mailbox import Mailbox
-from fednas.study.transfers import WINDOW_SECONDS, Window
+from fednas.study.transfers import WINDOW_SECONDS, Upload, Window
 from tests.study.lines import Direction, Line, echoing, envelope, message
 from tests.study.studies import wait_until
 from tests.support import REPOSITORY
@@ -102,20 +103,28 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
     study.enrol(*sites)
     answer = message(2**22)
     monkeypatch.setattr("fednas.study.link.Window", lambda: Window(answer.nbytes))
-    serve, has_paused = Mailbox.serve, threading.Event()
+    serve, request = Mailbox.serve, Upload.request
+    chunk_sizes, sent_in_pause = [], []
+
+    def counted_request(upload, offset, length):
+        chunk_sizes.append(length)
+        return request(upload, offset, length)
 
     def serve_after_a_pause(mailbox, verb, request):
-        if verb == "put" and not has_paused.is_set():
-            has_paused.set()
-            threading.Event().wait(1.5)
+        if verb == "put" and not sent_in_pause:
+            wait_until(lambda: sum(chunk_sizes) > 2**25)
+            time.sleep(1.5)
+            sent_in_pause.append(sum(chunk_sizes))
         return serve(mailbox, verb, request)
 
+    monkeypatch.setattr(Upload, "request", counted_request)
     monkeypatch.setattr(Mailbox, "serve", serve_after_a_pause)
     kits = [study.kits / site for site in sites]
     with open_hub(study.kits) as hub, echoing(*kits, reply=lambda *_: answer):
         wait_until(lambda: all(hub.mailbox(site).heard for site in sites))
         envelopes = [envelope(10, site) for site in range(len(sites))]
         assert sum(reply == answer for reply in hub.exchange(sites, envelopes, None)) == len(sites)
+    assert sent_in_pause[0] <= 2**26
     assert warnings == []
 
 
