@@ -96,16 +96,16 @@ class Line:
     down: Direction = field(default_factory=Direction)
     cut_after: float = math.inf  # each connection is cut once it has carried so many bytes
     cuts_silently: bool = False  # so that neither end is told
+    server_port: int = field(default_factory=free_port)
     connections: int = 0
 
     @contextmanager
     def enrolled(self, kits, sites):
         """Enrol sites that dial this line, and run it."""
-        self._server_port = free_port()
         with background_loop() as submit:
             relay = submit(asyncio.start_server(self._relay, "127.0.0.1")).result()
             address = f"127.0.0.1:{relay.sockets[0].getsockname()[1]}"
-            enrol(kits, address, sites, listen=f"127.0.0.1:{self._server_port}")
+            enrol(kits, address, sites, listen=f"127.0.0.1:{self.server_port}")
             submit(relay.serve_forever())
             yield self
 
@@ -134,7 +134,7 @@ class Line:
 
         writers = [to_site]
         try:
-            from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port)
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", self.server_port)
             writers.append(to_server)
             self.connections += 1
             directions = [(from_site, to_server, self.up), (from_server, to_site, self.down)]

@@ -19,12 +19,13 @@ from fednas.errors import FedNASError
 from fednas.site.messages import Message
 from fednas.study import connection, progress, responder
 from fednas.study.hub import open_hub
+from fednas.study.kits import enrol
 from fednas.study.link import Link
 from fednas.study.loop import background_loop
 from fednas.study.mailbox import Mailbox
 from fednas.study.transfers import WINDOW_SECONDS, Upload, Window
 from tests.study.lines import Direction, Line, echoing, envelope, message
-from tests.study.studies import wait_until
+from tests.study.studies import free_port, wait_until
 from tests.support import REPOSITORY
 
 
@@ -194,6 +195,22 @@ def test_a_damaged_enrolment_is_named_and_the_study_goes_on(study, warnings):
         assert list(hub.exchange(["north"], [envelope(10)], None)) == [message(10)]
     assert len(warnings) == 1
     assert "enrolment.json is missing, damaged" in warnings[0]
+
+
+@pytest.mark.parametrize("moves", [False, True], ids=["same port", "another port"])
+def test_a_kit_that_is_replaced_during_a_study_is_served(kits, moves):
+    line = Line()
+    with line.enrolled(kits, ["north"]), open_hub(kits) as hub:
+        with echoing(kits / "north"):
+            assert list(hub.exchange(["north"], [envelope(10)], None)) == [message(10)]
+        if moves:
+            line.server_port = free_port()
+        after = enrol(kits, None, ["north"], ["north"], listen=f"127.0.0.1:{line.server_port}")
+        wait_until(lambda: hub.enrolment == after)
+        if not moves:
+            wait_until(lambda: "Reloaded server" in (kits / "nats-server.log").read_text())
+        with echoing(kits / "north"):
+            assert list(hub.exchange(["north"], [envelope(20)], 60)) == [message(20)]
 
 
 def test_a_port_that_is_taken_is_named(study):
