@@ -1,6 +1,7 @@
 """FedNAS's client: MiLeNAS steps (He et al., 2020) on a supernet's α and w in turn."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.architecture import SearchNetwork
 from fednas.models.space import CELL_KINDS
+from fednas.on_device import thread_count
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
 from fednas.spaces.limits import Limits
@@ -106,6 +108,15 @@ class SearchLearner(Learner):
         self._steer_within_budget()
         self.step_optimizer(self.adam)
         self.step(loss)
+
+    def step_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Step on one thread, which gives the same bits.
+
+        torch's fused optimizers make all threads meet after each tensor, and the paper's supernet
+        has 1,400 small ones. If another program takes a core, each meeting can wait milliseconds.
+        """
+        with thread_count(1) if torch.get_num_threads() > 1 else nullcontext():
+            super().step_optimizer(optimizer)
 
     def _steer_within_budget(self) -> None:
         """Penalise expected cost for as long as α's favourite genotype is over budget.

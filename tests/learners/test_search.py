@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fednas.data.batches import Batch
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
+from fednas.on_device import thread_count
 from tests.learners import plain
 
 CANDIDATES = ("none", "avg_pool_3x3", "skip_connect", "dil_conv_3x3")
@@ -126,3 +128,27 @@ def test_a_collapse_shows_in_the_entropy_and_the_identity_count():
     collapsed = learner.describe_shared(learner.dump())
     assert (collapsed["identities"], round(collapsed["alpha_entropy"], 6)) == (8, 0)
     assert learner.describe_shared(start)["alpha_entropy"] == pytest.approx(math.log(4), abs=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_the_optimizers_step_on_one_thread_which_changes_no_bit(monkeypatch, optimizer):
+    """On two threads, each of a supernet's many tensors would make both wait for each other."""
+    threads_met = []
+
+    def stepped():
+        torch.manual_seed(0)
+        supernet = SearchNetwork(NetworkSpec(1, (8, 8), plain.CLASSES), 6, 1, CANDIDATES)
+        learner = SearchLearner(supernet, plain.training(optimizer=optimizer), SearchRules())
+        for each in learner.configure_optimizers():
+            each.register_step_pre_hook(lambda *_: threads_met.append(torch.get_num_threads()))
+        batch = Batch(torch.randn(8, 1, 8, 8), torch.arange(8) % plain.CLASSES)
+        with thread_count(2), portable():
+            for _ in range(2):
+                learner.training_step((batch, batch))
+            assert torch.get_num_threads() == 2
+        return learner.dump().sha256()
+
+    on_one = stepped()
+    monkeypatch.delattr(SearchLearner, "step_optimizer")
+    assert stepped() == on_one
+    assert threads_met == [1] * 4 + [2] * 4
