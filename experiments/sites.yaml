@@ -7,7 +7,8 @@ defaults:
   - override /search: "${by:${space},{backbones: halving, else: evolution}}"
 
 dataset:
-  image_size: "${by:${space.name}-${baseline.name},{backbones-fednas: 224, backbones-local: 224, else: 64}}"
+  # As large as the largest candidate takes them.
+  image_size: "${largest:${by:${baseline.name},{fednas: ${oc.select:space.sizes,64}, local: ${oc.select:space.sizes,64}, else: 64}}}"
 rounds: "${by:${space.name}-${baseline.name},{backbones-fednas: 2, backbones-local: 2, else: 6}}"
 eval_every: "${by:${space.name}-${baseline.name},{backbones-fednas: 1, backbones-local: 1, else: 6}}"
 lr: "${by:${space.name}-${baseline.name}-${tuning},{backbones-fednas-full: 1.0e-4, backbones-local-full: 1.0e-4, else: 0.001}}"

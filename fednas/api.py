@@ -51,13 +51,15 @@ def run(
             "and your own data as clients=. For a sweep, call fednas.run in a loop."
         )
     try:
-        search = shallow(settings).get("search")
+        groups = {name: shallow(settings).get(name) for name in ("search", "dataset")}
     except RecursionError:
         raise FedNASError(config.TOO_DEEP) from None
-    if isinstance(search, Mapping):
-        settings |= {f"search.{key}": value for key, value in settings.pop("search").items()}
-    if isinstance(budgets := settings.get("search.budgets"), Mapping):  # whose keys are any text
-        settings["search.budgets"] = json.dumps(dict(budgets), ensure_ascii=False, default=float)
+    for name, group in groups.items():
+        if isinstance(group, Mapping):
+            settings |= {f"{name}.{key}": value for key, value in settings.pop(name).items()}
+    for key in ("search.budgets", "dataset.rename"):  # whose keys are any text
+        if isinstance(settings.get(key), Mapping):
+            settings[key] = json.dumps(dict(settings[key]), ensure_ascii=False, default=float)
     given = [*overrides, *(_override(key, value) for key, value in flattened(settings).items())]
     if clients is not None:
         if any(each.partition("=")[0] in ("dataset", "dataset.root") for each in given):

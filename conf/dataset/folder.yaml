@@ -7,6 +7,9 @@ _target_: fednas.data.folder.Folder
 root: null # class/image or site/class/image, alone or inside train/, val/ and test/
 layout: null # what each level of folders is, such as class/group
 ignore: [] # patterns of files and folders to leave out
+group: auto # files whose names differ only in their last part; or a regular expression, or null
+rename: null # classes to rename or merge, as {dogs:dog}
+frame: null # of volumes and clips: first, middle or a number from 0
 limit: null
 image_size: 128
 skip_bad: false # leave out images that are missing or damaged

@@ -16,9 +16,13 @@ dataset:
   # null is the column called image or label, or else the only one of that type.
   columns: { image: null, label: null, client: client, group: group, split: split }
   ignore: [] # splits to leave out
+  group: auto # files whose names differ only in their last part; or a regular expression, or null
+  rename: null # classes to rename or merge, as {dogs:dog}
+  frame: null # of volumes and clips: first, middle or a number from 0
   limit: null
   image_size: 32
   skip_bad: false # leave out images that are missing or damaged
   bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
   window: null # [low,high]: the values that are black and white in images of more than 8 bits
+  decoding: null # the version of the rules for reading; a stored run keeps its own
   augment: { mean: [0.5], std: [0.5], shift: 2, resized_crop: false, flip: false, cutout: 0 }

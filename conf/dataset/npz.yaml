@@ -13,8 +13,11 @@ dataset:
   # The arrays' names, less any train_ or _test. null is images and labels, or x and y.
   columns: { image: null, label: null, client: client, group: group, split: split }
   ignore: [] # splits to leave out
+  rename: null # classes to rename or merge, as {dogs:dog}
+  frame: null # of volumes and clips: first, middle or a number from 0
   limit: null
   image_size: 28
   bits: null # in use in 16-bit arrays; null is 12 or 16, by the brightest pixel
   window: null # [low,high]: the values that are black and white, unless the arrays are uint8
+  decoding: null # the version of the rules for reading; a stored run keeps its own
   augment: { mean: [0.5], std: [0.5], shift: 2, resized_crop: false, flip: false, cutout: 0 }

@@ -10,6 +10,9 @@ encoding: null # UTF-8, UTF-16 or Windows-1252, as the file shows
 sheet: null # of a workbook; null is the one that has the columns
 images: [] # folders that hold the images, if not the table's own
 ignore: [] # patterns of files and folders to leave out
+group: auto # files whose names differ only in their last part; or a regular expression, or null
+rename: null # classes to rename or merge, as {dogs:dog}
+frame: null # of volumes and clips: first, middle or a number from 0
 limit: null
 image_size: 128
 skip_bad: false # leave out images that are missing or damaged

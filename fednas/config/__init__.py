@@ -29,7 +29,7 @@ TEXT_KEYS = (
     *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
     *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
     *(f"dataset.{name}" for name in ("columns.image", "images", "ignore", "url", "sheet")),
-    *(f"dataset.{name}" for name in ("repository", "subset", "revision")),
+    *(f"dataset.{name}" for name in ("repository", "subset", "revision", "group", "rename")),
 )
 # These also take a list of texts. A column's own name may be in brackets, so that needs a comma.
 LISTS = {
@@ -54,11 +54,17 @@ def _register(overrides: Sequence[str]) -> None:
         store(model, node, group="baseline_model", package="_global_")
     OmegaConf.register_new_resolver("by", _by, replace=True)
     OmegaConf.register_new_resolver("min", min, replace=True)
+    OmegaConf.register_new_resolver("largest", _largest, replace=True)
 
 
 def _by(choice: str, table: Mapping[str, Any]) -> Any:
     """`${by:${baseline.name},{ditto: 0.001, else: 0.01}}` picks a value by a name."""
     return table[choice] if choice in table else table["else"]
+
+
+def _largest(values: Any) -> Any:
+    """`${largest:${space.sizes}}` picks from a list, and passes anything else on."""
+    return max(values) if OmegaConf.is_list(values) and values else values
 
 
 def composed(overrides: Sequence[str], folder: Path | None = None) -> dict[str, Any]:

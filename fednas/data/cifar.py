@@ -31,6 +31,7 @@ def _on_the_web(url: str) -> str:
 class Cifar(Reader):
     """Reads the official batches, which it may download, or train/CLASS/ and test/CLASS/."""
 
+    is_benchmark = True
     title: ClassVar[str]  # such as CIFAR-10
     label_key: ClassVar[str]  # in a pickled batch
 

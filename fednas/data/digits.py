@@ -12,6 +12,8 @@ BRIGHTEST = 16
 
 
 class Digits(Reader):
+    is_benchmark = True
+
     def read(self) -> ImageSet:
         from sklearn.datasets import load_digits  # takes a second to import
 

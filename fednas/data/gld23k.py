@@ -53,6 +53,7 @@ class Photo(NamedTuple):
 
 
 class Gld23k(FileReader):
+    is_benchmark = True
     quick_preset = "gld23k_quick"
 
     min_user_images: Count = PAPER_MINIMUM

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,28 +18,37 @@ import numpy as np
 from fednas.data.faults import some
 from fednas.data.files.cache import cache_folder, stamp
 from fednas.data.files.decode import Embedded, Source, is_image
-from fednas.data.files.image_files import FileReader
+from fednas.data.files.generations import current_generation
 from fednas.data.images import ImageSet
-from fednas.data.labels.annotations import SPLIT_NAMES, Annotations
+from fednas.data.labels.annotations import SPLIT_NAMES, Annotations, relabelled
 from fednas.data.labels.array_columns import ArrayColumns, IgnoredSplits, advice, text
 from fednas.data.listing.walk import Texts, is_hidden, walk
+from fednas.data.own_files import OwnFiles
 from fednas.errors import FedNASError
 
 SAVED = ("dataset_dict.json", "state.json")  # what `save_to_disk` writes
+CARD = "README.md"
 ZIPPED = re.compile(r"zip://(.*?)::(.*)")  # a member, and its archive
 PACKED = (".parquet", ".arrow", ".tar", ".zip")
 
 
-class HuggingFace(FileReader):
+class HuggingFace(OwnFiles):
     repository: str | None = None  # on the Hub, in place of a root
     subset: str | None = None
     revision: str | None = None
     columns: ArrayColumns = ArrayColumns()
     ignore: Texts = ()
 
+    @property
+    def location(self) -> Path | str:
+        if self.repository is None:
+            return self.existing_root()
+        return " ".join(filter(None, (self.repository, self.subset, self.revision)))
+
     def read(self) -> ImageSet:
         ignored = IgnoredSplits(self.ignore, synonyms=bool(self.columns.split) or not self.legacy)
-        splits = self._splits(self._loaded(ignored), ignored)
+        root = self._folder()
+        splits = self._splits(self._loaded(root, ignored), ignored)
         rows = next(iter(splits.values()))
         chosen = {r: n for r, n in _usual(rows.features).items() if not getattr(self.columns, r)}
         roles = self.columns.among(self, list(rows.features), partial(_first, rows), chosen)
@@ -48,10 +58,15 @@ class HuggingFace(FileReader):
         ignored.refuse_idle(self)
         # The library also makes classes of the names of folders, which nobody has declared.
         named = hasattr(rows.features[roles["label"][0]], "names") and not _of_folders(rows)
-        annotations = Annotations.of(self, entries, declared=named or len(roles["label"]) > 1)
+        declared = named or len(roles["label"]) > 1
+        entries = relabelled(self, entries, declared)
+        annotations = Annotations.of(self, entries, declared)
+        annotations.require_matching_names(self)
         every = [each for item in splits.items() for each in _sources(*item, *roles["image"])]
+        sources = [every[entry.source] for entry in entries]
         patients = bool(self.columns.group) and annotations.groups is None
-        return annotations.of_files(self, [every[e.source] for e in entries], advice, patients)
+        paths = [_name(source, root) for source in sources]
+        return self.image_set(annotations, sources, paths, advice, patients)
 
     def _splits(self, loaded: dict[str, Any], ignored: IgnoredSplits) -> dict[str, Any]:
         """Those that are used, in one order."""
@@ -70,7 +85,8 @@ class HuggingFace(FileReader):
             self.refuse(f"Only train, validation and test are read. Set dataset.ignore=[{others}].")
         return known
 
-    def _loaded(self, ignored: IgnoredSplits) -> dict[str, Any]:
+    def _folder(self) -> Path | None:
+        """The dataset on disk. None for a repository that the library is to fetch itself."""
         if find_spec("datasets") is None:
             raise FedNASError("dataset=huggingface needs an optional install: pip install datasets")
         root = None if self.root is None else Path(self.root).expanduser().absolute()
@@ -80,31 +96,60 @@ class HuggingFace(FileReader):
                 "dataset=huggingface needs either dataset.root=FOLDER, which must exist, or a name "
                 "on the Hub, such as dataset.repository=flwrlabs/femnist."
             )
-        saved = root and any((root / name).is_file() for name in SAVED)
-        if (root and self.revision) or (saved and self.subset):
+        if root and (self.revision or (_is_saved(root) and self.subset)):
             self.refuse(f"{root} has no revisions or subsets. Remove that setting.")
+        if root or not self.own_rules:
+            return root
+        import huggingface_hub
+
+        download = partial(
+            huggingface_hub.snapshot_download,
+            str(self.repository),
+            repo_type="dataset",
+            revision=self.revision,
+            cache_dir=cache_folder() / "huggingface-hub",
+        )
+        with self._explained():
+            # A card that lists the files leaves nothing to guess, and spares the other subsets'.
+            if _lists_its_files(Path(download(allow_patterns=CARD))):
+                return None
+            return Path(download())
+
+    def _loaded(self, root: Path | None, ignored: IgnoredSplits) -> dict[str, Any]:
         import datasets
 
+        # Otherwise the library reports to a server that it was used, even on local files.
+        with self._explained(), patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+            if root and _is_saved(root):
+                loaded = datasets.load_from_disk(str(root))
+            else:
+                loaded = self._built(root, ignored)
+        return loaded if isinstance(loaded, dict) else {"train": loaded}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            # Otherwise the library reports to a server that it was used, even on local files.
-            with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
-                loaded = datasets.load_from_disk(str(root)) if saved else self._built(root, ignored)
+            yield
         except (FedNASError, MemoryError):
             raise
         except Exception as error:  # each format and each failure of the network has its own
             raise FedNASError(
-                f"Cannot load {root or self.repository}: {error.__cause__ or error!s:.400} "
+                f"Cannot load {self.location}: {error.__cause__ or error!s:.400} "
                 "Check it and dataset.subset. A gated dataset needs `hf auth login`."
             ) from error
-        return loaded if isinstance(loaded, dict) else {"train": loaded}
 
     def _built(self, root: Path | None, ignored: IgnoredSplits) -> dict[str, Any]:
         import datasets
 
-        # Offline, the library takes the newest revision in its cache, whichever is asked for.
-        apart = "" if self.legacy or not self.revision else f"-{self.revision.encode().hex()}"
+        if root is None:
+            # Offline, the library takes the newest revision in its cache, whichever is asked for.
+            apart = "" if self.legacy or not self.revision else f"-{self.revision.encode().hex()}"
+            cache = f"huggingface{apart}"
+        else:
+            stamps = list(map(stamp, walk(root, strict=False)))
+            cache = current_generation("arrow", self.location, stamps)
         given = str(root or self.repository), self.subset
-        options = {"revision": self.revision, "cache_dir": f"{cache_folder()}/huggingface{apart}"}
+        options = {"revision": self.revision, "cache_dir": str(cache_folder() / cache)}
         try:
             loaded = datasets.load_dataset(*given, **options)
         except datasets.exceptions.DatasetGenerationError as error:
@@ -112,8 +157,7 @@ class HuggingFace(FileReader):
                 raise
             # It takes the folder of a zip archive for the class of the images inside.
             loaded = datasets.load_dataset(*given, **options, drop_labels=True)
-        card = root and root / "README.md"
-        if root and not (card and card.is_file() and b"data_files" in card.read_bytes()):
+        if root and not _lists_its_files(root):
             builder = datasets.load_dataset_builder(*given, **options)
             if unread := [e for e in _unread(root, builder, loaded) if not ignored(e)]:
                 self.refuse(
@@ -123,6 +167,22 @@ class HuggingFace(FileReader):
                     unread,
                 )
         return {split: _labelled(rows) for split, rows in loaded.items()}
+
+
+def _name(source: Source, root: Path | None) -> str:
+    """An image's path within the dataset, or else its row."""
+    if isinstance(source, Embedded):
+        member = ZIPPED.match(source.name)
+        return member[1] if member else source.name
+    return (source.relative_to(root) if root and source.is_relative_to(root) else source).as_posix()
+
+
+def _is_saved(root: Path) -> bool:
+    return any((root / name).is_file() for name in SAVED)
+
+
+def _lists_its_files(root: Path) -> bool:
+    return (root / CARD).is_file() and b"data_files" in (root / CARD).read_bytes()
 
 
 def _of_folders(rows: Any) -> bool:
@@ -207,7 +267,8 @@ def _sources(split: str, rows: Any, name: str) -> Iterator[Source]:
     archive = cache(lambda path: ZipFile(xopen(path, "rb")))
     for row, (path, absent) in enumerate(zip(paths, contents.is_null().to_pylist(), strict=True)):
         if not (absent and path):
-            yield Embedded(f"{split}, row {row}", partial(_content, contents, row), (tag, row))
+            place = f"{split}/{path}" if path else f"{split}, row {row}"
+            yield Embedded(place, partial(_content, contents, row), (tag, row))
         elif found := ZIPPED.match(path):
             opened = archive(found[2])
             yield Embedded(path, partial(opened.read, found[1]), (path, stamp(Path(found[2]))))

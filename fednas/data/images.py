@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,13 +53,20 @@ class Shard:
         return cls(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64))
 
 
+class Provenance(NamedTuple):
+    """Where an image came from. Both may name a patient, so neither may leave its site."""
+
+    name: str  # its path below dataset.root or the table's folder, or else its row
+    group: str  # as the data or the file's name gives it, or ""
+
+
 @dataclass(frozen=True)
 class ImageSet:
     """What a reader gives. `train` is partitioned among clients; `test` is the dataset's own.
 
     `owners` and `groups` hold a name for each row of the pixel file. An owner is a client of the
     data's own, or "" for a held-out image that has none. A group never spans two splits.
-    `Reader.load` fills in what a reader leaves out of the last three fields.
+    A reader may leave out `ids` and all the fields after it: `Reader.load` fills in what it needs.
     """
 
     pixels: Pixels
@@ -74,6 +81,19 @@ class ImageSet:
     ids: np.ndarray | None = None  # a uint64 for each row: a hash of its source, at any size
     source_sample: np.ndarray | None = None  # the smallest ids of all images, before any limit
     contents: np.ndarray | None = None  # as `ids`, but equal for the same pixels in other formats
+    names: np.ndarray | None = None  # of each row's file
+    thumbnails: Pixels | None = None  # of each row's source, by which near-copies are found
+    guessed_groups: np.ndarray | None = None  # from files' names. Each holds within one site
+    stated_groups: np.ndarray | None = None  # `groups` before copies joined any
+    split_keys: np.ndarray | None = None  # a uint64 for each row, whose hash decides its split
+
+    def provenance(self, row: int) -> Provenance:
+        """Tell which file and which group a row of the pixel file has."""
+        name = f"row {row}" if self.names is None else self.names[row]
+        groups = [
+            each[row] for each in (self.stated_groups, self.guessed_groups) if each is not None
+        ]
+        return Provenance(name, next((str(group) for group in groups if group != ""), ""))
 
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it lies."""

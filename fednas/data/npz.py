@@ -13,12 +13,16 @@ import numpy as np
 
 from fednas.data.files.cache import cache_file, cached_pixels, remembered, stamp
 from fednas.data.files.decode import resized
+from fednas.data.files.frames import Frame, frame_index
+from fednas.data.files.generations import current_generation
 from fednas.data.files.scale import Decoding, Extent, Raw, eight_bits, measure
 from fednas.data.images import ImageSet, array_ids, smallest
-from fednas.data.labels.annotations import SPLIT_NAMES, Annotations
+from fednas.data.labels.annotations import SPLIT_NAMES, Annotations, relabelled
 from fednas.data.labels.array_columns import ArrayColumns, IgnoredSplits, Parts, advice, text
 from fednas.data.labels.columns import Roles
+from fednas.data.labels.near_copies import SIDE, thumbnail
 from fednas.data.listing.walk import Texts
+from fednas.data.own import OwnReader
 from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
@@ -27,21 +31,26 @@ MOST_CHANNELS = 4
 SMALL, MOST_PACKED = 100_000_000, 50  # bytes, and times: handwriting packs to a sixth
 
 
-class Npz(ScaledReader):
+class Npz(OwnReader, ScaledReader):
     columns: ArrayColumns = ArrayColumns()
     ignore: Texts = ()
+    frame: Frame | None = None
 
     def read(self) -> ImageSet:
         path, ignored = self.existing_root(), IgnoredSplits(self.ignore)
         with self._opened(path) as file:
             roles, parts = self._parts(file, ignored)
-        arrays = _image_arrays(parts, roles)
+        arrays = _image_arrays(parts, roles, self.frame)
         entries = self.columns.of_parts(self, roles, parts, ignored)
         ignored.refuse_idle(self)
-        annotations = Annotations.of(self, entries, declared=len(roles["label"]) > 1)
+        declared = len(roles["label"]) > 1
+        entries = relabelled(self, entries, declared)
+        annotations = Annotations.of(self, entries, declared)
+        annotations.require_matching_names(self)
         rows = annotations.chosen(self, advice)
-        key, kept = [stamp(path), roles["image"]], np.array([entry.source for entry in entries])
-        memo = cache_file("npz", key, ".ids")
+        cache = f"{current_generation('npz', path, stamp(path))}/images"
+        key, kept = [roles["image"], self.frame], np.array([entry.source for entry in entries])
+        memo = cache_file(cache, key, ".ids")
         ids = np.array(remembered(memo, lambda: array_ids(chain(*arrays)).tolist()), np.uint64)
         wanted = np.isin(np.arange(len(ids)), kept[rows])
 
@@ -52,15 +61,34 @@ class Npz(ScaledReader):
         scale, objection = measure(extents, self.asked_decoding)
         if objection:
             self.refuse(objection)
-        decoding = replace(self.asked_decoding, scale=scale)
+        decoding = replace(self.asked_decoding, scale=scale, frame=self.frame)
+        pixels_key = [key, repr(decoding), kept[rows].tolist()]
         pixels = cached_pixels(
-            "npz",
-            [key, repr(decoding), kept[rows].tolist()],
+            cache,
+            pixels_key,
             (len(rows), arrays[0].shape[1], *self.size),
-            lambda: (resized(_in_bytes(each, decoding), self.size) for each in images()),
+            lambda: (resized(_in_bytes(each, decoding), self.size, self.fit) for each in images()),
         )
-        known = {"ids": ids[wanted], "source_sample": smallest(ids[kept])}
-        return annotations[rows].image_set(replace(pixels, decoding=decoding), None, **known)
+        thumbnails = None
+        if self.own_rules:
+            thumbnails = cached_pixels(
+                f"{cache}-thumbnails",
+                pixels_key,
+                (len(rows), 1, SIDE, SIDE),
+                lambda: (thumbnail(_in_bytes(image, decoding)) for image in images()),
+            )
+        names = [
+            f"{part}, row {row}"
+            for part, array in zip(parts, arrays, strict=True)
+            for row in range(len(array))
+        ]
+        return annotations[rows].image_set(
+            replace(pixels, decoding=decoding),
+            ids=ids[wanted],
+            source_sample=smallest(ids[kept]),
+            names=np.array(names, dtype=object)[wanted],
+            thumbnails=thumbnails,
+        )
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
@@ -133,7 +161,7 @@ def _by_split(keys: list[str]) -> dict[str, dict[str, str]]:
     return found
 
 
-def _image_arrays(parts: Parts, roles: Roles) -> list[np.ndarray]:
+def _image_arrays(parts: Parts, roles: Roles, frame: Frame | None) -> list[np.ndarray]:
     """Each as images × channels × height × width."""
     arrays, (name,) = [], roles["image"]
     for part in parts.values():
@@ -142,12 +170,18 @@ def _image_arrays(parts: Parts, roles: Roles) -> list[np.ndarray]:
             images = images[:, None]
         elif images.ndim == 4 and images.shape[-1] <= MOST_CHANNELS:
             images = np.moveaxis(images, -1, 1)
+        elif images.ndim == 4 and images.shape[1] > MOST_CHANNELS and frame is not None:
+            try:
+                images = images[:, frame_index(frame, images.shape[1]), None]
+            except ValueError as error:
+                raise FedNASError(f"Cannot read {name!r}: {error}.") from None
         fits = images.ndim == 4 and 0 < images.shape[1] <= MOST_CHANNELS < min(images.shape[2:])
         if not fits or images.dtype.kind not in "biuf":
             raise FedNASError(
                 f"{name!r} holds {images.dtype} of shape {part[name].shape}. Give numbers as "
                 f"images × height × width, with up to {MOST_CHANNELS} channels as the second or "
-                "the last axis. Volumes and flattened images are not read."
+                "the last axis. Volumes, as images × frames × height × width, need "
+                "dataset.frame=middle, first or a number. Flattened images are not read."
             )
         if len(images) != len(labels):
             raise FedNASError(

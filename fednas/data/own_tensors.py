@@ -5,11 +5,11 @@ From there, workers can map them like any dataset, and a later process can find 
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,11 @@ from fednas.data.arrays import as_labels, as_pixels
 from fednas.data.files.cache import cache_folder, cached_pixels, checksum
 from fednas.data.files.decode import resized
 from fednas.data.images import ImageSet, Pixels, array_ids, natural_order
-from fednas.data.labels.annotations import Annotations, Entry
+from fednas.data.labels.annotations import Annotations, Entry, relabelled
+from fednas.data.labels.class_names import means_no_class, require_matching_classes
+from fednas.data.labels.near_copies import SIDE, thumbnail
 from fednas.data.labels.spelling import merge_classes
-from fednas.data.reader import Reader
+from fednas.data.own import OwnReader
 from fednas.errors import FedNASError
 
 FORMAT = 1
@@ -58,7 +60,7 @@ def store(
         "parts": [[part.split, part.owner, len(part.labels)] for part in parts],
         "labels": labels,
     }
-    if classes is None and not _are_distinct(names):
+    if classes is None and not _are_plain_classes(names, parts):
         index["undeclared"] = True  # only where it matters, so that other tensors keep their name
     shape = (len(labels), *parts[0].pixels.shape[1:])
     digest = hashlib.sha256(json.dumps(index).encode())
@@ -73,34 +75,58 @@ def store(
     return path.name, (shape[2], shape[3])
 
 
-def _are_distinct(names: list[str]) -> bool:
+def _are_plain_classes(names: list[str], parts: list[_Part]) -> bool:
+    """Whether reading the labels as text would merge, leave out or refuse none of them."""
+    by_client: dict[str, set[str]] = defaultdict(set)
+    for part in parts:
+        if part.owner:
+            by_client[part.owner].update(map(str, part.labels.tolist()))
     with suppress(FedNASError):  # which reading will raise, unless it is for a stored run
-        return len(merge_classes([names])[0]) == len(names)
+        require_matching_classes(by_client)
+        return len(merge_classes([names])[0]) == len(names) and not any(map(means_no_class, names))
     return False
 
 
-class OwnTensors(Reader):
+class OwnTensors(OwnReader):
     declares_sites = True
 
     def read(self) -> ImageSet:
         if self.root is None:
             raise FedNASError(f"dataset=tensors is for Python: fednas.run({EXAMPLE}).")
-        index, given = _read_stored(cache_folder() / Path(self.root).expanduser())
-        classes, labels = tuple(index["classes"]), iter(index["labels"])
-        entries = [
-            Entry(None, classes[label], owner, split=split)
-            for split, owner, count in index["parts"]
-            for label in islice(labels, count)
-        ]
-        annotations = Annotations.of(self, entries, declared="undeclared" not in index)
-        if "undeclared" not in index:  # also those that no image has, and in the order given
+        index, stored = _read_stored(cache_folder() / Path(self.root).expanduser())
+        classes, declared = tuple(index["classes"]), "undeclared" not in index
+        entries: list[Entry] = []
+        names = []
+        for split, owner, count in index["parts"]:
+            for position in range(count):
+                row = len(entries)
+                entries.append(Entry(row, classes[index["labels"][row]], owner, split=split))
+                names.append(f"{split}, row {position}")
+        if declared and not self.rename:  # also the classes that no image has, in the order given
+            annotations = Annotations.of(self, entries, declared)
             annotations = replace(annotations, classes=classes, labels=np.array(index["labels"]))
+        else:
+            entries = relabelled(self, entries, declared)
+            annotations = Annotations.of(self, entries, declared)
+            annotations.require_matching_names(self)
         rows = annotations.chosen(self, lambda _: "Check the labels that fednas.run got.")
-        images, pixels = given.open(), given
-        if images.shape[2:] != self.size:
-            shape, fit = (*images.shape[:2], *self.size), partial(resized, size=self.size)
-            pixels = cached_pixels("tensors", given.sha256, shape, lambda: map(fit, images))
-        return annotations.image_set(pixels, rows, ids=array_ids(images))
+
+        images, kept = stored.open(), [entry.source for entry in entries]
+        key, pixels, thumbnails = [stored.sha256, self.fit, kept], stored, None
+        if (shape := (len(kept), images.shape[1], *self.size)) != images.shape:
+            fitted = (resized(images[row], self.size, self.fit) for row in kept)
+            pixels = cached_pixels("tensors", key, shape, lambda: fitted)
+        if self.own_rules:
+            shrunk = (thumbnail(images[row]) for row in kept)
+            shape = (len(kept), 1, SIDE, SIDE)
+            thumbnails = cached_pixels("tensors-thumbnails", key, shape, lambda: shrunk)
+        return annotations.image_set(
+            pixels,
+            rows,
+            ids=array_ids(images)[kept],
+            names=np.array(names, dtype=object)[kept],
+            thumbnails=thumbnails,
+        )
 
 
 def _read_stored(path: Path) -> tuple[dict[str, Any], Pixels]:

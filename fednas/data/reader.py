@@ -12,17 +12,19 @@ from pydantic import Field, model_validator
 
 from fednas.data.augment import Augmentation
 from fednas.data.faults import holding, listed, noted_warnings, warn
-from fednas.data.files.scale import NEWEST, Bits, Decoding, Version, Window
-from fednas.data.images import ImageSet, array_ids, positions_by_name, smallest
+from fednas.data.files.scale import NEWEST, Bits, Decoding, Fit, Version, Window
+from fednas.data.images import ImageSet, array_ids, content_id, positions_by_name, smallest
 from fednas.data.labels.leaks import warn_of_copies, without_leaks
-from fednas.data.labels.spelling import respelled
+from fednas.data.labels.look_alikes import with_groups_whole, with_near_copies_joined
+from fednas.data.labels.near_copies import thumbnail
+from fednas.data.labels.spelling import plain, respelled
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
 from fednas.seeding import stream
 
 Side = Annotated[int, Field(ge=8, le=2048)]
 
-fewest_classes = ContextVar("fewest_classes", default=2)
+reading_one_site = ContextVar("reading_one_site", default=False)
 
 
 class Forecast(NamedTuple):
@@ -40,6 +42,7 @@ class Reader(Component):
     """A dataset's settings, and the way to its images. Its fields are the `dataset.*` keys."""
 
     quick_preset: ClassVar[str | None] = None
+    is_benchmark: ClassVar[bool] = False  # so that it is cropped and split as in the literature
     declares_sites: ClassVar[bool] = False  # so that they stay apart, however alike their names
 
     root: str | None = None
@@ -53,8 +56,10 @@ class Reader(Component):
 
     def load(self, one_site: bool = False) -> ImageSet:
         """What `read` gives, made safe to split. `one_site` of a federation may hold one class."""
-        with holding(noted_warnings, []) as noted, holding(fewest_classes, 1 if one_site else 2):
+        with holding(noted_warnings, []) as noted, holding(reading_one_site, one_site):
             images = self.read()
+            # Ids that are taken from the pixels change with image_size, and splits must not.
+            image_keys = np.arange(len(images.pixels.open())) if images.ids is None else images.ids
             ids = array_ids(images.pixels.open()) if images.ids is None else images.ids
             sample = smallest(ids) if images.source_sample is None else images.source_sample
             contents = ids if images.contents is None else images.contents
@@ -64,12 +69,18 @@ class Reader(Component):
                 warn_of_copies(images)
             else:
                 images = self._settled(images)
+            if self.own_rules:
+                images = replace(images, split_keys=_split_keys(images, image_keys))
         return replace(images, warnings=(*images.warnings, *dict.fromkeys(noted or ())))
 
     def _settled(self, images: ImageSet) -> ImageSet:
         if images.owners is not None and not self.declares_sites:
             images = replace(images, owners=respelled(images.owners, "sites"))
         images, train = without_leaks(images), images.train
+        if self.own_rules:
+            if (thumbnails := _thumbnails(images)) is not None:
+                images = with_near_copies_joined(images, thumbnails)
+            images = with_groups_whole(images)
         if len(np.unique(images.train.labels)) < min(2, len(np.unique(train.labels))):
             raise FedNASError(
                 "Without the copies, fewer than two classes are left to train on. Give each image "
@@ -78,8 +89,8 @@ class Reader(Component):
         # For a reader that does not apply the limit itself.
         owners = None if images.owners is None else images.owners[images.train.rows]
         train = images.train[self.within_limit(images.train.labels, owners)]
-        pixels = replace(images.pixels, decoding=images.pixels.decoding or Decoding(self.version))
-        return replace(images, train=train, pixels=pixels)
+        decoding = images.pixels.decoding or Decoding(self.version, fit=self.fit)
+        return replace(images, train=train, pixels=replace(images.pixels, decoding=decoding))
 
     def _refuse_blanks(self, pixels: np.ndarray) -> None:
         sample = pixels[:: len(pixels) // 200 | 1]
@@ -98,6 +109,16 @@ class Reader(Component):
     def legacy(self) -> bool:
         """Whether a stored run needs the images, labels and splits that its release gave it."""
         return self.version < 3
+
+    @property
+    def own_rules(self) -> bool:
+        """Whether the rules for own images apply: whole images, near-copies and stable splits."""
+        return self.version > 3 and not self.is_benchmark
+
+    @property
+    def fit(self) -> Fit:
+        """How `read` brings an image to `size`. A model does the same to new images."""
+        return "crop"
 
     def refuse(self, message: str, files: Sequence[str] = ()) -> None:
         """Data that a release may have accepted. A run begun on it stays open, with a warning."""
@@ -166,4 +187,24 @@ class ScaledReader(Reader):
     @property
     def asked_decoding(self) -> Decoding:
         """It lacks the scale, which only the images can tell."""
-        return Decoding(self.version, self.bits, self.window)
+        return Decoding(self.version, self.bits, self.window, fit=self.fit)
+
+
+def _thumbnails(images: ImageSet) -> np.ndarray | None:
+    """None in a dry run that has decoded only a sample."""
+    assert images.ids is not None
+    if images.thumbnails is None:
+        thumbnails = np.stack([thumbnail(image) for image in images.pixels.open()])
+    else:
+        thumbnails = np.array(images.thumbnails.open())
+    return thumbnails if len(thumbnails) == len(images.ids) else None
+
+
+def _split_keys(images: ImageSet, image_keys: np.ndarray) -> np.ndarray:
+    """An image in a group goes by the group's name, which stays when the group grows."""
+    groups = np.array([images.provenance(row).group for row in range(len(image_keys))], object)
+    keys = image_keys.astype(np.uint64)
+    for name, rows in positions_by_name(groups).items():
+        if name:
+            keys[rows] = content_id(plain(name).encode(errors="backslashreplace"))
+    return keys

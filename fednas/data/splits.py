@@ -13,6 +13,7 @@ from fednas.data.declared import hand_out_declared
 from fednas.data.faults import listed, some
 from fednas.data.images import ALONE, ImageSet, Shard, positions_by_name
 from fednas.data.partition import Partition
+from fednas.data.stratified import place_stratified
 from fednas.errors import FedNASError
 from fednas.seeding import stream
 
@@ -116,7 +117,8 @@ def _split(
     if faults := [fault for each in clients if (fault := _lacks(images, each, held_out))]:
         fix = "Add images or groups, raise any dataset.limit, or merge or remove such clients."
         raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
-    grouped = [each for each in clients if _has_groups(images, each)]
+    by_hash = images.split_keys is not None  # which takes a lone image as a group
+    grouped = [each for each in clients if by_hash or _has_groups(images, each)]
     done = _split_groups(images, grouped, seed, held_out)
     return [done.get(each.index) or _split_images(each, seed, held_out) for each in clients]
 
@@ -161,13 +163,20 @@ def _split_groups(
 ) -> dict[int, Client]:
     """A group that several clients share has one split. Those with the least choice go first."""
     names: Any = images.groups
+    if names is None and images.split_keys is not None:
+        names = np.arange(len(images.split_keys))
     groups = {client.index: positions_by_name(names[client.train.rows]) for client in clients}
     split_of: dict[str, str] = {}
     for client in sorted(clients, key=lambda client: len(groups[client.index])):
-        its = list(groups[client.index].items())
-        order = stream(seed, "split", client.index).permutation(len(its))
-        sizes = {its[i][0]: len(its[i][1]) for i in order}
-        split_of |= _place_groups(sizes, _missing(client, held_out), split_of)
+        members, wanted = groups[client.index], _missing(client, held_out)
+        if images.split_keys is None:
+            in_order = list(members)
+            order = stream(seed, "split", client.index).permutation(len(members))
+            sizes = {in_order[at]: len(members[in_order[at]]) for at in order}
+            split_of |= _place_groups(sizes, wanted, split_of)
+        else:
+            keys = images.split_keys
+            split_of |= place_stratified(client.train, members, keys, seed, wanted, split_of)
 
     done = {}
     for client in clients:

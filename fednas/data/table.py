@@ -9,14 +9,14 @@ from pathlib import Path
 from pydantic import field_validator
 
 from fednas.data.faults import listed
-from fednas.data.files.image_files import FileReader
 from fednas.data.images import ImageSet
-from fednas.data.labels.annotations import Annotations, Entry
+from fednas.data.labels.annotations import Annotations, Entry, relabelled
 from fednas.data.labels.columns import Columns, split_names
 from fednas.data.labels.combinations import ONE_LABEL
-from fednas.data.listing.finding import find_files, locator
+from fednas.data.listing.finding import find_files, locator, path_in_address
 from fednas.data.listing.sheet import folded, read_sheet
 from fednas.data.listing.walk import Texts, not_ignored
+from fednas.data.own_files import OwnFiles
 from fednas.errors import FedNASError
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -37,7 +37,7 @@ class TableColumns(Columns):
         return label
 
 
-class Table(FileReader):
+class Table(OwnFiles):
     columns: TableColumns = TableColumns()
     encoding: str | None = None
     sheet: str | None = None
@@ -55,9 +55,17 @@ class Table(FileReader):
     def read(self) -> ImageSet:
         # In one order, so that sorting the table does not change a run.
         entries = sorted(self.entries(), key=lambda entry: entry.source.as_posix())
-        annotations = Annotations.of(self, entries, declared=type(self.columns.label) is tuple)
+        declared = type(self.columns.label) is tuple
+        entries = relabelled(self, entries, declared)
+        annotations = Annotations.of(self, entries, declared)
+        annotations.require_matching_names(self)
         patients = bool(self.columns.group) and annotations.groups is None
-        return annotations.of_files(self, [e.source for e in entries], lambda _: ADVICE, patients)
+        files, folder = [entry.source for entry in entries], self.existing_root().parent.absolute()
+        paths = [
+            file.relative_to(folder) if file.is_relative_to(folder) else file for file in files
+        ]
+        names = [path.as_posix() for path in paths]
+        return self.image_set(annotations, files, names, lambda _: ADVICE, patients)
 
     def entries(self) -> list[Entry]:
         table, label, pattern = self.existing_root(), self.columns.label, self.columns.path
@@ -110,7 +118,19 @@ class Table(FileReader):
         else:
             folders = [_image_folder(table, Path(each).expanduser()) for each in self.images]
             found = find_files(written, table.parent, folders, self.ignore)
+            if self.own_rules:
+                found |= self._by_address(found, table, folders)
         return found | {"": Path()}  # which is refused by row
+
+    def _by_address(
+        self, files: dict[str, Path], table: Path, folders: list[Path]
+    ) -> dict[str, Path]:
+        """Look again for the missing files, in case the table holds web addresses."""
+        missing = [written for written, file in files.items() if not os.path.isfile(file)]
+        paths = {written: path_in_address(written) for written in missing}
+        paths = {written: path for written, path in paths.items() if path and path != written}
+        located = find_files(set(paths.values()), table.parent, folders, self.ignore)
+        return {written: located[path] for written, path in paths.items()}
 
 
 def _image_folder(table: Path, given: Path) -> Path:

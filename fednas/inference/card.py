@@ -8,7 +8,8 @@ from pydantic import ValidationError, model_validator
 from torch import nn
 
 import fednas
-from fednas.data.files.scale import Bits, Decoding, Version, Window
+from fednas.data.files.frames import Frame
+from fednas.data.files.scale import Bits, Decoding, Fit, Version, Window
 from fednas.data.reader import Side
 from fednas.errors import FedNASError, Untrusted
 from fednas.federation.roster import Roster
@@ -40,6 +41,8 @@ class Preprocessing(Options):
     window: Window | None = None  # the values that are black and white, in every deep image
     scale: Window | None = None  # the same, but only in those that do not say so themselves
     stored: tuple[Side, Side] | None = None  # a size that its images had first
+    fit: Fit = "crop"
+    frame: Frame | None = None  # that is read of a volume or a clip
 
     @model_validator(mode="after")
     def _one_number_a_channel(self) -> Self:
@@ -53,7 +56,7 @@ class Preprocessing(Options):
 
     @property
     def of_files(self) -> Decoding:
-        return Decoding(self.decoding, self.bits, self.window, self.scale)
+        return Decoding(self.decoding, self.bits, self.window, self.scale, self.fit, self.frame)
 
 
 class Card(Options):

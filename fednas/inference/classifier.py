@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fednas.data.arrays import ROUNDING, as_array, as_pixels
 from fednas.data.augment import Augmentation, rescaled
-from fednas.data.files.decode import Unreadable, decode, is_dicom, read_image, resized
+from fednas.data.files.decode import Unreadable, decode, frame_count, is_dicom, read_image, resized
 from fednas.data.files.scale import Raw, eight_bits
 from fednas.errors import FedNASError
 from fednas.inference.card import Card
@@ -114,7 +114,7 @@ class Classifier:
         return (
             pixels
             if pixels.shape[1:] == steps.size
-            else resized(pixels, steps.stored or steps.size)
+            else resized(pixels, steps.stored or steps.size, steps.fit)
         )
 
     def _read(self, path: str | os.PathLike[str]) -> np.ndarray:
@@ -125,6 +125,12 @@ class Classifier:
                 "Pass arrays to fednas.load_model(...).predict."
             )
         file, size = Path(path).expanduser(), steps.stored or steps.size
+        if steps.decoding > 3 and steps.frame is None and (frames := frame_count(file)) > 1:
+            raise Unreadable(
+                file,
+                f"it has {frames:,} frames, and the model takes single images. Save one frame, or "
+                "train with dataset.frame",
+            )
         try:
             colour = decode(file, size, steps.bits, steps.of_files).pixels
         except Unreadable:

@@ -20,6 +20,8 @@ FORMAT, RELEASED = 3, 1
 # Keys that the first release lacked, each with the value at which it changes nothing.
 NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(f"dataset.{key}" for key in ("decoding", "window", "layout", "sheet", "url")),
+    **dict.fromkeys(("dataset.frame", "dataset.rename")),
+    "dataset.group": "auto",
     "dataset.ignore": [],
     "dataset.images": [],
     "server.name": "fedavg",

@@ -35,7 +35,7 @@ def tiny(*overrides):
     [
         ("round=3", "Did you mean rounds?"),
         ("+foo=1", "foo is not a setting"),
-        ("dataset=cifar", "There is no dataset=cifar. Choose from cifar10, digits"),
+        ("dataset=cifar", "There is no dataset=cifar. Choose from cifar10, cifar100"),
         ("rounds=abc", "rounds=abc: should be a whole number"),
         ("lr=0,1", "add -m"),
         ("lr=${nope}", "'nope' not found"),

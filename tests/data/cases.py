@@ -11,9 +11,12 @@ from tests.data.samples import (
     SmallGld23k,
     encoded,
     noise,
+    picture,
+    recompressed,
     save,
     write,
     write_dicom,
+    write_frames,
     write_images,
     write_workbook,
 )
@@ -254,6 +257,17 @@ def marks_ignored(folder):
 @case(FAULTY)
 def uncertain_labels(folder):
     return npz(folder, images=X, labels=np.arange(90) % 3 - 1)
+
+
+@case(FAULTY)
+def all_that_version_4_mends(folder):
+    for n in range(24):
+        site, label = ("north", "dog") if n % 4 < 2 else ("south", "dogs")
+        place = folder / site / (label if n % 2 else "cat")
+        save(place / f"P{n}-1.png", np.asarray(picture(n))[:20])
+        write(place / f"P{n}-2.jpg", recompressed(picture(n).crop((0, 0, 48, 20))))
+        write_frames(folder / site / "no_label" / f"{n}.tif", X[n : n + 3])
+    return "folder", folder, {}
 
 
 def fingerprints(images):

@@ -22,6 +22,25 @@ def noise(name, side=8):
     return rng.integers(256, size=(side, side, 3), dtype=np.uint8)
 
 
+def picture(name, side=48):
+    """A smooth image that differs for every name, and survives rescaling as a photo does."""
+    return Image.fromarray(noise(name, 6)).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def recompressed(image, scale=0.75, quality=60):
+    file = io.BytesIO()
+    size = round(scale * image.width), round(scale * image.height)
+    image.resize(size, Image.Resampling.BILINEAR).save(file, "JPEG", quality=quality)
+    return file.getvalue()
+
+
+def write_frames(path, frames, **options):
+    first, *others = map(Image.fromarray, frames)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    first.save(path, save_all=True, append_images=others, **options)
+    return path
+
+
 def encoded(name, kind="PNG", side=8):
     file = io.BytesIO()
     Image.fromarray(noise(name, side)).save(file, kind)

@@ -1,3 +1,5 @@
+import hashlib
+from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
@@ -75,6 +77,32 @@ def test_a_saved_dataset_with_other_labels_and_a_bad_image(tmp_path):
     np.testing.assert_equal(held(images, "train"), (list(map(noise, "ac")), ["cat", "dog"]))
 
 
+def hub(monkeypatch, repository):
+    """Stands in for the Hub's client, which makes a folder of links to files without extensions."""
+
+    def snapshot_download(name, repo_type, revision, cache_dir, allow_patterns="*"):
+        snapshot = cache_dir / "snapshots" / "0123"
+        for file in filter(Path.is_file, repository.rglob(allow_patterns)):
+            blob = cache_dir / "blobs" / hashlib.sha1(file.read_bytes()).hexdigest()
+            if not (link := snapshot / file.relative_to(repository)).exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(write(blob, file.read_bytes()))
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+
+
+def test_a_repository_drops_no_file_silently_either(tmp_path, monkeypatch):
+    names = ["cat/1.png", "cat/train_2.png", "dog/train_3.png"]
+    hub(monkeypatch, write_images(tmp_path / "hub", *names))
+    options = {"name": "huggingface", "repository": "a/b", "image_size": 8}
+    with pytest.raises(FedNASError, match=r"(?s)leaves out 1 files.*cat/1\.png"):
+        HuggingFace(**options).load()
+    images = HuggingFace(**options, ignore="1.png").load()
+    np.testing.assert_equal(held(images, "train"), (list(map(noise, names[1:])), ["cat", "dog"]))
+    assert images.names.tolist() == names[1:]
+
+
 def test_a_name_goes_to_the_library_and_a_mistyped_path_does_not(tmp_path, monkeypatch):
     import datasets
 
@@ -86,6 +114,7 @@ def test_a_name_goes_to_the_library_and_a_mistyped_path_does_not(tmp_path, monke
         return {"train": rows("ab", label=[3, 4]), "extra": rows("c", label=[3])}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    hub(monkeypatch, write(tmp_path / "hub/README.md", "configs: data_files").parent)
     options = {"repository": "a/b", "subset": "c", "image_size": 8}
     with pytest.raises(FedNASError, match=r"dataset\.ignore=\[extra\]"):
         HuggingFace(**options, revision="d").load()

@@ -77,11 +77,11 @@ def test_copies_are_known_at_their_full_size_and_in_any_format(tmp_path):
     save(root / "b/2.png", similar)
     images = load("folder", root, {})
     assert np.array_equal(*images.pixels.open())
-    assert (len(images.train), images.groups) == (2, None)
+    assert len(images.train) == 2  # exact copies with two labels would be left out
     with Image.open(save(root / "b/3.jpg", noise(1, 64))) as photo:
         photo.save(root / "b/4.png")
-    groups = load("folder", root, {}).groups
-    assert (len(set(groups)), groups[2]) == (3, groups[3])
+    contents = load("folder", root, {}).contents
+    assert (len(set(contents)), contents[2]) == (3, contents[3])
 
 
 class Mine(Reader):

@@ -1,4 +1,4 @@
-"""A stored run's data is read as its release read it, and sound data as it always was."""
+"""A stored run's data is read and split as its release did, and sound data has its pixels."""
 
 from pathlib import Path
 
@@ -7,17 +7,23 @@ import yaml
 
 from tests.data.cases import FAULTY, SOUND, fingerprints, loaded
 
-RELEASED = yaml.safe_load(
-    (Path(__file__).parents[1] / "fixtures/data-fingerprints.yaml").read_bytes()
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+EARLIER, THIRD = (
+    yaml.safe_load((FIXTURES / name).read_bytes())
+    for name in ("data-fingerprints.yaml", "data-fingerprints-931ba58.yaml")
 )
+BENCHMARKS = ("digits", "cifar_batches", "landmarks")
 
 
 @pytest.mark.parametrize("name", SOUND | FAULTY)
 def test_fingerprints(name, tmp_path):
-    for version, released in RELEASED[name].items():
+    by_version = EARLIER.get(name, {}) | THIRD.get(name, {})
+    for version, released in by_version.items():
         assert fingerprints(loaded(name, tmp_path / "data", decoding=version)) == released
     if name in SOUND:
-        assert fingerprints(loaded(name, tmp_path / "data")) == RELEASED[name][2]
+        images, *splits = fingerprints(loaded(name, tmp_path / "data"))
+        assert images == by_version[2][0]
+        assert (splits == by_version[2][1:]) == (name in BENCHMARKS)
 
 
 def test_an_old_run_is_told_of_its_copies(tmp_path):

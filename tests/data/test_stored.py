@@ -84,7 +84,7 @@ def test_a_model_predicts_on_its_datasets_scale(tmp_path, capsys, warnings):
     np.savez(tmp_path / "ct.npz", images=values, labels=np.resize(["a", "b"], 30))
     given = ("dataset=npz", f"dataset.root={tmp_path / 'ct.npz'}", "partition=iid")
     run = support.run(tmp_path / "run", *QUICK, *given)
-    assert json.loads((run.folder / "run.json").read_bytes())["environment"]["decoding"] == "3"
+    assert json.loads((run.folder / "run.json").read_bytes())["environment"]["decoding"] == "4"
 
     model, dark = fednas.load_model(run), np.full((8, 8), 30, np.int16)
     scan = write_dicom(tmp_path / "new/IM1", dark, RescaleSlope=1, RescaleIntercept=-30)

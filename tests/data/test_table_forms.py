@@ -9,9 +9,10 @@ from fednas import api
 from fednas.config import composed, quoted
 from fednas.config.settings import Settings
 from fednas.data.labels.annotations import Entry
+from fednas.data.table import Table
 from fednas.errors import FedNASError
 from tests.data.cases import loaded
-from tests.data.samples import write_images, write_workbook
+from tests.data.samples import write, write_images, write_workbook
 from tests.data.test_table import table
 
 ONE_HOT = "path,male,cyst,Clear,solid\na,1,1.0,0.0,0.0\nb,1,0,TRUE,\nc,0,no,0,x\n"
@@ -192,3 +193,23 @@ def test_a_second_sheet_is_never_left_out_unasked(tmp_path):
 def test_a_short_table_full_of_accents_is_read(tmp_path, encoding):
     content = 'path,label\n0,"é|é;é=é"\n1,ééé.,\n'.encode(encoding)
     assert [entry.label for entry in table(tmp_path, content).entries()] == ["é|é;é=é", "ééé."]
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "/data/local-files/?d=scans%5Cx%20{}%2B.png",
+        "/data/local-files/?d=home/ada/study/scans/x%20{}+.png",
+        "http://localhost:8080/data/local-files/?d=scans/x%20{}%2B.png",
+        "s3://bucket/scans/x%20{}%2B.png?signature=1",
+        "scans/x%20{}+.png",
+    ],
+)
+def test_a_web_address_finds_its_file_and_a_literal_name_comes_first(tmp_path, address):
+    names = ["scans/x 0+.png", "scans/x 1+.png", "scans/y%20z.png"]
+    root = write_images(tmp_path / "data", *names, "scans/y z.png")
+    rows = ["path,label", f"{address.format(0)},a", f"{address.format(1)},b", f"{names[2]},b"]
+    export = write(root / "export.csv", "\n".join(rows))
+    for folders in ([], ["scans"]):
+        images = Table(name="table", root=str(export), image_size=8, images=folders).load()
+        assert images.names.tolist() == names

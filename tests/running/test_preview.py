@@ -94,10 +94,10 @@ def test_a_dry_run_decodes_a_sample_and_the_run_all(run, tmp_path, monkeypatch, 
     own = "dataset=folder", f"dataset.root={root}", "dataset.limit=null", "dataset.image_size=8"
     own += "baseline=fedavg", "model=cnn", "rounds=1"
     partition = (run(*own, "dry_run=true").folder / "partition.csv").read_text()
-    assert (len(decoded), {path.parent.name for path in decoded}) == (64, {"a", "b"})
+    assert (len(set(decoded)), {path.parent.name for path in decoded}) == (64, {"a", "b"})
     assert "It decoded 64 of the images" in capsys.readouterr().out
     assert (run(*own).folder / "partition.csv").read_text() == partition
-    assert len(decoded) == 64 + 200
+    assert len(decoded) == 2 * (64 + 200)  # each for its pixels and for its thumbnail
     run(*own, "dry_run=true")
     assert "It decoded" not in capsys.readouterr().out
 

@@ -31,6 +31,7 @@ def searched(draw, out):
         *(each for each in support.tiny("rounds=7") if not each.startswith(("data", "partition"))),
         f"search.candidates=[{','.join(CANDIDATES)}]",
         "dataset.augment.shift=0",
+        "dataset.decoding=3",  # seven rounds beat the commonest class on some splits only
         "eval_every=7",
         clients=[(draw(rng, labels), labels) for labels in rng.integers(2, size=(2, 300))],
         out=out / draw.__name__,

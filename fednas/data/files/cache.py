@@ -38,8 +38,11 @@ def cache_folder() -> Path:
 
 def cache_file(name: str, key: object, suffix: str) -> Path:
     """The place of what belongs to that JSON-able key."""
-    tag = hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:20]
-    return cache_folder() / f"{name}-{tag}{suffix}"
+    return cache_folder() / f"{name}-{key_tag(key)}{suffix}"
+
+
+def key_tag(key: object) -> str:
+    return hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:20]
 
 
 def stamp(path: Path) -> tuple[str | int, ...]:

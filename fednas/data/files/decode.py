@@ -13,8 +13,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fednas.data.files import dicom
+from fednas.data.files.frames import frame_index, pages
 from fednas.data.files.raw import raw_values, upright
-from fednas.data.files.scale import Decoding, Extent, Raw, Version, eight_bits
+from fednas.data.files.scale import NEWEST, Decoding, Extent, Fit, Raw, Version, eight_bits
 from fednas.errors import FedNASError
 
 MAX_PIXELS = 170_000_000
@@ -76,13 +77,23 @@ def decode(
             if size:  # a large JPEG decodes at a fraction
                 image.draft(None, (2 * max(size), 2 * max(size)))
             picture, used = upright(image), None
-        return Decoded(_fitted(_opaque(picture), size or picture.size[::-1]), used)
+        return Decoded(_fitted(_opaque(picture), size or picture.size[::-1], decoding.fit), used)
 
 
 def extent(path: Source, decoding: Decoding) -> Extent | None:
     """None for an image of 8 bits, which costs only its header."""
     with _content(path, decoding) as image:
         return Extent.of(image) if isinstance(image, Raw) else None
+
+
+def frame_count(path: Source) -> int:
+    """Count a file's frames without decoding them. One that cannot be read counts as one."""
+    with suppress(Unreadable), reading(path) as file:
+        image = _picture(path, file, NEWEST)
+        if image is None:
+            return dicom.frame_count(dicom.without_pixels(file.read(), NEWEST))
+        return len(pages(image))
+    return 1
 
 
 def is_dicom(path: Source) -> bool:
@@ -111,10 +122,15 @@ def _content(path: Source, decoding: Decoding) -> Iterator[Image.Image | Raw]:
         if image is None:
             header = dicom.read(file, decoding.version)
             _refuse_huge(path, header.Rows * header.Columns)
-            yield dicom.first_frame(header, decoding)
+            yield dicom.chosen_frame(header, decoding)
         else:
             _refuse_huge(path, image.width * image.height)
-            yield raw_values(image, partial(_reopened, path), decoding.version) or image
+            if decoding.version > 3 or decoding.frame is not None:
+                frames = pages(image)
+                image.seek(frames[frame_index(decoding.frame, len(frames))])
+                _refuse_huge(path, image.width * image.height)
+            reopen = partial(_reopened, path, image.tell())
+            yield raw_values(image, reopen, decoding.version) or image
 
 
 @contextmanager
@@ -162,9 +178,11 @@ def _opened(file: IO[bytes]) -> Image.Image:
 
 
 @contextmanager
-def _reopened(path: Source) -> Iterator[Image.Image]:
+def _reopened(path: Source, page: int) -> Iterator[Image.Image]:
     with reading(path) as file:
-        yield _opened(file)
+        image = _opened(file)
+        image.seek(page)
+        yield image
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -174,14 +192,17 @@ def _opaque(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def resized(pixels: np.ndarray, size: Size) -> np.ndarray:
+def resized(pixels: np.ndarray, size: Size, fit: Fit = "crop") -> np.ndarray:
+    """Bring a uint8 image of channels × height × width to that size."""
     if pixels.shape[1:] == size:
         return pixels
-    return np.concatenate([_fitted(Image.fromarray(plane), size) for plane in pixels])
+    return np.concatenate([_fitted(Image.fromarray(plane), size, fit) for plane in pixels])
 
 
-def _fitted(image: Image.Image, size: Size) -> np.ndarray:
+def _fitted(image: Image.Image, size: Size, fit: Fit) -> np.ndarray:
     height, width = size
-    if image.size != (width, height):
+    if fit == "stretch":
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    elif image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)

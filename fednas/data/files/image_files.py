@@ -19,16 +19,19 @@ from fednas.data.files.decode import (
     Unreadable,
     decode,
     extent,
+    frame_count,
     is_dicom,
     reading,
 )
 from fednas.data.files.progress import with_progress
 from fednas.data.files.scale import Extent, measure
 from fednas.data.images import Pixels, array_id, content_id, positions_by_name
+from fednas.data.labels.near_copies import SIDE, thumbnail
 from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
 MOST_THREADS = 8
+BEFORE_THUMBNAIL = (64, 64)  # a large JPEG decodes to this size at a fraction of the cost
 
 
 class File(NamedTuple):
@@ -38,6 +41,12 @@ class File(NamedTuple):
     id: int = 0  # if it cannot be opened
     is_jpeg: bool = False
     patient: str = ""
+    frames: int = 1
+
+
+def stamps_of(sources: Sequence[Source]) -> list[object]:
+    """Make a cache key that changes when any of the files does."""
+    return [source.stamp if isinstance(source, Embedded) else stamp(source) for source in sources]
 
 
 class FileReader(ScaledReader):
@@ -45,7 +54,9 @@ class FileReader(ScaledReader):
 
     skip_bad: bool = False
 
-    def identified(self, sources: Sequence[Source]) -> list[File]:
+    def identified(self, sources: Sequence[Source], cache: str | None = None) -> list[File]:
+        """Hash each file and read its header. `cache` begins the name of the cache's file."""
+
         def identify_all() -> list[Any]:
             found = _each(self._identify, sources, "Identifying images")
             return [() if isinstance(each, Unreadable) else each for each in found]
@@ -54,23 +65,26 @@ class FileReader(ScaledReader):
             failed = [source for source, facts in zip(sources, found, strict=True) if not facts]
             return all(isinstance(e, Unreadable) for e in _each(self._identify, failed, "Checking"))
 
-        stamps = [each.stamp if isinstance(each, Embedded) else stamp(each) for each in sources]
-        memo = cache_file(self.name, [stamps, self.legacy], ".ids")
+        memo = cache_file(cache or self.name, [stamps_of(sources), self.version], ".ids")
         found = remembered(memo, identify_all, still_unreadable)
         return [File(source, *facts) for source, facts in zip(sources, found, strict=True)]
 
-    def _identify(self, source: Source) -> tuple[int, bool, str]:
+    def _identify(self, source: Source) -> tuple[int, bool, str, int]:
         with reading(source) as file:
             content = file.read()
         is_jpeg = content.startswith(b"\xff\xd8")
         named = not (is_jpeg or self.legacy) and is_dicom(source)
-        return content_id(content), is_jpeg, dicom.patient(content) if named else ""
+        patient = dicom.patient(content, self.version) if named else ""
+        frames = frame_count(source) if self.own_rules and not is_jpeg else 1
+        return content_id(content), is_jpeg, patient, frames
 
-    def decoded(self, files: Sequence[File]) -> tuple[Pixels, np.ndarray, np.ndarray]:
+    def decoded(
+        self, files: Sequence[File], cache: str | None = None
+    ) -> tuple[Pixels, np.ndarray, np.ndarray]:
         """The pixels of the files that can be read, those files' positions, and their contents."""
         ids, asked = [each.id for each in files], self.asked_decoding
         key, shape = [ids, repr(asked), self.skip_bad], (len(files), 3, *self.size)
-        pixels, notes = cached_rows(self.name, key, shape, partial(self._decode, files))
+        pixels, notes = cached_rows(cache or self.name, key, shape, partial(self._decode, files))
         if notes["objection"]:
             self.refuse(notes["objection"])
         if faults := dict(notes["faults"]):
@@ -81,6 +95,23 @@ class FileReader(ScaledReader):
         kept = np.setdiff1d(np.arange(len(files)), list(faults))
         decoding = replace(asked, scale=notes["scale"] and tuple(notes["scale"]))
         return replace(pixels, decoding=decoding), kept, contents[kept]
+
+    def thumbnails(self, files: Sequence[File], pixels: Pixels, cache: str) -> Pixels:
+        """Decode a thumbnail of each file, as `pixels` were decoded.
+
+        They are not made from those pixels, so that `image_size` has no bearing on the splits.
+        """
+
+        def shrink(source: Source) -> np.ndarray:
+            return thumbnail(decode(source, BEFORE_THUMBNAIL, None, pixels.decoding).pixels)
+
+        def shrink_all(rows: range, _: Notes) -> Iterator[np.ndarray]:
+            for outcome in _each(shrink, [files[row].source for row in rows], "Looking for copies"):
+                yield np.zeros(shape[1:], np.uint8) if isinstance(outcome, Unreadable) else outcome
+
+        key = [[file.id for file in files], repr(pixels.decoding)]
+        shape = (len(files), 1, SIDE, SIDE)
+        return cached_rows(f"{cache}-thumbnails", key, shape, shrink_all)[0]
 
     def remedy(self, missing: int, readable: int) -> str:
         """What to do about files that cannot be read, of which so many are missing."""

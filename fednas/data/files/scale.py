@@ -7,11 +7,15 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from fednas.data.files.frames import Frame
+
 # Stored runs and exports keep the decoding that they were made with, so a change to what any file
 # becomes, or a new refusal of data, needs a new version. 1 chose a scale for each image, and
 # 2 took names as they were spelled and copies as different images. `Reader.legacy` covers both.
-Version = Literal[1, 2, 3]
-NEWEST: Version = 3
+# 3 cropped own images, read any file's first frame, and split at random: see `Reader.own_rules`.
+Version = Literal[1, 2, 3, 4]
+NEWEST: Version = 4
+Fit = Literal["crop", "stretch"]  # how an image gets the shape of the network's input
 FEWEST_LEVELS = 24  # of grey, over a dataset; 12-bit data on a 16-bit scale has 16
 SAMPLED_VALUES = 10_000
 
@@ -35,6 +39,8 @@ class Decoding:
     bits: int | None = None
     window: Window | None = None  # the user's, which overrules a file's own
     scale: Window | None = None  # the dataset's, for the files that have none of their own
+    fit: Fit = "crop"
+    frame: Frame | None = None  # of a volume or a clip
 
 
 class Raw(NamedTuple):

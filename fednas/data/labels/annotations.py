@@ -1,6 +1,6 @@
 """The one way from what the data says of each image, as text, to an `ImageSet`."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -8,13 +8,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fednas.data.faults import some, warn
-from fednas.data.files.decode import Source
-from fednas.data.files.image_files import File, FileReader
-from fednas.data.images import ImageSet, Pixels, Shard, natural_order, smallest
+from fednas.data.images import ImageSet, Pixels, Shard, natural_order
+from fednas.data.labels.class_names import (
+    means_no_class,
+    refuse_near_matches,
+    rename_setting,
+    require_matching_classes,
+)
 from fednas.data.labels.combinations import ONE_LABEL, combinations
 from fednas.data.labels.leaks import refuse_torn
-from fednas.data.labels.spelling import merge_classes, respelled
-from fednas.data.reader import Reader, fewest_classes
+from fednas.data.labels.spelling import merge_classes, plain, respelled
+from fednas.data.own import OwnReader
+from fednas.data.reader import Reader, reading_one_site
 from fednas.errors import FedNASError
 
 SPLIT_NAMES = {
@@ -36,6 +41,44 @@ class Entry(NamedTuple):
     split: str = ""  # train, val or test
 
 
+def relabelled(reader: OwnReader, entries: Sequence[Entry], declared: bool = False) -> list[Entry]:
+    """Apply `dataset.rename`, and leave out the images whose label says that they have none.
+
+    Args:
+        reader: Holds the settings.
+        entries: The images, as the data labels them.
+        declared: Whether the data lists its classes itself, so that only exact names count.
+    """
+
+    def spelling(name: str) -> str:
+        return name if declared or len(name) == 1 else plain(name)  # A and a may be two classes
+
+    labels = {entry.label for entry in entries}
+    renames = dict(reader.rename or ())
+    by_spelling = {spelling(old): new for old, new in renames.items()}
+    new_names = {label: renames.get(label, by_spelling.get(spelling(label))) for label in labels}
+    present = set(map(spelling, labels))
+    idle = [old for old in renames if spelling(old) not in present]
+    if idle and not reading_one_site.get():  # all sites of a study may give the same setting
+        raise FedNASError(f"dataset.rename: there is no class {some(idle)}, only {some(labels)}.")
+
+    unlabelled = set()
+    if reader.own_rules:
+        unlabelled = {label for label in labels if not new_names[label] and means_no_class(label)}
+    kept = [
+        entry._replace(label=new_names[entry.label] or entry.label)
+        for entry in entries
+        if entry.label not in unlabelled
+    ]
+    if unlabelled:
+        setting = rename_setting(reader.rename, {label: label for label in sorted(unlabelled)})
+        warn(
+            f"Left out {len(entries) - len(kept):,} images that have no label: {some(unlabelled)}. "
+            f"If that is a class, keep it with {setting}."
+        )
+    return kept
+
+
 @dataclass(frozen=True)
 class Annotations:
     """Each array has one value an image. Make it with `of`."""
@@ -45,6 +88,7 @@ class Annotations:
     splits: np.ndarray
     owners: np.ndarray | None
     groups: np.ndarray | None
+    declared: bool  # the data lists its classes itself, once for all sites
 
     @classmethod
     def of(cls, reader: Reader, entries: Sequence[Entry], declared: bool = False) -> Self:
@@ -68,12 +112,27 @@ class Annotations:
         refuse_torn(groups, splits)
         labels = np.array([index[name] for name in names], dtype=np.int64)
         sites = owners if any(owners[splits == "train"]) else None
-        return cls(classes, labels, splits, sites, groups if any(groups) else None)
+        return cls(classes, labels, splits, sites, groups if any(groups) else None, declared)
 
     def __getitem__(self, which: np.ndarray) -> Self:
         """Some of the images. The classes keep their indices."""
         arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
         return replace(self, **{name: each[which] for name, each in arrays.items()})
+
+    def require_matching_names(self, reader: OwnReader, may_be_disjoint: bool = False) -> None:
+        """Refuse sites, or splits, that seem to call one class by different names."""
+        if self.declared or not reader.own_rules:
+            return
+        if self.owners is not None:
+            require_matching_classes(self._classes_by(self.owners), reader.rename, may_be_disjoint)
+        refuse_near_matches(self._classes_by(self.splits), reader.rename)
+
+    def _classes_by(self, holders: np.ndarray) -> dict[str, list[str]]:
+        classes = defaultdict(list)
+        for holder, label in sorted(set(zip(holders, self.labels.tolist(), strict=True))):
+            if holder:
+                classes[holder].append(self.classes[label])
+        return classes
 
     def chosen(self, reader: Reader, advice: Advice) -> np.ndarray:
         """The positions of `limit` of the training images, and of all the others."""
@@ -90,7 +149,7 @@ class Annotations:
         train, classes = np.flatnonzero(self.splits == "train"), self.classes
         if not len(train):
             raise FedNASError("No training image can be read. Restore them.")
-        if len(taught := np.unique(self.labels[train])) < fewest_classes.get():
+        if len(taught := np.unique(self.labels[train])) < 2 and not reading_one_site.get():
             reader.refuse(
                 f"Every training image has the class {classes[taught[0]]!r}. A classifier needs "
                 f"two or more. {advice(train[0])}"
@@ -114,30 +173,3 @@ class Annotations:
         train, val, test = (chosen[self.splits[rows] == name] for name in ("train", "val", "test"))
         owners, groups = self.owners, self.groups
         return ImageSet(pixels, self.classes, train, test, val, owners, groups, True, **more)
-
-    def of_files(
-        self, reader: FileReader, sources: Sequence[Source], advice: Advice, patients: bool
-    ) -> ImageSet:
-        """Decodes the chosen images. With `patients`, DICOM files name their own groups."""
-        rows, files = self.chosen(reader, advice), reader.identified(sources)
-        grouped = self._by_patient(files) if patients else self
-        pixels, readable, contents = reader.decoded([files[row] for row in rows])
-        kept, ids = grouped[rows[readable]], np.array([each.id for each in files], dtype=np.uint64)
-        if len(readable) < len(rows):
-            kept.check(reader, lambda _: "Restore the skipped images.")
-        known = {"ids": ids[rows[readable]], "source_sample": smallest(ids), "contents": contents}
-        return kept.image_set(pixels, None, **known)
-
-    def _by_patient(self, files: Sequence[File]) -> Self:
-        """Where all files of a site have one PatientID, they were anonymised."""
-        sites = [""] * len(files) if self.owners is None else self.owners
-        pairs = [(site, file.patient) for site, file in zip(sites, files, strict=True)]
-        patients = Counter(site for site, patient in set(pairs) if patient)
-        groups = np.array(
-            [name if patients[site] > 1 else "" for site, name in pairs], dtype=object
-        )
-        if not any(groups):
-            return self
-        groups = groups if self.groups is None else np.where(groups == "", self.groups, groups)
-        refuse_torn(groups, self.splits)
-        return replace(self, groups=groups)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fednas.data.faults import listed, warn
 from fednas.data.images import ALONE, ImageSet, Shard, positions_by_name
+from fednas.data.labels.name_groups import naming_sites
 from fednas.data.labels.spelling import respelled
 from fednas.errors import FedNASError
 
@@ -17,11 +18,16 @@ MOST_GROUPS = 4  # an image that more share, such as an empty slice, would chain
 
 def without_leaks(images: ImageSet) -> ImageSet:
     """Copies are left out or grouped. Data that has none, and spells its names alike, stays."""
-    every, splits = _all_splits(images)
+    every, splits = all_splits(images)
     groups = np.full(len(every) and every.rows.max() + 1, "", dtype=object)
     if images.groups is not None:
         groups = respelled(images.groups, "groups")
         refuse_torn(groups[every.rows], splits)
+    stated = None if images.groups is None else groups.copy()
+    if images.guessed_groups is not None:
+        sites = naming_sites(images.owners, len(groups))
+        for row in np.flatnonzero(images.guessed_groups != ""):
+            groups[row] = f"{sites[row]}/{images.guessed_groups[row]}…"
     left_out: dict[str, list[int]] = defaultdict(list)
     links = []
     for copies in _copies(images, every):
@@ -39,12 +45,13 @@ def without_leaks(images: ImageSet) -> ImageSet:
             warn(f"Left out {len(positions):,} images that {reason}.")
             splits[positions] = ""
     test, val, train = (every[splits == name] for name in SPLITS)
-    joined = _joined(groups, links) if links or images.groups is not None else None
-    return replace(images, train=train, val=val, test=test, groups=joined)
+    has_groups = images.groups is not None or images.guessed_groups is not None
+    joined = joined_groups(groups, links) if links or has_groups else None
+    return replace(images, train=train, val=val, test=test, groups=joined, stated_groups=stated)
 
 
 def warn_of_copies(images: ImageSet) -> None:
-    if count := sum(map(len, _copies(images, _all_splits(images)[0]))):
+    if count := sum(map(len, _copies(images, all_splits(images)[0]))):
         warn(f"{count:,} images have copies, which this run's old splits may train and test on.")
 
 
@@ -58,7 +65,8 @@ def refuse_torn(groups: np.ndarray, splits: np.ndarray) -> None:
         )
 
 
-def _all_splits(images: ImageSet) -> tuple[Shard, np.ndarray]:
+def all_splits(images: ImageSet) -> tuple[Shard, np.ndarray]:
+    """Gather the images in the order of `SPLITS`, with the name of each one's split."""
     shards = [getattr(images, name) for name in SPLITS]
     return sum(shards, Shard.empty()), np.repeat(SPLITS, list(map(len, shards)))
 
@@ -71,7 +79,7 @@ def _copies(images: ImageSet, shard: Shard) -> Iterator[np.ndarray]:
     return (repeated[each] for each in positions_by_name(kinds[repeated]).values())
 
 
-def _joined(groups: np.ndarray, links: list[np.ndarray]) -> np.ndarray:
+def joined_groups(groups: np.ndarray, links: list[np.ndarray]) -> np.ndarray:
     """A name for every row. The groups that hold copies of one image become one."""
     from scipy.cluster.hierarchy import DisjointSet  # slow to import
 

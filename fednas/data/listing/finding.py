@@ -1,11 +1,13 @@
 """From a path or an id, as a table has it, to the file."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
 from fednas.data.faults import listed
 from fednas.data.files import dicom
@@ -81,6 +83,15 @@ def find_files(
             "some with dataset.images=[FOLDER,…]. If not, leave them out with dataset.ignore."
         )
     return files
+
+
+def path_in_address(written: str) -> str:
+    """Take the path out of a web address, such as Label Studio's /data/local-files/?d=a%5Cb.jpg."""
+    if parameter := re.search(r"[?&]d=([^&]*)", written):
+        return unquote(parameter[1])
+    if address := re.match(r"[a-z0-9]+://[^/]*(/[^?#]*)", written, re.IGNORECASE):
+        return unquote(address[1])
+    return unquote(written)
 
 
 def _some_in_place(files: dict[str, Path], locate: Callable[[str], Path]) -> bool:

@@ -39,7 +39,7 @@ def assert_levels(images, expected):
 def test_a_dark_image_stays_darker_than_its_neighbours(tmp_path, dtype, darker, brighter, scale):
     arrays = np.array([low + RAMP * (high - low) for low, high in (darker, brighter)]).astype(dtype)
     images = load(tmp_path, *arrays)
-    assert images.pixels.decoding == Decoding(3, scale=scale)
+    assert images.pixels.decoding == Decoding(4, scale=scale, fit="stretch")
     assert_levels(images, (arrays.astype(float) - scale[0]) / (scale[1] - scale[0]) * 255)
 
 

@@ -1,0 +1,88 @@
+"""Splits in proportion by class, which hardly change when images are added."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fednas.data.images import Shard
+
+
+class Group(NamedTuple):
+    """Images of one client that stay together. A lone image is a group too."""
+
+    name: str
+    size: int
+    label: int  # its rarest class, so that rare classes reach every split
+    rank: bytes  # its place in an order that depends only on the group itself and the seed
+
+
+def place_stratified(
+    shard: Shard,
+    members: Mapping[str, np.ndarray],
+    split_keys: np.ndarray,
+    seed: int,
+    wanted: Mapping[str, int],
+    placed: Mapping[str, str],
+) -> dict[str, str]:
+    """Choose a split for each of a client's groups.
+
+    The groups of each class stand in the order of their hashes. The test split takes from one end
+    of each such row, and validation from the other, so a new image shifts at most their borders.
+
+    Args:
+        shard: The client's images.
+        members: By group, the positions of its images in the shard.
+        split_keys: A number for each row of the pixel file, which identifies its image or group.
+        seed: The run's.
+        wanted: How many images each held-out split should get.
+        placed: The splits that other clients have already given to groups.
+    """
+    class_sizes = Counter(shard.labels.tolist())
+    groups = []
+    for name, positions in members.items():
+        key = split_keys[shard.rows[positions]].min()
+        label = min(shard.labels[positions].tolist(), key=class_sizes.__getitem__)
+        rank = hashlib.sha256(f"{seed} {key}".encode()).digest()
+        groups.append(Group(name, len(positions), label, rank))
+    groups.sort(key=lambda group: group.rank)
+
+    split_of = {name: placed[name] for name in members if name in placed}
+    for split, order in (("test", groups), ("val", groups[::-1])):
+        if split in wanted:
+            _hold_out(split, order, wanted[split] / len(shard), split_of)
+    return {name: split_of.get(name, "train") for name in members}
+
+
+def _hold_out(split: str, groups: list[Group], share: float, split_of: dict[str, str]) -> None:
+    """Add groups to `split_of`, in their order, until each class has given that share."""
+    by_class = defaultdict(list)
+    for group in groups:
+        by_class[group.label].append(group)
+    # How far into its class each group's middle lies. The classes take turns in this order.
+    depths = {}
+    for members in by_class.values():
+        class_size = sum(group.size for group in members)
+        taken = sum(group.size for group in members if split_of.get(group.name) == split)
+        free = [group for group in members if group.name not in split_of]
+        # A group far larger than the class's share waits, so that it blocks no smaller ones.
+        for group in sorted(free, key=lambda group: group.size > 2 * share * class_size):
+            depths[group.name] = (taken + group.size / 2) / class_size
+            taken += group.size
+    queue = sorted((g for g in groups if g.name in depths), key=lambda g: depths[g.name])
+
+    wanted = share * sum(group.size for group in groups)
+    held = sum(group.size for group in groups if split_of.get(group.name) == split)
+    trainable = Counter(g.label for g in groups if split_of.get(g.name, "train") == "train")
+    for group in queue:
+        if trainable[group.label] == 1:  # the last of its class is needed for training
+            continue
+        if held and depths[group.name] >= share and held + group.size / 2 >= wanted:
+            break
+        split_of[group.name] = split
+        held += group.size
+        trainable[group.label] -= 1
+    if not held and queue:  # every class has just one group
+        split_of[queue[0].name] = split
