@@ -23,6 +23,7 @@ from fednas.site import messages
 from fednas.site.blueprint import Blueprint, Method, Searching
 from fednas.site.drivers import device_name, software
 from fednas.site.storage import Holdings
+from fednas.site.training import Train
 from fednas.site.worker import Worker
 from fednas.spaces.network import Network
 from tests.models import plain
@@ -76,7 +77,7 @@ def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
     for index, size in enumerate(CLIENT_SIZES):
         shard = Shard(np.arange(size), np.arange(size) % case.spec.classes)
         clients[index] = Client(index, str(index), shard, shard, shard)
-        task = messages.Train(site=index, stage="search", round=1, blueprint=blueprint)
+        task = Train(site=index, stage="search", round=1, blueprint=blueprint)
         tasks.append(messages.Message(task.model_dump_json().encode(), payload))
     worker = Worker(Holdings(pixels, clients, pixels.path.parent), torch.device(case.device))
     return measure(lambda: list(map(worker.perform, tasks)), timings=1)[0]

@@ -1,20 +1,22 @@
 # The defaults suit a laptop. docs/settings.md explains them, or names the page that does.
 defaults:
   - _self_
-  - model: resnet18 # the mode, then the dataset, then the baseline may choose another
+  - model: resnet18 # the mode, the dataset, the space and the baseline may each choose another
   - partition: lda
   - search: dense
-  - space: darts
   - privacy: none
   - server: fedavg
   - executor: auto
   - logger: wandb
   - mode: global
   - dataset: digits
+  - space: darts
   - baseline_model: null # another network for the baselines, which leaves a search its supernet
   - baseline: fednas
   - optional recipe: ${dataset}/${mode} # the paper's settings, where it has some
   - experiment: null
+  - optional recipe/by_space: ${experiment}/${space} # what a preset needs in one space only
+  - optional recipe/by_mode: ${experiment}/${mode}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -26,7 +28,7 @@ rounds: 5
 local_epochs: 1
 clients_per_round: null # all
 client_dropout: 0.0 # the chance that a sampled client does not answer
-unseen_clients: 0.0 # the share of clients that never train, and are scored apart
+unseen_clients: 0.0 # a share of the clients, or a list of names: they never train, and are scored apart
 patience: null # end a phase after this many scores without a gain
 max_seconds: null # end a phase after the round that passes this time
 batch_size: 32
@@ -53,6 +55,7 @@ closed_form_head: false # start from the head that ridge regression gives
 eval_every: 1
 select: accuracy # or balanced_accuracy, or last
 genotype: null
+secure_aggregation: false # true under `fednas serve`: the coordinator reads only totals over sites
 
 model:
   channels: 8

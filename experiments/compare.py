@@ -62,7 +62,8 @@ def _near(point: Point, other: Point) -> bool:
 
 
 def validation(trial: Trial) -> float:
-    return -math.inf if trial.failed else trial.results[f"val_{trial.measure}"]
+    score = None if trial.failed else trial.results[f"val_{trial.measure}"]
+    return -math.inf if score is None else score
 
 
 def compare(out: Path, settings: Sequence[str], without: Sequence[str], tries: int = TRIES) -> None:

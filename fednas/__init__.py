@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fednas.errors import FedNASError
     from fednas.inference.loading import load_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["FedNASError", "load_model", "run"]
 
 # Imported on first use, because torch takes seconds.

@@ -9,10 +9,18 @@ from fednas.errors import FedNASError
 PARTIAL = ".partial"
 
 
-def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
+def write_bytes(path: Path, content: bytes, durable: bool = True, private: bool = False) -> None:
+    """Write a file whole or not at all.
+
+    Args:
+        durable: Whether to wait until it is on the disk.
+        private: Whether only its owner may read it.
+    """
     partial = path.with_name(path.name + PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if private:
+            partial.touch(0o600)
         partial.write_bytes(content)
         (publish if durable else Path.replace)(partial, path)
     except OSError as error:

@@ -56,6 +56,10 @@ class ClientError(FedNASError):
         )
 
 
+class Refusal(FedNASError):
+    """A site will not do what the coordinator asks of it."""
+
+
 class Damaged(FedNASError):
     def __init__(self, path: Path, remedy: str = RETRAIN) -> None:
         super().__init__(f"{path} is missing or damaged. {remedy}")

@@ -37,6 +37,11 @@ class Layout:
         shapes = tuple(tuple(tensors[name].shape) for name in names)
         return cls(names, shapes, tuple(tensors[name].dtype for name in names))
 
+    @classmethod
+    def of_shapes(cls, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> Self:
+        names = tuple(sorted(shapes))
+        return cls(names, tuple(shapes[name] for name in names), (dtype,) * len(names))
+
     @cached_property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]
@@ -176,6 +181,13 @@ class Tensors(Mapping[str, Tensor]):
     def is_finite(self) -> bool:
         """A sum is quicker, and tells as much unless it overflows."""
         return bool(self.flat.sum().isfinite() or np.isfinite(self.flat.numpy()).all())
+
+    def largest(self) -> np.ndarray:
+        """Give each tensor's largest absolute value, or 0 for an empty one."""
+        sizes = np.array(self.layout.sizes, int)
+        starts, largest = sizes.cumsum() - sizes, np.zeros(len(sizes))
+        largest[sizes > 0] = np.maximum.reduceat(self.flat.abs().numpy(), starts[sizes > 0])
+        return largest
 
     def sha256(self) -> str:
         layout = self.layout

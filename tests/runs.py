@@ -7,13 +7,15 @@ from dataclasses import replace
 import pytest
 
 from fednas.planning import simulation
-from fednas.site.messages import Train, Work
+from fednas.site.messages import Work
+from fednas.site.training import Train
 from fednas.site.worker import Worker
 
 # Three candidates and one cell make a search step several times cheaper.
 SMALL_SEARCH = ("search.candidates=[none,skip_connect,dil_conv_3x3]", "dataset.limit=60")
 FEDAVG = ("baseline=fedavg", "dataset.limit=60")
 TIMES = ("seconds", "latency_ms")
+KEYED = ("data",)  # an origin's checksums, which depend on a secret in the cache
 
 
 class Crash(BaseException):
@@ -91,7 +93,7 @@ def timeless(value):
         return list(map(timeless, value))
     if not isinstance(value, dict):
         return value
-    return {key: timeless(each) for key, each in value.items() if key not in TIMES}
+    return {key: timeless(each) for key, each in value.items() if key not in TIMES + KEYED}
 
 
 def contents(folder):

@@ -6,7 +6,7 @@ from fednas import on_device
 from fednas.check.cases import Case
 from fednas.on_device import constant, tf32_settings, without_tf32
 from fednas.site.blueprint import Method
-from fednas.site.messages import Score
+from fednas.site.scoring import Score
 from tests.check.jobs import started
 
 META = torch.device("meta")
@@ -38,7 +38,7 @@ def test_only_training_passes_may_use_tf32(tmp_path):
     method = Method(target="fednas.learners.meta.PerFedAvg", arguments={"hessian_free": True})
     case = Case("", {"name": f"{__name__}.with_a_norm"}, method, options={"refresh_norms": True})
     worker, task = started(case, tmp_path)
-    norm = worker.built(task).learner.network[0]
+    norm = worker.learner(task).network[0]
     norm.register_forward_hook(lambda *_: passes.append(tf32_settings() == usual))
     worker.answer(task, {})
     assert passes == [True, True, False, False]  # support, query, and the product's two sides

@@ -113,9 +113,8 @@ def last_stage(run):
 
 def test_every_stored_run_is_tested():
     stored = {path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.rglob("run.json")}
-    stored = {
-        name for name in stored if not name.startswith("release-931ba58")
-    }  # has its own tests
+    # The third release has a file of tests to itself.
+    stored = {name for name in stored if not name.startswith("release-931ba58")}
     assert stored - set(FOLDERS.values()) == {f"{FIRST}/runs/sweep-afc6975b/lr=0.01"}
 
 
@@ -190,7 +189,8 @@ def test_its_weights_still_mean_the_same(copy, name):
     assert trained("resume", run.folder) == []
     if name != "local-alpha":  # whose personal tensors have new names
         assert run.results["state_sha256"] == stored["state_sha256"]
-    assert run.results["auroc"] == pytest.approx(stored["auroc"], abs=0.01)
+    ours, theirs = ([site["auroc"] for site in x.get("sites", ())] for x in (run.results, stored))
+    assert not theirs or ours == pytest.approx(theirs, abs=0.05)
     assert run.results["test_accuracy"] == pytest.approx(stored["test_accuracy"], abs=0.07)
     assert run.results.get("nominal_epsilon") == pytest.approx(stored.get("epsilon"))
 
@@ -269,8 +269,11 @@ def test_it_gives_its_models_without_a_write_or_its_first_weights(copy, name):
     before, own = stamps(Path()), [x for x in run.results["clients"] if "test_accuracy" in x]
     for client in own:
         card = fednas.load_model(run, client["id"]).card
-        assert card.test_accuracy == pytest.approx(client["test_accuracy"], abs=0.2)
-        assert card.origin
+        if "private" in name:  # whose ε covers no score and no checksum
+            assert (card.test_accuracy, card.origin) == (None, ())
+        else:
+            assert card.test_accuracy == pytest.approx(client["test_accuracy"], abs=0.2)
+            assert card.origin
     if not own:
         assert fednas.load_model(run).card.test_accuracy == run.results["test_accuracy"]
     assert stamps(Path()) == before

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /search@_global_.search: halving
+  - override /model@_global_.model: backbone
 
 space:
   name: backbones
@@ -17,6 +18,6 @@ space:
   max_macs: 3000000000 # leaves out dearer sizes, whatever the budget, so that a run takes minutes
 
 pretrained: true
-tuning: "${by:${baseline.name},{fednas: auto, local: auto, else: full}}"
+tuning: auto
 optimizer: adamw
 lr: "${by:${tuning},{full: 1.0e-4, else: 0.001}}"

@@ -1,2 +1,5 @@
+defaults:
+  - override /search@_global_.search: evolution
+
 name: resnet
 _target_: fednas.spaces.resnet.ResNets

@@ -17,7 +17,7 @@ from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
 from fednas.seeding import CPU
 from fednas.site.blueprint import Blueprint
-from fednas.site.messages import Train
+from fednas.site.training import Train
 from fednas.site.worker import Worker
 from fednas.tensors import Tensors
 

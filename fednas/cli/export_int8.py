@@ -11,7 +11,7 @@ from fednas.inference.int8 import Int8Classifier, as_int8
 from fednas.inference.replay import dealt_again
 from fednas.store.stored import RESULTS, StoredRun
 from fednas.study.participant import Participant
-from fednas.study.records import STUDY, stored_study
+from fednas.study.records import STUDY, JoinedStudy
 
 
 def quantised(
@@ -36,15 +36,16 @@ def quantised(
 
 
 def _site(folder: Path, data: str | None, trust: bool) -> Participant:
-    """As it was seated. It refuses images that are not those of the study."""
-    terms, rules, working_folder = stored_study(folder)
+    """As it took part. It refuses images that are not those of the study."""
+    joined = JoinedStudy.of(folder)
+    rules, working_folder = joined.rules, joined.working_folder
     settings = [each for each in rules.settings if each.lstrip("+").startswith("dataset")]
     if data:
         settings.append(f"dataset.root={literal(os.path.abspath(os.path.expanduser(data)))}")
     if not trust and any("_target_" in each for each in settings):
         raise FedNASError(f"{folder} reads its images with code of its own. Add --trust.")
     own = rules.model_copy(update={"settings": tuple(settings), "trust": trust})
-    site = Participant("site", folder.absolute(), own)
+    site = Participant("site", folder.absolute(), own, joined)
     with chdir(working_folder if os.path.isdir(working_folder) else "."):
-        site.accept(terms)
+        site.accept(joined.config)
     return site

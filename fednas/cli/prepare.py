@@ -25,11 +25,10 @@ def main(arguments: Sequence[str]) -> int:
     # Imported here, so that a mistyped key need not wait for torch.
     from fednas.config.combinations import refuse_nonsense
     from fednas.config.settings import Settings
-    from fednas.models.pretrained import files_of
-    from fednas.planning.blueprints import weights_file
     from fednas.planning.plan import Plan
     from fednas.planning.simulation import Simulation
     from fednas.running.preview import show_download
+    from fednas.searches.blueprints import weights_file
 
     settings = Settings.checked(config)
     dataset = settings.dataset
@@ -47,11 +46,7 @@ def main(arguments: Sequence[str]) -> int:
         f"{dataset.name} is ready: {count:,} images, {len(images.classes):,} classes{clients}."
     )
     console.print(f"Cache: {images.pixels.path} ({size(images.pixels.path.stat().st_size)})")
-    if settings.among_backbones and (
-        among := Plan(settings, Simulation(settings).roster).backbones
-    ):
-        # The run's machine may be quicker than this one, so no budget in ms rules anything out.
-        needed = among.fitting(found := among.foreseen).needed(found)
-        for path in files_of(needed, found.own_file):
+    if settings.among_backbones:
+        for path in Plan(settings, Simulation(settings).roster).recipe.fetch_weights():
             console.print(f"Pretrained weights: {path}")
     return 0

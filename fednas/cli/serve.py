@@ -42,6 +42,8 @@ def main(arguments: Sequence[str]) -> int:
 
     with open_hub(Path(options.kits).expanduser()) as hub:
         from fednas.cli.summary import conclude
-        from fednas.study.coordinator import serve
+        from fednas.study.coordinator import masks_by_default, serve
 
+        if not any(each.lstrip("+").startswith("secure_aggregation=") for each in options.settings):
+            config["secure_aggregation"] = masks_by_default(config | {"device": "cpu"})
         return conclude(serve(hub, config | {"device": "cpu"}, options.deadline))

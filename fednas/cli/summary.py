@@ -18,6 +18,7 @@ from fednas.spaces.choices import Choices
 from fednas.store.stored import FAILED, StoredRun
 
 LISTED = 30  # networks, and sites. The report has them all.
+TRAFFIC = ("bytes_up", "bytes_down", "scoring_bytes_up", "scoring_bytes_down")
 SEARCHES = ("shared", "evolution", "budgets", "halving")
 
 
@@ -96,7 +97,7 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     elif results.get("epsilon") is not None:
         given = ", which does not cover the given genotype" * bool(run.config["genotype"])
         yield "Privacy", f"epsilon {results['epsilon']:.3f} at delta {results['delta']:g}{given}"
-    sent = size(results["bytes_up"] + results["bytes_down"])
+    sent = size(sum(results.get(name, 0) for name in TRAFFIC))
     phases = results.get("phases", {})
     search = sum(phases[name]["seconds"] for name in SEARCHES if name in phases)
     share = f" ({search / results['seconds']:.0%} of it the search)" if search else ""
@@ -109,7 +110,8 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
 def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     shown = {name: f"{value:.2%}" for name, value in results.items() if isinstance(value, float)}
     rounds = f"at round {results['selected_round']} of {results['rounds']}"
-    yield "Test accuracy", f"{shown['test_accuracy']} {rounds} (validation {shown['val_accuracy']})"
+    validation = shown.get("val_accuracy", "withheld by the sites")
+    yield "Test accuracy", f"{shown['test_accuracy']} {rounds} (validation {validation})"
     auroc = "" if results["auroc"] is None else f", AUROC {results['auroc']:.3f}"
     majority = f"the majority class scores {shown['majority_accuracy']}"
     yield "Balanced", f"{shown['test_balanced_accuracy']}{auroc}; {majority}"

@@ -7,6 +7,7 @@ from fednas.errors import FedNASError
 from fednas.federation.server_rules import ServerRule
 from fednas.learners.meta import MetaLearner
 from fednas.learners.search import SearchLearner
+from fednas.learners.supervised import Learner
 from fednas.models.architecture import SearchNetwork
 from fednas.models.derived import DerivedNetwork
 from fednas.models.space import IDENTITY, ZERO
@@ -16,7 +17,7 @@ from fednas.options import locate
 def refuse_nonsense(settings: Settings) -> None:
     of_search = _method_problems, _space_problems, _evolution_problems, _limit_problems
     of_training = _start_problems, _step_problems, _privacy_problems, _sharing_problems
-    for check in (_backbone_problems, *of_search, *of_training):
+    for check in (_backbone_problems, *of_search, *of_training, _masking_problems):
         for problem in check(settings):
             raise FedNASError(problem)
 
@@ -29,6 +30,13 @@ def _backbone_problems(settings: Settings) -> Iterator[str]:
                 "space=backbones finds its own networks. For one of them, use baseline=fednas "
                 "space.architectures=[NAME] space.sizes=[N], and to draw one search.pick=random."
             )
+    elif isinstance(settings.space, BackboneChoice) and settings.tuning == "auto":
+        yield (
+            f"space=backbones finds the network that baseline={settings.baseline.name} trains. To "
+            f"train model={settings.model.name} in its place, use space=resnet."
+        )
+    elif settings.model.name == "backbone":
+        yield "model=backbone is the network that space=backbones finds. Add that space."
     elif pick == "imagenet" or (settings.uses_space and isinstance(search, Halves)):
         yield "search=halving and search.pick=imagenet belong to space=backbones. Use that space."
     if not settings.among_backbones:
@@ -39,11 +47,11 @@ def _backbone_problems(settings: Settings) -> Iterator[str]:
         yield f"search.pick={pick} narrows a ResNet. Use imagenet, largest or random."
     if not settings.pretrained:
         yield "space=backbones needs pretrained weights. For random ones, use space=resnet."
-    if settings.freeze_backbone or settings.keep_local:
-        yield (
-            "Among backbones, heads are sites' own and BN is frozen already. Remove keep_local and "
-            "freeze_backbone, and use tuning=head to train nothing."
-        )
+    if settings.freeze_backbone:
+        yield "Among backbones, tuning=head leaves the body as it is. Remove freeze_backbone."
+    learner = settings.baseline.learner_class
+    if settings.keep_local and issubclass(learner, SearchLearner):
+        yield "Among backbones, heads are sites' own and BN is frozen already. Remove keep_local."
     if getattr(search, "lend", False) and not settings.baseline.learner_class.has_global_model:
         yield "Under baseline=local no site shares its sums. Remove search.lend."
 
@@ -128,8 +136,8 @@ def _evolution_problems(settings: Settings) -> Iterator[str]:
         for key, given in (("budgets", search.budgets), ("pick", search.pick != "best")):
             if given:
                 yield (
-                    f"search.{key} needs baseline=fednas with search=evolution, and no genotype. "
-                    "Use those, or remove it."
+                    f"search.{key} needs space=backbones, or baseline=fednas with "
+                    "search=evolution, and no genotype or model. Use those, or remove it."
                 )
         return
     if settings.mode.name == "transfer":
@@ -144,6 +152,11 @@ def _evolution_problems(settings: Settings) -> Iterator[str]:
 
 
 def _start_problems(settings: Settings) -> Iterator[str]:
+    if settings.keep_better and not settings.mode.personalized:
+        yield (
+            "keep_better chooses between a client's own model and the global one. "
+            "Use mode=personalized, or keep_better=false."
+        )
     if settings.among_backbones:
         return
     baseline = settings.baseline
@@ -172,11 +185,6 @@ def _start_problems(settings: Settings) -> Iterator[str]:
         yield "closed_form_head suits fixed networks and search=evolution. Remove it."
     if settings.closed_form_head and settings.privacy.private:
         yield "privacy=dp does not cover the sums of closed_form_head. Use closed_form_head=false."
-    if settings.keep_better and not settings.mode.personalized:
-        yield (
-            "keep_better chooses between a client's own model and the global one. "
-            "Use mode=personalized, or keep_better=false."
-        )
     for key in ("closed_form_head", "keep_better"):
         if getattr(settings, key) and not baseline.learner_class.has_global_model:
             yield f"baseline={baseline.name} has no global model. Use {key}=false."
@@ -234,6 +242,25 @@ def _privacy_problems(settings: Settings) -> Iterator[str]:
         yield "privacy.local_alpha belongs to the search of baseline=fednas. Remove it."
     if privacy.local_alpha and not settings.mode.personalized:
         yield "privacy.local_alpha leaves the server no α to derive from. Add mode=personalized."
+
+
+def _masking_problems(settings: Settings) -> Iterator[str]:
+    if not settings.secure_aggregation:
+        return
+    baseline, search = settings.baseline, settings.search
+    plain = "secure_aggregation=false, which a real site accepts with --allow-plain"
+    for hook in ("compress", "decompress"):
+        if getattr(baseline.learner_class, hook) is not getattr(Learner, hook):
+            yield (
+                f"baseline={baseline.name} has a `{hook}` hook, and only whole updates can be "
+                f"masked. Remove the hook, or use {plain}."
+            )
+    evolves = settings.picks_networks and search.pick == "best"
+    if evolves and isinstance(search, Evolving) and search.trial_epochs_of(settings):
+        yield (
+            "search.trial_epochs passes one site's weights to the next, so they cannot be masked. "
+            f"Use search.trial_epochs=0, or {plain}."
+        )
 
 
 def _sharing_problems(settings: Settings) -> Iterator[str]:

@@ -23,7 +23,7 @@ class PlainSettings(Training):
     seed: CountOrZero
     clients_per_round: Count | None
     client_dropout: BelowOne = 0.0
-    unseen_clients: BelowOne = 0.0
+    unseen_clients: BelowOne | tuple[str, ...] = 0.0  # a share, or their names
     patience: Count | None = None
     max_seconds: Positive | None = None
     alpha_lr: NonNegative
@@ -34,6 +34,7 @@ class PlainSettings(Training):
     eval_every: Count
     select: Literal["accuracy", "balanced_accuracy", "last"]
     genotype: str | None
+    secure_aggregation: bool = False
 
     device: str
     threads: Annotated[Count, Field(le=4096)]

@@ -1,5 +1,6 @@
 """A run's settings, typed and checked. `conf/` holds their defaults and says what each is for."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -16,11 +17,11 @@ from fednas.config.plain import PlainSettings
 from fednas.data.partition import Partition
 from fednas.data.reader import Reader, Side
 from fednas.data.splits import TEST_SHARE, VAL_SHARE
+from fednas.errors import FedNASError
 from fednas.federation.executors.base import Executor
 from fednas.federation.privacy import Privacy
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.learners.callbacks import Callbacks
-from fednas.learners.ditto import Local
 from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
@@ -252,10 +253,11 @@ class Settings(PlainSettings):
 
     @property
     def among_backbones(self) -> bool:
-        """Other baselines pass over the space."""
-        learner = self.baseline.learner_class
-        searches = issubclass(learner, SearchLearner) or learner is Local
-        return searches and isinstance(self.space, BackboneChoice)
+        """A baseline that is given a model of its own ignores the space."""
+        searches = issubclass(self.baseline.learner_class, SearchLearner)
+        return isinstance(self.space, BackboneChoice) and (
+            searches or self.model.name == "backbone"
+        )
 
     @property
     def picks_networks(self) -> bool:
@@ -270,7 +272,9 @@ class Settings(PlainSettings):
     @property
     def uses_space(self) -> bool:
         """False for a fixed network, such as model=resnet18."""
-        derived = self.model.name in ("supernet", "derived") or self.genotype is not None
+        derived = (
+            self.model.name in ("supernet", "derived", "backbone") or self.genotype is not None
+        )
         return derived or self.among_backbones
 
     @property
@@ -305,6 +309,15 @@ class Settings(PlainSettings):
             "retrain.ramp_drop_path": retraining and ramps,
         }
         return [name for name in used if used[name]]
+
+    def weights_path(self) -> Path | None:
+        """Give the user's own file or folder of pretrained weights, if there is one."""
+        if not isinstance(self.pretrained, str):
+            return None
+        path = Path(self.pretrained).expanduser()
+        if not path.exists():
+            raise FedNASError(f"pretrained: there is no file {path}. Check the path.")
+        return path.absolute()
 
     def as_config(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -1,15 +1,16 @@
-"""From a round's updates to the next global tensors: an average, private or plain, then a rule."""
+"""From a round's total to the next global tensors: an average, private or plain, then a rule."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fednas.federation.parts import Part
-from fednas.federation.server import Sent, Server
+from fednas.federation.server import Server
 from fednas.federation.server_rules import ServerRule
 from fednas.federation.state import Snapshot
+from fednas.federation.total import Total
 from fednas.learners import hooks
 from fednas.learners.supervised import Learner
 from fednas.tensors import Layout, Tensors
@@ -23,29 +24,31 @@ class Aggregation:
     parts: Sequence[Part]  # of the clients that may send
     clients: int  # K, which counts those too that were not sampled
 
-    def after(self, before: Snapshot, updates: Iterable[Sent]) -> tuple[Tensors, Tensors | None]:
-        """The global tensors after the next round, and the state of the server's rule."""
+    def layout(self, shared: Tensors) -> Layout:
+        """Give the tensors that a round can change. Privacy's noise must not move the others."""
+        travelling = {name for part in self.parts for name in part.on_server.names}
+        return shared.layout.part(travelling)
+
+    def after(
+        self, before: Snapshot, total: Total, of_changes: bool
+    ) -> tuple[Tensors, Tensors | None]:
+        """Give the global tensors after the next round, and the state of the server's rule.
+
+        Args:
+            of_changes: Whether the total is of changes, or of the trained values.
+        """
         previous, hook = before.shared, self.learner.server_step
-        frozen = {name for part in self.parts for name in part.frozen.names}
-        moving = previous.only(set(previous) - frozen)  # privacy's noise would move the others
-        increments = moving.only(set(filter(self.learner.is_increment, moving)))
-        gained, sent = torch.zeros_like(increments.flat, dtype=torch.float64), set[Layout]()
-
-        def watched() -> Iterator[Sent]:
-            for update in updates:
-                sent.add(update.tensors.layout)
-                if all(name in update.tensors for name in increments):
-                    gained.add_(update.tensors.select(increments.layout).flat)
-                yield update
-
-        average = previous.updated(self.server.aggregate(moving, watched(), before.round + 1))
-        average = average.updated(increments.with_values(increments.flat + gained / self.clients))
+        moving = previous.select(total.layout)
+        values = self.server.average(moving.flat, total, of_changes, before.round + 1)
+        increments = moving.layout.positions(set(filter(self.learner.is_increment, moving)))
+        values[increments] = moving.flat[increments] + total.sums[increments] / self.clients
+        average = previous.updated(moving.with_values(values))
         average = average.updated(hooks.tensors(hook, hook(previous, average), previous.layout))
         if type(self.rule) is ServerRule:
             return average, None
         moved = {name for part in self.parts for name in part.weights}
         if not self.server.hides_senders:  # a tensor that nobody trained stays, as does its state
-            moved &= {name for layout in sent for name in layout.names}
+            moved = {name for name in moved if total.weight_of(name)}
         return _stepped(self.rule, before, average, previous.layout.positions(moved))
 
 

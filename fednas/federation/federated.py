@@ -2,27 +2,32 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 from fednas.federation import evaluate
 from fednas.federation.aggregation import Aggregation
 from fednas.federation.channel import Channel, Request
 from fednas.federation.parts import Part
 from fednas.federation.roster import Member, Roster, largest_first
-from fednas.federation.server import Sent, Server
+from fednas.federation.server import Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.stage import HEADLINE_SCORES, Load, Passes, Stage, StageResult
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Snapshot, State
+from fednas.federation.sums import add_up
+from fednas.federation.total import Term
 from fednas.learners import hooks
 from fednas.learners.supervised import Learner
 from fednas.models.architecture import is_architecture
 from fednas.seeding import stream
+from fednas.site.addend import Addend
 from fednas.site.blueprint import Blueprint
-from fednas.site.messages import Arrays, Criterion, Score, Train, Update
+from fednas.site.messages import Arrays, Criterion, packed
+from fednas.site.scoring import Score
+from fednas.site.training import Train, Update, update_weights
 from fednas.spaces.budget import Cost
 from fednas.tensors import Tensors
 
@@ -34,11 +39,15 @@ COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored", "clients"
 
 @dataclass(kw_only=True)
 class Federated(Stage):
+    heads_at_sites: ClassVar[bool] = False  # whether the global tensors lack the model's head
+
     roster: Roster
     blueprints: Sequence[Blueprint]  # by client
     server: Server
     rule: ServerRule = FEDAVG
     marks: dict[Any, str] = field(default_factory=dict)  # by genotype; see `Part`
+    networks_apart: bool = False  # whether networks with different marks share no tensor at all
+    costs: Sequence[Cost] = ()  # by client, where they have been measured
     unseen: frozenset[int] = frozenset()  # clients that never train
     dropout: float = 0.0
     personalized: bool = False
@@ -46,21 +55,34 @@ class Federated(Stage):
     keep_better: Criterion | None = None
     stores: bool = False  # whether sites keep the models that they score
     _parts: dict[str, Part] = field(default_factory=dict, init=False, repr=False)
+    _payloads: list[tuple[Snapshot, Part, bool, bytes]] = field(
+        default_factory=list, init=False, repr=False
+    )
 
     @cached_property
     def learner(self) -> Learner:
         """The server's own instance, on the CPU."""
-        return self.blueprints[0].build(own_file=self.given.own_file)
+        return self.blueprints[0].build(own_file=self.previous.own_file)
 
     @cached_property
     def members(self) -> list[Member]:
+        """The clients that train."""
         return [client for client in self.roster.clients if client.index not in self.unseen]
 
+    @cached_property
+    def scored_clients(self) -> list[Member]:
+        if not self.tested:
+            return largest_first(self.members)
+        return [*self.roster.testers, *largest_first(self.roster.clients)]
+
+    def genotype_of(self, index: int) -> Any:
+        return self.previous.genotypes[self._client_for(index)]
+
     def part(self, index: int) -> Part:
-        index = index if index < len(self.blueprints) else 0  # the test set meets the one network
-        blueprint, genotype = self.blueprints[index], self.given.genotypes[index]
+        blueprint, genotype = self.blueprints[self._client_for(index)], self.genotype_of(index)
         if (key := blueprint.key) not in self._parts:
-            self._parts[key] = Part(blueprint, self.given, genotype, self.marks.get(genotype, ""))
+            mark = self.marks.get(genotype, "")
+            self._parts[key] = Part(blueprint, self.previous, genotype, mark, self.networks_apart)
         return self._parts[key]
 
     def parts(self, clients: Sequence[Member]) -> list[Part]:
@@ -74,73 +96,129 @@ class Federated(Stage):
         before, round = state.latest, state.round + 1
         sampled = largest_first(self.server.sample(self.members, round))
         draws = stream(self.server.seed, "dropout", round).random(len(self.roster.clients))
-        asked = [client for client in sampled if draws[client.index] >= self.dropout]
+        training = [client for client in sampled if draws[client.index] >= self.dropout]
         dropped = [client for client in sampled if draws[client.index] < self.dropout]
-        channel.down += sum(each.message.nbytes for each in self.trainings(dropped, state))
-        updates: list[tuple[Member, Update]] = []
+        channel.down += sum(self.training(client, state).message.nbytes for client in dropped)
 
-        def sent() -> Iterator[Sent]:
-            for client, answer in zip(
-                asked, channel.ask(self.trainings(asked, state)), strict=True
-            ):
-                if answer is not None:
-                    updates.append((client, answer[0]))
-                    yield Sent(client.train, answer[1])
-
-        parts = self.parts(self.members if self.server.hides_senders else asked)
+        # Sites would tell from a masked sum who is in it, so a private round asks them all.
+        asks_all = channel.secure and self.server.hides_senders
+        asked = largest_first(self.members) if asks_all else training
+        in_training = {client.index for client in training}
+        terms = (
+            Term(
+                self.training(client, state, sampled=client.index in in_training),
+                self.part(client.index).on_server,
+            )
+            for client in asked
+        )
+        parts = self.parts(self.members if self.server.hides_senders else training)
         aggregation = Aggregation(self.server, self.rule, self.learner, parts, len(self.members))
-        shared, server = aggregation.after(before, sent())
-        kept = {client.index: update.personal for client, update in updates if update.personal}
-        row: Row = {"clients": len(asked) - len(channel.absent)}
-        row |= {"dropped": len(dropped)} if self.dropout else {}
+        total = add_up(channel, "update", aggregation.layout(before.shared), terms)
+        shared, rule_state = aggregation.after(before, total, of_changes=channel.secure)
+
+        updates: dict[int, Update] = total.answers
+        kept = {site: update.personal for site, update in updates.items() if update.personal}
+        row: Row = {"clients": sum(client.id not in channel.absent for client in training)}
+        if self.dropout:
+            row["dropped"] = len(dropped)
         row |= self._columns(shared, updates)
-        return Snapshot(round, shared, {**before.personal, **kept}, server), row
+        return Snapshot(round, shared, {**before.personal, **kept}, rule_state), row
 
-    def trainings(self, clients: Iterable[Member], state: State) -> Iterator[Request]:
+    def training(self, client: Member, state: State, sampled: bool = True) -> Request:
+        """Make the request that has that client train in the round after `state`."""
         before, selected = state.latest, state.selected.snapshot.personal if state.selected else {}
+        task = self.train_task(
+            client,
+            before,
+            round=before.round + 1,
+            selected=selected.get(client.index),
+            clipping=self.server.clipping,
+            sampled=sampled,
+        )
+        part = self.part(client.index)
+        read = partial(self._addend, client, before.shared)
+        return Request(task, self.payload(client, before), read, part.max_bytes)
 
-        def read(part: Part, update: Update, arrays: Arrays) -> tuple[Update, Tensors]:
-            return update, part.sent(update, arrays, before.shared, self.learner)
-
-        for client, part, fields, payload in self._addressed(clients, before):
-            task = Train(**fields, round=before.round + 1, selected=selected.get(client.index))
-            yield Request(task, payload, partial(read, part), part.most)
-
-    def scorings(
-        self, clients: Iterable[Member], snapshot: Snapshot, **changes: Any
-    ) -> Iterator[Request]:
-        common: Any = {"personalize": self.personalized, "keep_better": self.keep_better} | changes
-        for client, _, fields, payload in self._addressed(clients, snapshot):
-            fields["images"] = "held out" if self.tested else "val"
-            if client.index in self.unseen and not self.personalized:
-                fields["images"] = "all"  # the global model has met none of them
-            fields["stores"] = self.stores and client.train > 0
-            task = Score(**fields | common, round=snapshot.round)
-            read = partial(evaluate.read, task, client)
-            yield Request(task, payload, read, evaluate.most(client))
+    def scoring(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
+        """Make the request that scores that snapshot. `changes` are fields of `Score`."""
+        images = "held out" if self.tested else "val"
+        if client.index in self.unseen and not self.personalized:
+            images = "all"  # the global model has met none of them
+        fields = {
+            "round": snapshot.round,
+            "images": images,
+            "stores": self.stores and client.index < len(self.roster.clients),
+            "personalize": self.personalized,
+            "keep_better": self.keep_better,
+        }
+        task = self.score_task(client, snapshot, **fields | changes)
+        return Request(task, self.payload(client, snapshot))
 
     def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Request:
-        """It stores the model that gave those scores, whichever rule chose that one."""
+        """Make the request that stores the model behind those scores, whichever rule chose it."""
         if before.get("own_norms"):
-            return next(self.scorings([client], snapshot))
+            return self.scoring(client, snapshot)
         personalize = self.personalized and not before.get("kept_global")
-        return next(self.scorings([client], snapshot, personalize=personalize, keep_better=None))
+        return self.scoring(client, snapshot, personalize=personalize, keep_better=None)
+
+    def train_task(self, client: Member, snapshot: Snapshot, **fields: Any) -> Train:
+        return Train(**self.task_fields(client, snapshot) | fields)
+
+    def score_task(self, client: Member, snapshot: Snapshot, **fields: Any) -> Score:
+        return Score(**self.task_fields(client, snapshot) | fields)
+
+    def task_fields(self, client: Member, snapshot: Snapshot) -> dict[str, Any]:
+        """Give the fields that any task of that client has."""
+        return {
+            "site": client.index,
+            "stage": self.folder,
+            "blueprint": self.part(client.index).blueprint,
+            "personal": snapshot.personal.get(client.index),
+            "site_start": self.previous.site_starts.get(client.index),
+        }
+
+    def payload(self, client: Member, snapshot: Snapshot) -> bytes:
+        """Pack what that client is sent. Clients of one network share the same bytes."""
+        part = self.part(client.index)
+        with_start = part.needs_start and client.index not in snapshot.personal
+        self._payloads = [entry for entry in self._payloads if entry[0] is snapshot]
+        for _, its_part, had_start, payload in self._payloads:
+            if (its_part, had_start) == (part, with_start):
+                return payload
+        arrays = part.arrays(snapshot.shared, with_start) | self.more_arrays(client, snapshot)
+        self._payloads.insert(0, (snapshot, part, with_start, payload := packed(arrays)))
+        del self._payloads[KEPT_PAYLOADS:]
+        return payload
+
+    def more_arrays(self, client: Member, snapshot: Snapshot) -> dict[str, Any]:
+        """Give what a subclass's tasks need beside the tensors, alike for a network's clients."""
+        return {}
 
     def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
-        selected = state.selected and state.selected.snapshot.round
-        answers = channel.ask(self.scorings(self._scored, state.latest, selected=selected))
-        scored = zip(self._scored, answers, strict=True)
-        return evaluate.pooled(scored, self.roster, self.unseen, self.personalized, self.tested)
+        selected = state.selected.snapshot.round if state.selected else None
+        requests = (self.scoring(x, state.latest, selected=selected) for x in self.scored_clients)
+        evaluation = evaluate.evaluate(channel, requests, self.unseen)
+        if not self.tested:
+            return evaluate.validation_scores(evaluation, self.unseen)
+        return evaluate.all_scores(evaluation, self.roster.clients, self.unseen, self.personalized)
 
     def as_model(self, shared: Tensors) -> Tensors | None:
-        """The global tensors, with the start's for those that stay local. None if α does."""
+        """Give the global tensors, with the start's for those that stay local. None if α does."""
         sharing = self.learner.sharing
         if not sharing.local or shared.layout != sharing.first_global().layout:
             return shared
         return None if any(map(is_architecture, sharing.local)) else sharing.initial.updated(shared)
 
+    def completed(self, snapshot: Snapshot, channel: Channel) -> Snapshot:
+        """Add whatever a subclass works out for each round's model."""
+        return snapshot
+
+    def common_model_holders(self, snapshot: Snapshot) -> list[Member]:
+        """List the sites that store the common model, where the checkpoints cannot hold it."""
+        return []
+
     def is_stuck(self, history: Sequence[Row]) -> bool:
-        """Whether every client has failed, or every sampled client for several rounds."""
+        """Tell whether every client has failed, or every sampled client for several rounds."""
         if len(history[-1]["left_out"]) == len(self.members):
             return True
         attempts = [row for row in history if row["clients"]]
@@ -157,58 +235,57 @@ class Federated(Stage):
         return "unanswered" if untrained or unscored else reason
 
     def cost(self, index: int) -> Cost:
-        return self.part(index).cost
+        return self.costs[self._client_for(index)] if self.costs else self.part(index).cost
 
     def findings(self, state: State) -> dict[str, Any]:
-        is_one = len(self.parts(self.roster.clients)) == 1
+        is_one = len(set(self.previous.genotypes)) == 1
         return {"genotype": self.blueprints[0].network.genotype if is_one else None}
 
     def hand_over(self, state: State) -> StageResult:
-        return self.given
+        return self.previous
 
     def loads(self) -> Iterator[Load | Passes]:
         state, rate = self.initial_state(), self.tasks_per_round / len(self.members)
         scorings = max(1, math.ceil(self.rounds / self.eval_every)) if self.eval_every else 0
         timed, groups = self.parts(self.members)[:TIMED_NETWORKS], defaultdict(list)
-        for client in self._scored:  # a few networks stand for all
+        for client in self.scored_clients:  # a few networks stand for all
             part = self.part(client.index)
             groups[part if part in timed else timed[0]].append(client)
         for part, scored in groups.items():
             trained = [each for each in scored if each.train and each.index not in self.unseen]
-            owners = [each for each in trained if self.part(each.index) is part]
-            yield Load(next(self.trainings(owners, state)), trained, self.rounds * rate)
-            yield Load(next(self.scorings(owners, state.latest, stores=False)), scored, scorings)
+            owner = next(each for each in trained if self.part(each.index) is part)
+            yield Load(self.training(owner, state), trained, self.rounds * rate)
+            yield Load(self.scoring(owner, state.latest, stores=False), scored, scorings)
 
-    @cached_property
-    def _scored(self) -> list[Member]:
-        if not self.tested:
-            return largest_first(self.members)
-        return [*self.roster.testers, *largest_first(self.roster.clients)]
+    def _client_for(self, index: int) -> int:
+        """The dataset's own test set meets the one network that all clients have."""
+        return index if index < len(self.blueprints) else 0
 
-    def _addressed(
-        self, clients: Iterable[Member], snapshot: Snapshot
-    ) -> Iterator[tuple[Member, Part, dict[str, Any], bytes]]:
-        """With the fields that any task of theirs has, and a payload that clients share."""
-        payload = lru_cache(KEPT_PAYLOADS)(lambda part, start: part.payload(snapshot.shared, start))
-        for client in clients:
-            part, kept = self.part(client.index), snapshot.personal.get(client.index)
-            fields = {"site": client.index, "stage": self.folder, "blueprint": part.blueprint}
-            with_start = part.needs_start and not kept
-            yield client, part, fields | {"personal": kept}, payload(part, with_start)
+    def _addend(self, client: Member, shared: Tensors, _: Update, arrays: Arrays) -> Addend:
+        """Read an update that came in the clear."""
+        part, clipping = self.part(client.index), self.server.clipping
+        trained = part.trained(arrays, shared, self.learner)
+        if clipping:  # here, as no site's own word for it can be checked
+            change = clipping.clipped_change(part.received(shared), trained)
+            return Addend.of(part.on_the_server(change), client.train)
+        weights = update_weights(self.learner, trained.layout, client.train)
+        return Addend.of(part.on_the_server(trained), client.train, weights)
 
-    def _columns(self, shared: Tensors, updates: Sequence[tuple[Member, Update]]) -> Row:
+    def _columns(self, shared: Tensors, updates: dict[int, Update]) -> Row:
         """The loss, what the learner says of the global model, and what its clients have logged."""
-        row: Row = {"train_loss": _mean([(x.loss, client.train) for client, x in updates])}
+        images = {site: self.roster.clients[site].train for site in updates}
+        losses = [(x.loss, images[site]) for site, x in updates.items() if x.loss is not None]
+        row: Row = {"train_loss": _mean(losses)}
         if (model := self.as_model(shared)) is not None:
             row |= hooks.numbers(self.learner.describe_shared, self.learner.describe_shared(model))
-        logged, taken = defaultdict(list), COLUMNS | row.keys()
-        for client, update in updates:
+        logged, taken = defaultdict(list), COLUMNS | {*self.score_columns} | row.keys()
+        for site, update in updates.items():
             for name, value in update.logged.items():
-                logged[f"logged/{name}" if name in taken else name].append((value, client.train))
+                logged[f"logged/{name}" if name in taken else name].append((value, images[site]))
         return row | {name: _mean(pairs) for name, pairs in logged.items()}
 
 
-def _mean(pairs: list[tuple[Any, int]]) -> float | None:
+def _mean(pairs: list[tuple[float, int]]) -> float | None:
     """Weighted by images, and exact, so that no site's huge figure overflows the sum."""
     total = sum(Fraction(value) * images for value, images in pairs)
     return float(total / sum(images for _, images in pairs)) if pairs else None

@@ -1,8 +1,7 @@
 """Client-level differential privacy: DP-FedAvg (McMahan et al., 2018), over w and α together."""
 
-import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -12,11 +11,11 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from fednas.federation.roster import Member
-from fednas.federation.server import Sent, Server
-from fednas.models.architecture import is_architecture
+from fednas.federation.server import Server
+from fednas.federation.total import Total
 from fednas.options import Options, Positive
 from fednas.seeding import stream
-from fednas.tensors import Layout, Tensors
+from fednas.site.training import Clipping
 
 
 class Privacy(Options):
@@ -43,8 +42,8 @@ class Privacy(Options):
                 "give either a noise multiplier, such as privacy.noise=1, "
                 "or a target, such as privacy.epsilon=8"
             )
-        if (given or self.repeatable) and not self.private:
-            raise ValueError("privacy.noise, epsilon and repeatable need privacy=dp")
+        if given and not self.private:
+            raise ValueError("privacy.noise and epsilon need privacy=dp")
         return self
 
 
@@ -61,23 +60,20 @@ class PrivateServer(Server):
     repeatable: bool = False  # whether to draw from the seed, and not from the system
     key: str | None = None  # keeps repeatable runs from sharing noise, which would cancel
 
+    @property
+    def clipping(self) -> Clipping:
+        return Clipping(norm=self.clip, alpha_share=self.alpha_share)
+
     def sample(self, clients: Sequence[Member], round: int) -> list[Member]:
         seeded = stream(self.seed, "poisson sampling", self.stage, round).random
         draws = (seeded if self.repeatable else secure_uniform)(len(clients))
         rate = self.clients_per_round / len(clients)
         return [client for client, draw in zip(clients, draws, strict=True) if draw < rate]
 
-    def aggregate(self, previous: Tensors, updates: Iterable[Sent], round: int) -> Tensors:
-        """Every client weighs the same. A round that nobody joined gets its noise too."""
-        start, parts = previous.flat.double(), self._parts(previous.layout)
-        total = torch.zeros_like(start)
-        for update in updates:
-            change = previous.updated(update.tensors).flat - start
-            for positions, bound in parts:
-                part = change[positions]
-                total[positions] += part * (bound / max(bound, part.norm().item()))
-        total += self._normal(len(total), round) * (self.noise * self.clip)
-        return previous.with_values(start + total / self.clients_per_round)
+    def average(self, previous: Tensor, total: Total, of_changes: bool, round: int) -> Tensor:
+        """Add noise to the total of clipped changes. A round that nobody joined gets it too."""
+        noise = self._normal(len(previous), round) * (self.noise * self.clip)
+        return previous.double() + (total.sums + noise) / self.clients_per_round
 
     def _normal(self, count: int, round: int) -> Tensor:
         if not self.repeatable:
@@ -85,17 +81,6 @@ class PrivateServer(Server):
         keys = [int(self.key, 16)] if self.key else []
         rng = stream(self.seed, "noise", self.stage, round, *keys)
         return torch.from_numpy(rng.standard_normal(count))
-
-    def _parts(self, layout: Layout) -> list[tuple[Tensor | slice, float]]:
-        """Where w and α lie, each with its bound. Under one norm, α's tiny update would vanish."""
-        alpha = set(filter(is_architecture, layout.names))
-        if not alpha:
-            return [(slice(None), self.clip)]
-        weights = set(layout.names) - alpha
-        return [
-            (layout.positions(alpha), self.clip * self.alpha_share),
-            (layout.positions(weights), self.clip * math.sqrt(1 - self.alpha_share**2)),
-        ]
 
 
 def secure_uniform(count: int) -> np.ndarray:

@@ -14,6 +14,7 @@ class Member:
     index: int
     id: str
     counts: np.ndarray  # images by split (training, validation, test) and class
+    min_images: int = 1  # that each of its figures, and each total with its values, must cover
 
     @property
     def sizes(self) -> list[int]:

@@ -1,21 +1,15 @@
-"""The server's two decisions: who takes part in a round, and what their updates average to."""
+"""The server's two decisions: who takes part in a round, and what their total becomes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import torch
+from torch import Tensor
 
 from fednas.federation.roster import Member
+from fednas.federation.total import Total
 from fednas.seeding import stream
-from fednas.tensors import Tensors
-
-PIECE = 2**15  # values widened to float64 at a time, so that the copy stays in the CPU's cache
-
-
-class Sent(NamedTuple):
-    images: int
-    tensors: Tensors
+from fednas.site.training import Clipping
 
 
 @dataclass(frozen=True)
@@ -27,27 +21,19 @@ class Server:
     seed: int
     clients_per_round: int
 
+    @property
+    def clipping(self) -> Clipping | None:
+        return None
+
     def sample(self, clients: Sequence[Member], round: int) -> list[Member]:
         rng = stream(self.seed, "sampling", round)
         return [clients[i] for i in rng.choice(len(clients), self.clients_per_round, replace=False)]
 
-    def aggregate(self, previous: Tensors, updates: Iterable[Sent], round: int) -> Tensors:
-        """Average each element over the clients that sent it, weighted by their training images.
+    def average(self, previous: Tensor, total: Total, of_changes: bool, round: int) -> Tensor:
+        """Average each element over the clients that sent it. One that nobody sent stays.
 
-        Updates are added one at a time, in float64. An element that nobody sent stays as it was.
+        Args:
+            previous: The global tensors that the round began with, as a flat vector.
+            of_changes: Whether the total is of changes from those, or of the trained values.
         """
-        total = torch.zeros_like(previous.flat, dtype=torch.float64)
-        images = torch.zeros_like(total)
-        images_everywhere = 0
-        for update in updates:
-            sent = update.tensors
-            if sent.layout == previous.layout:
-                for sums, values in zip(total.split(PIECE), sent.flat.split(PIECE), strict=True):
-                    sums.add_(values, alpha=update.images)
-                images_everywhere += update.images
-            elif sent:
-                weighted = sent.layout.views(sent.flat.double() * update.images)
-                torch._foreach_add_(previous.layout.regions(total, sent.layout), weighted)
-                torch._foreach_add_(previous.layout.regions(images, sent.layout), update.images)
-        images += images_everywhere
-        return previous.with_values(torch.where(images > 0, total / images, previous.flat))
+        return previous + total.mean() if of_changes else total.mean(otherwise=previous)

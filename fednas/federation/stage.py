@@ -5,19 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
 from fednas.site.blueprint import Blueprint, Start, Weights
-from fednas.site.messages import Criterion
-from fednas.spaces.budget import Cost
+from fednas.site.messages import Criterion, SiteStart
 from fednas.tensors import Tensors
 
-EVIDENCE = "tuning_evidence"  # of a gain over the frozen network, in standard errors
 HEADLINE_SCORES = (
-    EVIDENCE,
     "val_accuracy",
     "val_balanced_accuracy",
     "test_accuracy",
@@ -36,12 +33,8 @@ class StageResult:
     own_file: Path | None = None  # of pretrained weights
     weights: Start = field(default_factory=dict)  # that every network inherits
     heads: Mapping[Any, Start] = field(default_factory=dict)  # by genotype
+    site_starts: Mapping[int, SiteStart] = field(default_factory=dict)  # by client
     searched_rounds: int = 0
-    # Among backbones:
-    offers: Sequence[Sequence[Any]] = ()  # by client: each architecture's dearest that it affords
-    files: Mapping[str, Weights] = field(default_factory=dict)  # by architecture
-    costs: Mapping[tuple[int, Any], Cost] = field(default_factory=dict)  # by client and genotype
-    solved: Start = field(default_factory=dict)  # all heads, sites' own too
 
     def start_of(self, genotype: Any) -> Start:
         return {**self.weights, **self.heads.get(genotype, {})}
@@ -56,20 +49,28 @@ class Load(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """The same for work whose features a site keeps, and that so cannot be timed twice."""
+    """Work whose features a site keeps, and that so cannot be timed by doing it twice."""
 
     blueprint: Blueprint
     images: float  # that go forward through its network
-    sent: float  # bytes
+    sent: float = 0.0  # bytes
+    operations: float = 0.0  # multiply-adds of linear algebra beside those passes
+    exports: int = 0  # of the network to ONNX
+
+    def times(self, count: float) -> "Passes":
+        amounts = count * self.images, count * self.sent, count * self.operations
+        return Passes(self.blueprint, *amounts, self.exports)
 
 
 @dataclass(kw_only=True)
 class Stage(ABC):
     """A round depends on the state alone, so every stage resumes exactly."""
 
+    score_columns: ClassVar[tuple[str, ...]] = HEADLINE_SCORES  # that metrics.csv gets
+
     name: str
     rounds: int
-    given: StageResult
+    previous: StageResult
     tasks_per_round: int
     summary: str = ""  # what it works on, in a few words
     chooses: bool = False  # whether the images decide the genotypes in it
@@ -94,8 +95,9 @@ class Stage(ABC):
     def hand_over(self, state: State) -> StageResult:
         """What the next stage starts from."""
 
-    @abstractmethod
-    def loads(self) -> Iterator[Load | Passes]: ...
+    def loads(self) -> Iterator[Load | Passes]:
+        """List the work that it will ask for, so that a run can forecast its time."""
+        return iter(())
 
     def initial_state(self) -> State:
         return State(Snapshot(0, Tensors.of({})))
@@ -154,14 +156,11 @@ def conclude(stage: Stage, state: State, channel: Channel) -> State:
     """Score the last round too. Kept out of the fold, so a run that is extended forgets it."""
     if not stage.eval_every or stage.ended_by(state) in FAILURES:
         return state
-    started, fresh = (
-        time.perf_counter(),
-        Channel(channel.execute, channel.roster, channel.on_answer),
-    )
+    started = time.perf_counter()
     untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0, MACS: 0}
     if not _is_scored(state):
         state = _scored(stage, replace(state, history=state.history or (untrained,)), channel)
-    state = stage.concluded(state, fresh)
+    state = stage.concluded(state, channel.renewed())
     return replace(state, seconds=state.seconds + time.perf_counter() - started)
 
 
@@ -175,16 +174,23 @@ def _advanced(stage: Stage, state: State, channel: Channel) -> State:
 
 def _scored(stage: Stage, state: State, channel: Channel) -> State:
     scores, row = stage.scores(state, channel) or {}, state.history[-1]
-    columns = {name: scores[name] for name in HEADLINE_SCORES if name in scores}
+    columns = {name: scores[name] for name in stage.score_columns if scores.get(name) is not None}
     columns |= dict(zip(SCORING_TRAFFIC, (channel.up, channel.down), strict=True))
     if MACS in row:
         columns[MACS] = row[MACS] + channel.macs
     if unscored := channel.absent + channel.left_out:
         columns["unscored"] = unscored
-    best, by = state.selected, f"val_{stage.select}"
-    if scores and (best is None or stage.select == "last" or scores[by] > best.scores[by]):
+    best = state.selected
+    if scores and (best is None or _is_preferred(scores, best.scores, f"val_{stage.select}")):
         best = Selection(state.latest, scores)
     return replace(_noted(state, columns), selected=best)
+
+
+def _is_preferred(scores: Mapping[str, Any], best: Mapping[str, Any], measure: str) -> bool:
+    """Without that measure, as under select=last or when all sites withhold it, the later wins."""
+    if scores.get(measure) is None:
+        return best.get(measure) is None
+    return best.get(measure) is None or scores[measure] > best[measure]
 
 
 def _is_scored(state: State) -> bool:

@@ -23,12 +23,15 @@ class Snapshot:
     shared: Tensors
     personal: Mapping[int, str] = field(default_factory=dict)  # client → what its site calls them
     server: Tensors | None = None  # the state of the server's rule
+    solved: Tensors | None = None  # what the stage has worked out for this model, such as heads
 
     def sha256(self) -> str:
         """Of the shared tensors and the personal ones, whose references end in their checksums."""
         digest = hashlib.sha256(self.shared.sha256().encode())
         for client, reference in sorted(self.personal.items()):
             digest.update(f"{client}:{reference.partition('-')[2]}".encode())
+        if self.solved:
+            digest.update(self.solved.sha256().encode())
         return digest.hexdigest()
 
 

@@ -1,5 +1,6 @@
 """A model's card: all that it takes to rebuild the network and feed it, without the data."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +14,7 @@ from fednas.data.files.scale import Bits, Decoding, Fit, Version, Window
 from fednas.data.reader import Side
 from fednas.errors import FedNASError, Untrusted
 from fednas.federation.roster import Roster
+from fednas.models import pretrained
 from fednas.models.spec import NetworkSpec
 from fednas.options import Count, CountOrZero, Options, Positive
 from fednas.seeding import seeded_torch, stream
@@ -25,7 +27,7 @@ if TYPE_CHECKING:  # it brings in Lightning, which predicting does not need
 
 FORMAT = 1
 MEASURED = ("megabytes", "latency_ms")
-OPTIONAL = ("warnings", "origin", "int8", *MEASURED)
+OPTIONAL = ("warnings", "origin", "int8", "licence", *MEASURED)
 
 
 class Preprocessing(Options):
@@ -71,6 +73,7 @@ class Card(Options):
     megabytes: Positive | None = None  # of its ONNX file
     latency_ms: Positive | None = None  # of that file, for one image on one thread
     int8: bool = False
+    licence: str | None = None  # of the pretrained weights that it was made from
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:
@@ -102,6 +105,7 @@ class Card(Options):
 
 
 def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: Any) -> Card:
+    """Describe a run's model. `facts` are further fields of its card."""
     channels, (height, width), augment = (
         roster.channels,
         blueprint.spec.image_size,
@@ -113,16 +117,59 @@ def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: An
     mean, std = (each * (channels // len(each)) for each in (augment.mean, augment.std))
     facts["preprocessing"] = Preprocessing(**steps, channels=channels, mean=mean, std=std)
     facts |= {"round": results["selected_round"], "origin": results["origin"]}
-    served = (x for x in results["clients"] if facts.get("client") in (None, x["id"]))
-    if measured := [each for each in served if "latency_ms" in each]:  # a global model's slowest
-        facts |= {name: max(each[name] for each in measured) for name in MEASURED}
+    if is_private(results):
+        facts |= {"test_accuracy": None, "warnings": (), "origin": ()}
+    architecture = blueprint.weights.architecture if blueprint.weights else None
+    if hub_weights := results.get("hub_weights", {}).get(architecture):
+        facts["licence"] = hub_weights["licence"]
+    served = [
+        client
+        for client in results["clients"]
+        if facts.get("client") in (None, client["id"])
+        and "latency_ms" in client
+        and client["genotype"] == blueprint.network.genotype
+    ]
+    if served:  # a global model's slowest
+        facts |= {name: max(client[name] for client in served) for name in MEASURED}
     return Card(classes=roster.classes, network=blueprint.network, **facts)
 
 
 def client_card(blueprint: "Blueprint", roster: Roster, results: Scores, index: int) -> Card:
-    """Of the model that serves that client."""
-    own = "test_accuracy" in (client := results["clients"][index])
-    facts = {"client": client["id"] if own else None}
-    facts["test_accuracy"] = (client if own else results)["test_accuracy"]
-    facts["warnings"] = tuple(sanity.of_model(results, index if own else None))
-    return card_of(blueprint, roster, results, **facts)
+    """Describe the model that serves that client."""
+    if not is_personalized(results):
+        return common_card(blueprint, roster, results)
+    client = results["clients"][index]
+    facts = {"client": client["id"], "test_accuracy": client.get("test_accuracy")}
+    return card_of(
+        blueprint, roster, results, **facts, warnings=(*sanity.of_model(results, index),)
+    )
+
+
+def common_card(blueprint: "Blueprint", roster: Roster, results: Scores) -> Card:
+    """Describe the model that clients share, before any adapts it."""
+    if results["genotype"] is None and blueprint.network.genotype:  # it serves only some of them
+        return card_of(blueprint, roster, results)
+    accuracy = results.get(
+        "unadapted_test_accuracy" if is_personalized(results) else "test_accuracy"
+    )
+    warnings = tuple(sanity.of_model(results, None))
+    return card_of(blueprint, roster, results, test_accuracy=accuracy, warnings=warnings)
+
+
+def is_personalized(results: Scores) -> bool:
+    """Tell whether each client of a run ends with a model of its own."""
+    return results.get("personalized", any("test_accuracy" in x for x in results["clients"]))
+
+
+def is_private(results: Scores) -> bool:
+    """Tell whether a run has an ε. Its models then carry no score or checksum, as ε covers none."""
+    return "epsilon" in results
+
+
+def licence_warnings(hub_weights: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    for architecture, facts in hub_weights.items():
+        if pretrained.forbids_commercial_use(facts["licence"]):
+            yield (
+                f"The weights of {architecture} have the licence {facts['licence']}, which forbids "
+                "commercial use. That holds for models made from them too."
+            )

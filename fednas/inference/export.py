@@ -13,6 +13,7 @@ from torch import nn
 from fednas.atomic import write_bytes
 from fednas.errors import Damaged, FedNASError
 from fednas.inference.card import FORMAT, Card
+from fednas.site.origin import shareable
 from fednas.site.storage import CARD, WEIGHTS
 from fednas.store import migrate
 from fednas.store.files import reading, write_json
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 def write_export(card: Card, network: nn.Module, folder: Path) -> Path:
     from fednas.models.onnx_file import to_onnx, with_card  # takes seconds to import
 
+    card = card.model_copy(update={"origin": tuple(shareable(card.origin))})
     arrays = Tensors.of(network.state_dict()).arrays()
     # The weights may be copied alone, and given as `pretrained`.
     metadata = {"origin": json.dumps(card.origin)} if card.origin else None

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from fednas.errors import Damaged, FedNASError, choose_from, some_of
 from fednas.inference import export
-from fednas.inference.card import Card
+from fednas.inference.card import Card, is_personalized, is_private
 from fednas.inference.classifier import Classifier
-from fednas.site.storage import simulated_folder
+from fednas.site.storage import COMMON, simulated_folder
 from fednas.store import sanity, stored
 from fednas.store.files import reading
 from fednas.store.folder import RunFolder
@@ -73,15 +73,19 @@ def _of_run(
     run: StoredRun, client: str | None, data: str | os.PathLike[str] | None, trust: bool
 ) -> Classifier:
     with reading(run.folder / stored.RESULTS, stored.REWRITE):
-        scored, shared = run.results["test_accuracy"] is not None, run.results["global_model"]
-        ids = [each["id"] for each in run.results["clients"]]
-        personalized = any("test_accuracy" in each for each in run.results["clients"])
-        checkpoints = shared and RunFolder(run.folder).checkpoints(Path(shared["checkpoint"]).name)
-        card = shared and Card.from_json(shared["card"], run.folder / stored.RESULTS)
-    if not scored:
-        raise FedNASError(f"{run.folder} has no model: it {stored.FAILED[run.results['status']]}")
-    choices = choose_from(ids)
+        results = run.results
+        shared, personalized = results["global_model"], is_personalized(results)
+        ids = [each["id"] for each in results["clients"]]
+        has_model = results["selected_round"] is not None
+    if not has_model:
+        raise FedNASError(f"{run.folder} has no model: it {stored.FAILED[results['status']]}")
+    choices, is_real = choose_from(ids), results.get("simulated") is False
     if client is None and not shared:
+        if is_real:
+            raise FedNASError(
+                f"The sites of {run.folder} hold its models, in the out= of their `fednas join`. "
+                f"Where a site has a model of its own, any common one is in {COMMON}/ there."
+            )
         raise FedNASError(
             f"{run.folder} has a model for each client, and no global one. "
             f"Choose with --client: {choices}."
@@ -89,8 +93,7 @@ def _of_run(
     if client is None:
         if personalized:
             log.warning("This is the global model. For a client's own, add --client: %s.", choices)
-        card = card.model_copy(update={"warnings": tuple(sanity.of_model(run.results, None))})
-        return Classifier(card, checkpoints.load_round(run.results["selected_round"]).shared, trust)
+        return _global_model(run, data, trust)
     if shared and not personalized:
         raise FedNASError(
             f"{run.folder} has one model for all clients. Remove --client, or train with "
@@ -101,11 +104,30 @@ def _of_run(
     with suppress(Damaged):
         site = simulated_folder(run.folder, ids.index(client))
         return Classifier(*export.read_export(site.path), trust)
-    if run.results.get("simulated") is False:
+    if is_real:
         raise FedNASError(f"{client!r} holds its own model, in the out= of its `fednas join`.")
     from fednas.inference.replay import client_model  # brings in Lightning, which takes seconds
 
     return client_model(run, ids.index(client), data, trust)
+
+
+def _global_model(run: StoredRun, data: str | os.PathLike[str] | None, trust: bool) -> Classifier:
+    with reading(run.folder / stored.RESULTS, stored.REWRITE):
+        place = run.results["global_model"]
+        card = Card.from_json(place["card"], run.folder / stored.RESULTS)
+        holder = int(place["site"]) if "site" in place else None
+        checkpoint = Path(place["checkpoint"]).name if holder is None else ""
+    if holder is None:
+        if not is_private(run.results):
+            card = card.model_copy(update={"warnings": tuple(sanity.of_model(run.results, None))})
+        checkpoints = RunFolder(run.folder).checkpoints(checkpoint)
+        return Classifier(card, checkpoints.load_round(run.results["selected_round"]).shared, trust)
+    with suppress(Damaged):
+        site = simulated_folder(run.folder, holder)
+        return Classifier(*export.read_export(site.common.path), trust)
+    from fednas.inference.replay import common_weights  # brings in Lightning, which takes seconds
+
+    return Classifier(card, common_weights(run, holder, data, trust), trust)
 
 
 def _why_no_model(folder: Path) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fednas.data.batches import Batch, Feed
 from fednas.learners.supervised import Learner
@@ -129,7 +130,8 @@ class Maml(MetaLearner):
     def meta_gradient(self, episode: tuple[Batch, ...]) -> tuple[Tensor, Point]:
         query, support = episode
         point: Point = self.weights
-        with portable():  # the fused kernels have no second derivatives
+        # Neither our fused kernels nor PyTorch's for attention have second derivatives.
+        with portable(), sdpa_kernel(SDPBackend.MATH):
             for _ in range(self.inner_steps):
                 slope = self.slope_at(point, support, create_graph=True)
                 point = moved(point, slope, -self.inner_lr)

@@ -1,16 +1,18 @@
 """Low-rank adapters: a weight W becomes W + BA (LoRA, Hu et al., 2022).
 
-A stays at its seeded start, so that the mean of clients' B gives the mean of their products
-(FFA-LoRA, Sun et al., 2024).
+A stays at its start, which is the same at every site. So the mean of clients' B gives the mean of
+their products (FFA-LoRA, Sun et al., 2024).
 """
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from fednas.errors import FedNASError
 from fednas.models.dense_convolution import DenseConvolution
 from fednas.models.heads import head_of
+from fednas.seeding import stream
 
 RANK = 8
 BASE, A, B = ".base_layer.", ".lora_A.default.", ".lora_B.default."  # in peft's names
@@ -32,6 +34,16 @@ def add_adapters(network: nn.Module) -> None:
     peft.inject_adapter_in_model(config, network)
     for name, weight in network.named_parameters():
         weight.requires_grad = B in name or weight in trained
+        if A in name:
+            _draw_a(weight, name.partition(A)[0])
+
+
+@torch.no_grad()
+def _draw_a(weight: Tensor, layer_name: str) -> None:
+    """As peft draws it, but not from torch's generator, whose state depends on timm's version."""
+    bound = weight[0].numel() ** -0.5
+    values = stream(0, "lora", layer_name).uniform(-bound, bound, tuple(weight.shape))
+    weight.copy_(torch.from_numpy(values))
 
 
 def merged(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

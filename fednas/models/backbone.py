@@ -15,11 +15,13 @@ BODY = "body."  # before timm's own names
 
 
 class Backbone(nn.Module):
-    """Its head is solved and never trained, and BN keeps the statistics that it came with."""
+    """BN keeps the statistics that it came with. The head is solved, and trains only if asked."""
 
     head_names = ("head",)
 
-    def __init__(self, spec: NetworkSpec, genotype: Mapping[str, Any]) -> None:
+    def __init__(
+        self, spec: NetworkSpec, genotype: Mapping[str, Any], trains_head: bool = False
+    ) -> None:
         super().__init__()
         body: Any = timm_network(spec, genotype["architecture"], revision=2)
         self.body = body
@@ -38,7 +40,7 @@ class Backbone(nn.Module):
         with torch.no_grad():
             blank = torch.zeros(1, spec.in_channels, *spec.image_size)
             width = self.eval().exits(blank)[-1].shape[1]
-        self.head = nn.Linear(width, spec.classes).requires_grad_(False)
+        self.head = nn.Linear(width, spec.classes).requires_grad_(trains_head)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

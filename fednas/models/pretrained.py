@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +21,8 @@ from fednas.models.spec import NetworkSpec
 
 RESNET18 = "resnet18.a1_in1k"  # Wightman et al., 2021; Apache 2.0. It serves our own ResNets too
 HUB_FILE = "model.safetensors"
+REVISION = r"^[0-9a-f]{40}$"
+NON_COMMERCIAL = re.compile(r"\bnc\b|non.?commercial", re.IGNORECASE)
 COUNTER = "num_batches_tracked"  # which many files leave out
 # A file's classifier may have another name than the network's.
 CLASSIFIER = re.compile(r"(fc|head|classifier)\d*\.(\d+\.)?(weight|bias)")
@@ -56,47 +58,83 @@ def repository_of(architecture: str) -> str:
     raise FedNASError(f"timm has no weights for {architecture}. Give pretrained=FILE.safetensors.")
 
 
-def files_of(architectures: Sequence[str], own: Path | None) -> list[Path]:
-    """The user's own file, or those in the user's folder, or else the Hub's."""
+def licence_of(architecture: str) -> str | None:
+    """Give the licence that timm records for the Hub's weights."""
+    return "apache-2.0" if architecture == RESNET18 else timm_models.recipe(architecture).license
+
+
+def forbids_commercial_use(licence: str | None) -> bool:
+    return bool(NON_COMMERCIAL.search(licence or ""))
+
+
+def files_of(
+    architectures: Sequence[str], own: Path | None, revisions: Mapping[str, str] | None = None
+) -> list[Path]:
+    """Give the user's own file, or those in the user's folder, or else the Hub's.
+
+    Args:
+        revisions: By architecture: the Hub's revision that a run has begun with.
+    """
     if own is None:
-        announce_download(architectures)
-        return [fetched(repository_of(each)) for each in architectures]
-    paths = [own / f"{each}.safetensors" if own.is_dir() else own for each in architectures]
-    for path in (each for each in paths if not each.is_file()):
-        raise FedNASError(f"There is no {path}. Add it, or take it out of space.architectures.")
+        pinned = revisions or {}
+        announce_download([name for name in architectures if name not in pinned])
+        return [fetched(repository_of(name), pinned.get(name)) for name in architectures]
+    paths = [own / f"{name}.safetensors" if own.is_dir() else own for name in architectures]
+    for path in paths:
+        if not path.is_file():
+            raise FedNASError(f"There is no {path}. Add it, or take it out of space.architectures.")
     return paths
 
 
+def revision_of(path: Path) -> str | None:
+    """Give the revision of a file in the Hub's cache, whose folder is named after it."""
+    return path.parent.name if re.fullmatch(REVISION, path.parent.name) else None
+
+
 def announce_download(architectures: Sequence[str]) -> None:
-    if missing := [each for each in architectures if not _at_hand(repository_of(each))]:
-        weights = (x for each in missing for x in timm_models.outline(each).parameters())
-        total = size(sum(each.nbytes for each in weights))
+    if missing := [name for name in architectures if not _cached(repository_of(name), None)]:
+        weights = (x for name in missing for x in timm_models.outline(name).parameters())
+        total = size(sum(weight.nbytes for weight in weights))
         log.info("About %s of pretrained weights to download: %s.", total, ", ".join(missing))
 
 
-def _at_hand(repository: str) -> Path | None:
+def _cached(repository: str, revision: str | None) -> Path | None:
+    import huggingface_hub as hub
+    from huggingface_hub.file_download import repo_folder_name
+
+    copy = hub.try_to_load_from_cache(repository, HUB_FILE, revision=revision)
+    if isinstance(copy, str):
+        return Path(copy)
+    if revision:
+        return None
+    # Another tool may have moved the cache's `main` to a revision whose weights it never fetched.
+    folder = Path(
+        hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model")
+    )
+    copies = [path for path in folder.glob(f"snapshots/*/{HUB_FILE}") if path.is_file()]
+    return max(copies, key=lambda path: path.lstat().st_mtime, default=None)
+
+
+def fetched(repository: str, revision: str | None = None) -> Path:
+    """Give the cache's copy of a repository's weights on the Hugging Face Hub."""
     import huggingface_hub as hub
 
-    copy = hub.try_to_load_from_cache(repository, HUB_FILE)
-    return Path(copy) if isinstance(copy, str) else None
-
-
-def fetched(repository: str) -> Path:
-    """The cache's copy of a repository's weights on the Hugging Face Hub."""
-    import huggingface_hub as hub
-
-    # A copy at hand wins, so that a stored run keeps its weights and needs no network.
-    if copy := _at_hand(repository):
+    # A copy at hand wins, so that a run needs no network.
+    if copy := _cached(repository, revision):
         return copy
     try:
         with activity(lambda: f"Fetching {repository}"):
-            return Path(hub.hf_hub_download(repository, HUB_FILE))
+            return Path(hub.hf_hub_download(repository, HUB_FILE, revision=revision))
     except Exception as error:  # each version of the hub's HTTP client has errors of its own
+        # Another revision may well hold the same file. Its checksum is checked in any case.
+        if revision and (copy := _cached(repository, None)):
+            return copy
+        address = f"https://huggingface.co/{repository}/resolve/{revision or 'main'}/{HUB_FILE}"
         raise FedNASError(
             f"Cannot fetch {repository} ({type(error).__name__}), and there is no copy here. On "
-            f"any computer, save https://huggingface.co/{repository}/resolve/main/{HUB_FILE}, "
-            f"and give it as pretrained=PATH/{HUB_FILE}. For space=backbones, save each "
-            "architecture's as FOLDER/NAME.safetensors, and give pretrained=FOLDER."
+            f"any computer, save {address}, and give it as pretrained=PATH/{HUB_FILE}. For "
+            "space=backbones, save each architecture's as FOLDER/NAME.safetensors, and give "
+            "pretrained=FOLDER."
         ) from error
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from fednas.errors import FedNASError
 from fednas.models.space import CELL_KINDS, EDGES
-from fednas.planning.blueprints import Blueprints
 from fednas.planning.origin import run_behind
+from fednas.searches.blueprints import Blueprints
 from fednas.seeding import stream
 from fednas.spaces import genotype_text, picking
 from fednas.spaces.budget import UNITS

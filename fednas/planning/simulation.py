@@ -1,11 +1,12 @@
 """Sites on this machine: one dataset, dealt out. The coordinator gets only their roster."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,16 +14,17 @@ import torch
 from fednas.config.settings import Settings
 from fednas.data.images import Shard
 from fednas.data.splits import Client, make_federation
-from fednas.errors import FedNASError
 from fednas.federation.channel import Execute
 from fednas.federation.executors.base import Workload
 from fednas.federation.roster import Member, Roster
 from fednas.heartbeat import activity
 from fednas.options import locate
 from fednas.planning.stored import targets
-from fednas.seeding import stream
-from fednas.site.origin import Origin
-from fednas.site.storage import Holdings
+from fednas.searches.setup import unseen_clients
+from fednas.secure import MIN_IMAGES
+from fednas.secure.keys import set_up_simulated
+from fednas.site.origin import Origin, checksum_key
+from fednas.site.storage import Holdings, simulated_folder
 
 TEST_IMAGES_PER_TASK = 1024
 
@@ -52,15 +54,20 @@ class Simulation:
         self.settings, self.federation = settings, make_federation(images, *dealing, *held_out)
         clients, test, nothing = self.federation.clients, self.federation.test, Shard.empty()
         self._sites = list(clients)
-        for start in range(0, len(test), TEST_IMAGES_PER_TASK):
-            piece = test[start : start + TEST_IMAGES_PER_TASK]
+        pieces = math.ceil(len(test) / TEST_IMAGES_PER_TASK)
+        for first in range(pieces):
+            piece = test[first::pieces]  # with the whole's mix of classes, for its AUROC
             self._sites.append(Client(len(self._sites), "test set", nothing, nothing, piece))
 
     @cached_property
     def roster(self) -> Roster:
         images, clients = self.federation.images, len(self.federation.clients)
         _, channels, height, width = images.pixels.open().shape
-        members = tuple(member(each, len(images.classes)) for each in self._sites)
+        minimum = self._min_images
+        members = tuple(
+            member(site, len(images.classes), minimum if site.is_real else 1)
+            for site in self._sites
+        )
         assert images.ids is not None
         tests = [np.sort(images.ids[each.test.rows]).tolist() for each in self._sites]
         facts = {
@@ -83,40 +90,46 @@ class Simulation:
     @cached_property
     def origin(self) -> Origin:
         settings = self.settings
-        unseen = unseen_clients(settings, len(self.federation.clients))
+        unseen = unseen_clients(settings, [client.id for client in self.federation.clients])
         return Origin.of(self.federation, unseen, settings.dataset, split_in_words(settings))
 
     def origins(self) -> list[Origin]:
-        return [self.origin]
+        return [self.origin.shareable(checksum_key())]
 
     def leaking(self, given: Sequence[Origin]) -> list[Origin]:
-        return [each for each in given if each.may_have_met_tests(self.origin, self.federation)]
+        ours = self.origin, self.federation, checksum_key()
+        return [origin for origin in given if origin.may_have_met_tests(*ours)]
 
-    def holdings(self, run: Path) -> Holdings:
+    def holdings(self, run: Path, weights: Path | None = None) -> Holdings:
+        """Give what the sites have, with the user's own file of pretrained `weights`."""
         pixels, clients = self.federation.images.pixels, dict(enumerate(self._sites))
-        return Holdings(pixels, clients, run.absolute(), own_weights(self.settings))
+        rules: dict[str, Any] = {
+            "min_images": self._min_images,
+            "secure": self.settings.secure_aggregation,
+        }
+        return Holdings(pixels, clients, run.absolute(), weights, **rules)
 
     def start(
         self, run: Path, device: torch.device, tasks_per_round: int, seconds: float
     ) -> AbstractContextManager[Execute]:
         settings = self.settings
+        if settings.secure_aggregation:
+            set_up_simulated([simulated_folder(run, site.index).path for site in self._sites])
         names = (str(x).replace(":", ".").split(".") for x in targets(settings.as_config()))
         scripted = {x[1]: locate(f"__main__.{x[1]}") for x in names if x[0] == "__main__"}
         sizes = settings.threads, tasks_per_round, seconds
-        return settings.executor.start(Workload(self.holdings(run), device, *sizes, 1, scripted))
+        holdings = self.holdings(run, settings.weights_path())
+        return settings.executor.start(Workload(holdings, device, *sizes, 1, scripted))
+
+    @property
+    def _min_images(self) -> int:
+        """Under secure aggregation, simulated sites follow the default rule of real ones."""
+        return MIN_IMAGES if self.settings.secure_aggregation else 1
 
 
-def member(client: Client, classes: int) -> Member:
+def member(client: Client, classes: int, min_images: int) -> Member:
     counts = [np.bincount(shard.labels, minlength=classes) for shard in client.shards]
-    return Member(client.index, client.id, np.array(counts))
-
-
-def own_weights(settings: Settings) -> Path | None:
-    if not isinstance(settings.pretrained, str):
-        return None
-    if not (path := Path(settings.pretrained).expanduser()).exists():
-        raise FedNASError(f"pretrained: there is no file {path}. Check the path.")
-    return path.absolute()
+    return Member(client.index, client.id, np.array(counts), min_images)
 
 
 def split_in_words(settings: Settings) -> str:
@@ -124,16 +137,3 @@ def split_in_words(settings: Settings) -> str:
     words["dataset.limit"] = settings.dataset.limit or "null"
     words |= settings.model_dump(include={"seed", "val_share", "test_share", "unseen_clients"})
     return " ".join(f"{key}={value}" for key, value in words.items())
-
-
-def unseen_clients(settings: Settings, clients: int) -> frozenset[int]:
-    """Those that never train: the same for every method, and at least one if any are asked for."""
-    if not settings.unseen_clients:
-        return frozenset()
-    count = max(1, round(settings.unseen_clients * clients))
-    if count >= clients:
-        raise FedNASError(
-            f"unseen_clients={settings.unseen_clients:g} leaves none of the {clients} clients to "
-            "train. Lower it."
-        )
-    return frozenset(stream(settings.seed, "unseen").permutation(clients)[:count].tolist())

@@ -7,7 +7,7 @@ from fednas.models import timm_models
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.planning.origin import unsearched_cells
 from fednas.planning.plan import Plan
-from fednas.planning.simulation import Sites, own_weights
+from fednas.planning.simulation import Sites
 from fednas.site.origin import Origin
 
 
@@ -32,7 +32,7 @@ def require_sound(plan: Plan, sites: Sites, given: dict[str, list[Origin]]) -> N
         )
     if architecture := settings.timm_architecture:
         timm_models.require_size(plan.blueprints.spec, architecture)
-    if (path := own_weights(settings)) and not plan.backbones:
+    if (path := settings.weights_path()) and not settings.among_backbones:
         stage.blueprints[0].backbone(path, strict=True)
     for entry in settings.keep_local:
         if not matched(network := stage.learner.network, entry):
@@ -43,6 +43,11 @@ def require_sound(plan: Plan, sites: Sites, given: dict[str, list[Origin]]) -> N
             )
     if settings.privacy.private:
         _refuse_noisy_statistics(stage, bool(settings.pretrained))
+        if any(map(stage.learner.is_increment, stage.learner.travelling.names)):
+            raise FedNASError(
+                f"privacy=dp does not cover the increments of baseline={settings.baseline.name}. "
+                "Use another baseline, or privacy=none."
+            )
         if (decoding := plan.roster.decoding) and decoding.scale:
             raise FedNASError(
                 "privacy=dp does not cover the scale that these images get, which is measured on "

@@ -55,6 +55,7 @@ class Method:
         """On how many tuning seeds it finished, and its mean validation score there."""
         trials = (self.grid[point][seed] for seed in sorted(self.tuning_seeds))
         scores = [trial.results[f"val_{trial.measure}"] for trial in trials if not trial.failed]
+        scores = [score for score in scores if score is not None]  # small sites withhold theirs
         return len(scores), fmean(scores or [0])
 
     def assignments(self, trial: Trial, keys: Sequence[str] | None = None) -> str:

@@ -1,6 +1,5 @@
 """How each row's models do at each site: networks, scores, recall by class and confusions."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,18 +16,6 @@ Entry = tuple[str, Trial, dict[str, Any]]  # a row's label, its run, and one of 
 NO_CLASS = "(not a number)"
 NAMES = Column("method", "Method"), Column("site", "Site")
 IMAGES = Column("test_images", "Test images", whole)
-
-
-def calibration_error(bins: Sequence[Sequence[float]]) -> float:
-    """The mean gap between confidence and accuracy (Guo et al., 2017)."""
-    gaps = sum(images * abs(confidence - accuracy) for images, confidence, accuracy in bins)
-    return gaps / sum(images for images, _, _ in bins)
-
-
-def _error_by_chance(bins: Sequence[Sequence[float]]) -> float:
-    """About what a perfectly calibrated model would show on so few images."""
-    gaps = sum(math.sqrt(2 / math.pi * images * abs(p * (1 - p))) for images, p, _ in bins)
-    return gaps / sum(images for images, _, _ in bins)
 
 
 def network_text(genotype: dict[str, Any]) -> str:
@@ -88,7 +75,7 @@ def _note(client: dict[str, Any], score: float | None) -> str | None:
 
 
 def tables(comparison: Comparison) -> Iterator[Table]:
-    tested = [entry for entry in _entries(comparison) if entry[2].get("confusion")]
+    tested = [entry for entry in _entries(comparison) if "test_images" in entry[2]]
     for unseen, prefix, whose in ((False, "site", "site's"), (True, "unseen", "unseen client's")):
         own = [entry for entry in tested if entry[2].get("unseen", False) == unseen]
         title = f"Each {whose} {{}}, on seed {comparison.example.seed}".format
@@ -99,11 +86,11 @@ def tables(comparison: Comparison) -> Iterator[Table]:
 
 def _scores(name: str, title: str, entries: Sequence[Entry]) -> Table:
     records = [
-        {"method": label, "site": site["id"], "test_images": sum(c[2] for c in site["confusion"])}
+        {"method": label, "site": site["id"], "test_images": site["test_images"]}
         | {"selection_score": site.get(f"val_{trial.measure}")}
         | {key: site.get(key) for key in ("test_accuracy", "test_balanced_accuracy", "auroc")}
-        | {"calibration_error": calibration_error(site["calibration"])}
-        | {"calibration_error_by_chance": _error_by_chance(site["calibration"])}
+        | {"calibration_error": site["ece"]}
+        | {"calibration_error_by_chance": site["ece_by_chance"]}
         for label, trial, site in entries
     ]
     headings = {"selection_score": "Validation", "test_accuracy": "Test"}

@@ -12,14 +12,16 @@ import torch
 
 import fednas
 from fednas.console import IN_SUMMARY
+from fednas.errors import choose_from
 from fednas.federation.federated import Federated
 from fednas.federation.stage import FAILURES, Stage
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, State
-from fednas.inference.card import card_of
+from fednas.inference.card import common_card, licence_warnings
+from fednas.models import pretrained
 from fednas.planning.origin import ORIGINS, unsearched_cells
 from fednas.planning.plan import Plan
 from fednas.running import privacy
-from fednas.site.origin import Origin
+from fednas.site.origin import Origin, shareable
 from fednas.store import migrate, sanity, stored
 from fednas.store.files import write_csv, write_json
 from fednas.store.folder import RunFolder
@@ -44,11 +46,12 @@ def results_of(
     scores = selected.scores if selected else {"val_accuracy": None, "test_accuracy": None}
     tests = [row["test_accuracy"] for row in state.history if selected and "test_accuracy" in row]
     phases = {each.name: _costs(each, its) for each, its in ended}
-    met = [each for given in began.origin.values() for each in given]
+    met = shareable([each for given in began.origin.values() for each in given])
     met += ORIGINS.dump_python(origins, mode="json")
     results: dict[str, Any] = {
         "format": migrate.FORMAT,
         "status": status,
+        "personalized": stage.personalized,
         "rounds": state.round,
         "selected_round": selected.snapshot.round if selected else None,
         "selected_by": stage.select,
@@ -61,7 +64,12 @@ def results_of(
         "phases": phases,
         "state_sha256": state.latest.sha256(),
         **roster.facts,
-        **({"pretrained_sha256": stage.given.pretrained.sha256} if stage.given.pretrained else {}),
+        **(
+            {"pretrained_sha256": stage.previous.pretrained.sha256}
+            if stage.previous.pretrained
+            else {}
+        ),
+        **({"hub_weights": hub_weights} if (hub_weights := _hub_weights(stage)) else {}),
         **privacy.spent(plan, folder),
         "origin": [each for at, each in enumerate(met) if each not in met[:at]],
         "versions": _versions(),
@@ -72,14 +80,23 @@ def results_of(
         results |= each.findings(its)
     if results["genotype"]:  # whose file may be copied, and must then tell its own history
         chosen = any(each.chooses for each, _ in ended)
-        history = {"origin": results["origin"] if chosen else began.origin.get("genotype")}
+        history: dict[str, Any] = {"origin": shareable(began.origin.get("genotype", []))}
+        if chosen and not plan.settings.privacy.private:  # whose ε does not cover checksums
+            history["origin"] = results["origin"]
         history["unsearched_cells"] = results.get("unsearched_cells")
         results["genotype"] = results["genotype"] | {k: x for k, x in history.items() if x}
     results["global_model"] = _global_model(plan, stage, state, results)
 
     of_scores = list(sanity.of_run(results))
     of_stages = [warning for each, its in ended for warning in each.warnings(its)]
-    others = [*roster.warnings, *of_scores, *of_stages, *[CHANGED_CODE] * began.code_changed]
+    others = [*roster.warnings, *of_scores, *of_stages, *licence_warnings(hub_weights)]
+    if withheld := results.get("withheld_scores"):
+        others.append(
+            f"The sites' scores leave out {choose_from(withheld)}: too few test images for a "
+            "figure of one site. A real site sets that number with --min-images."
+        )
+    if began.code_changed:
+        others.append(CHANGED_CODE)
     for warning in others:
         log.warning("%s", warning, extra={IN_SUMMARY: warning in of_scores})
     return results | {"warnings": [*began.faults, *others]}
@@ -104,11 +121,11 @@ def _clients_and_networks(plan: Plan, stage: Federated, own_scores: Any) -> dict
         client |= own_scores[index] if own_scores else {}
         cost = stage.cost(index).known()
         cost["macs"] = client.get("macs", cost["macs"])  # its own, where that depends on its α
-        if plan.budgets:
-            client |= {"budget": plan.budgets[index].known()}
-            client |= {"budget_macs": most} if (most := plan.budgets[index].macs) else {}
+        if plan.recipe.budgets:
+            client |= {"budget": plan.recipe.budgets[index].known()}
+            client |= {"budget_macs": most} if (most := plan.recipe.budgets[index].macs) else {}
         genotype = stage.blueprints[index].network.genotype
-        if genotype and (plan.budgets or plan.settings.mode.name == "transfer"):
+        if genotype and (plan.recipe.budgets or plan.settings.mode.name == "transfer"):
             client |= cost | {"genotype": genotype}
         clients.append(client)
         costs.append(cost)
@@ -118,14 +135,28 @@ def _clients_and_networks(plan: Plan, stage: Federated, own_scores: Any) -> dict
 
 
 def _global_model(plan: Plan, stage: Federated, state: State, results: dict[str, Any]) -> Any:
-    """How to load the server's model without the data, if the server has a whole one."""
-    if results["test_accuracy"] is None or len(stage.parts(plan.roster.clients)) > 1:
+    """How to load the common model without the data, if the run's folder has a whole one."""
+    if not (state.selected and stage.tested) or len(set(stage.previous.genotypes)) > 1:
         return None
-    if not stage.learner.network.state_dict().keys() <= set(state.latest.shared):
+    card = common_card(stage.blueprints[0], plan.roster, results).to_json()
+    if stage.heads_at_sites:
+        holders = stage.common_model_holders(state.selected.snapshot)
+        return (
+            {"site": holders[0].index, "card": card} if holders and plan.roster.simulated else None
+        )
+    if not stage.part(0).network_tensors <= set(state.latest.shared):
         return None
-    accuracy = results.get("unadapted_test_accuracy" if stage.personalized else "test_accuracy")
-    card = card_of(stage.blueprints[0], plan.roster, results, test_accuracy=accuracy)
-    return {"checkpoint": stage.folder, "card": card.to_json()}
+    return {"checkpoint": stage.folder, "card": card}
+
+
+def _hub_weights(stage: Federated) -> dict[str, dict[str, str | None]]:
+    """Give the revision and the licence of the Hub's weights in the run's models, by name."""
+    used = {blueprint.weights for blueprint in stage.blueprints}
+    return {
+        x.architecture: {"revision": x.revision, "licence": pretrained.licence_of(x.architecture)}
+        for x in sorted(filter(None, used), key=str)
+        if x.architecture and x.revision
+    }
 
 
 def _costs(stage: Stage, state: State) -> dict[str, Any]:

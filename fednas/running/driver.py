@@ -10,13 +10,15 @@ from typing import Any
 from fednas.errors import Damaged, FedNASError
 from fednas.federation.channel import Channel, Execute, Request
 from fednas.federation.federated import Federated
+from fednas.federation.roster import Member
 from fednas.federation.stage import FAILURES, Stage, conclude, fold
 from fednas.federation.state import State
-from fednas.inference.card import client_card
+from fednas.inference.card import client_card, common_card
 from fednas.planning.plan import Plan
 from fednas.running import privacy
 from fednas.running.round_bar import RoundBar
-from fednas.site.messages import Adopt, Check
+from fednas.secure.answerers import AnswererLog
+from fednas.site.keeping import Adopt, Check
 from fednas.site.storage import simulated_folder
 from fednas.store.folder import RunFolder
 from fednas.store.tables import MetricsFile, flat_row
@@ -54,14 +56,14 @@ class Driver:
 
         bar = RoundBar(stage, done)
         with bar.shown():
-            for state in fold(stage, state, partial(self._line, bar)):  # noqa: B020
+            for state in fold(stage, state, partial(self._channel, bar)):  # noqa: B020
                 checkpoints.save(state)
                 self._redone = True
                 if settings.privacy.private:
                     privacy.count_rounds(self.folder)
                 if not (stage.owes_scores(state) or stage.ended_by(state)):
                     self._report(stage, state, bar)
-            state = conclude(stage, state, self._line(bar))
+            state = conclude(stage, state, self._channel(bar))
             checkpoints.save_final(state)
             self._report(stage, state, bar)
         if (reason := stage.ended_by(state)) not in ("rounds", *FAILURES):
@@ -69,35 +71,45 @@ class Driver:
         return state
 
     def adopt(self, stage: Stage, state: State, results: dict[str, Any]) -> None:
-        """Each site makes the model that it scored in the selected round its own."""
-        if not (isinstance(stage, Federated) and stage.stores and state.selected):
+        """Have each site make the model that it scored in the selected round its own."""
+        if not (isinstance(stage, Federated) and state.selected):
             return
         snapshot, roster, by = state.selected.snapshot, self.plan.roster, f"val_{stage.select}"
+        snapshot = stage.completed(snapshot, self._channel())
+        holders = {client.index for client in stage.common_model_holders(snapshot)}
+        clients = [client for client in roster.clients if stage.stores or client.index in holders]
         # A longer run forgets the last round's extra score, and may select among the others.
         rows = [row for row in state.history[stage.eval_every - 1 :: stage.eval_every] if by in row]
         spare = max(rows, key=lambda row: row[by])["round"] if rows else None
 
-        def adopting(index: int) -> Request:
-            card = client_card(stage.blueprints[index], roster, results, index).stored()
-            where = {"site": index, "stage": stage.folder, "round": snapshot.round}
-            return Request(Adopt(**where, card=card, spare=spare))
+        def adopting(client: Member) -> Request:
+            about = stage.blueprints[client.index], roster, results
+            task = Adopt(
+                site=client.index,
+                stage=stage.folder,
+                round=snapshot.round,
+                card=client_card(*about, client.index).stored() if stage.stores else None,
+                common_card=common_card(*about).stored() if client.index in holders else None,
+                spare=spare,
+            )
+            return Request(task)
 
-        receipts = self._ask(map(adopting, range(len(roster.clients))))
-        for client, receipt in zip(roster.clients, receipts, strict=True):
+        for client, receipt in zip(clients, self._ask(map(adopting, clients)), strict=True):
             if receipt and not receipt.found:  # it was lost, or the site was absent
                 self._ask([stage.scoring_again(client, snapshot, results["clients"][client.index])])
-                self._ask([adopting(client.index)])
+                self._ask([adopting(client)])
 
-    def _line(self, bar: RoundBar | None = None) -> Channel:
+    def _channel(self, bar: RoundBar | None = None) -> Channel:
         def on_answer(_: object) -> None:
             self.check_stop()
             if bar:
                 bar.answered()
 
-        return Channel(self.execute, self.plan.roster, on_answer)
+        answerers = AnswererLog(self.folder.path) if self.plan.settings.secure_aggregation else None
+        return Channel(self.execute, self.plan.roster, on_answer, answerers)
 
     def _ask(self, questions: Iterable[Request]) -> list[Any]:
-        return list(self._line().ask(questions))
+        return list(self._channel().ask(questions))
 
     def _require_personal(self, stage: Stage, state: State) -> None:
         latest = state.latest.personal

@@ -5,6 +5,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -20,14 +21,17 @@ from fednas.federation.executors import resources
 from fednas.federation.federated import Federated
 from fednas.federation.stage import Load, Passes, Stage
 from fednas.models.skeleton import Cell
-from fednas.on_device import numbered
+from fednas.on_device import numbered, one_numpy_thread
 from fednas.planning.plan import Plan
 from fednas.seeding import seeded_torch, stream
-from fednas.site.messages import Score, Train
+from fednas.site.blueprint import Blueprint
+from fednas.site.scoring import Score
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
 
-NOISE_IMAGES, PASSED_IMAGES = 64, 4
+NOISE_IMAGES, PASSED_IMAGES = 64, 8
+# Loading a pretrained network, and exporting it, take about so many times as long as building it.
+BUILDS, BUILDS_PER_EXPORT = 3, 10
 FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
@@ -45,7 +49,7 @@ class Estimate(NamedTuple):
 def estimates(plan: Plan, device: torch.device) -> Iterator[Estimate]:
     for trained in plan.training_stages:
         _refuse_oversized(trained, device)
-    paces: dict[str, float] = {}
+    pace = _Pace(device)
     shape = NOISE_IMAGES, plan.roster.channels, *plan.roster.image_size
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         np.save(path := Path(folder, "noise.npy"), stream(0).integers(256, size=shape, dtype="u1"))
@@ -54,28 +58,48 @@ def estimates(plan: Plan, device: torch.device) -> Iterator[Estimate]:
             costs = [(0.0, 0.0)]
             for load in stage.loads():
                 if isinstance(load, Passes):
-                    costs.append((load.sent, _passing(load, device, paces)))
+                    costs.append((load.sent, pace.seconds(load)))
                 elif load.times and load.sites:
                     costs.append(_cost(load, stage, worker))
             sent, seconds = np.sum(costs, 0)
             yield Estimate(stage, sent / max(1, stage.rounds), seconds)
 
 
-@torch.no_grad()
-def _passing(load: Passes, device: torch.device, paces: dict[str, float]) -> float:
-    """`paces` has each architecture's seconds for a pixel, from the first size that was met."""
-    blueprint, spec = load.blueprint, load.blueprint.spec
-    name, pixels = (
-        (blueprint.network.genotype or {})["choices"]["architecture"],
-        math.prod(spec.image_size),
-    )
-    if name not in paces:
+class _Pace:
+    """How quickly this machine does the work of `Passes`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._by_network: dict[str, tuple[float, float]] = {}
+
+    def seconds(self, load: Passes) -> float:
+        blueprint, pixels = load.blueprint, math.prod(load.blueprint.spec.image_size)
+        # An architecture's first size and exit stand for its others.
+        choices = (blueprint.network.genotype or {}).get("choices", {})
+        name = choices.get("architecture", blueprint.key)
+        if name not in self._by_network:
+            self._by_network[name] = self._timed(blueprint)
+        per_pixel, building = self._by_network[name]
+        fixed = building * (BUILDS + load.exports * BUILDS_PER_EXPORT) if load.operations else 0
+        return load.images * pixels * per_pixel + load.operations * self._per_operation + fixed
+
+    @torch.no_grad()
+    def _timed(self, blueprint: Blueprint) -> tuple[float, float]:
+        """Give the seconds for a pixel, and those for building the network."""
+        started, spec = time.perf_counter(), blueprint.spec
         with seeded_torch(stream(0)):
-            network = blueprint.new_network().to(device)
-            images = torch.randn(PASSED_IMAGES, spec.in_channels, *spec.image_size).to(device)
+            network = blueprint.new_network().to(self._device).eval()
+            images = torch.randn(PASSED_IMAGES, spec.in_channels, *spec.image_size)
+        building = time.perf_counter() - started
+        images = images.to(self._device, memory_format=torch.channels_last)
         timings = timeit.repeat(lambda: network(images).cpu(), number=1, repeat=2)
-        paces[name] = min(timings) / PASSED_IMAGES / pixels
-    return load.images * pixels * paces[name]
+        return min(timings) / PASSED_IMAGES / math.prod(spec.image_size), building
+
+    @cached_property
+    def _per_operation(self) -> float:
+        matrix = stream(0).random((512, 512))
+        with one_numpy_thread():
+            return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=3)) / 512**3
 
 
 def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
@@ -83,16 +107,15 @@ def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
     task: Any = load.request.task
     training, classes = task.blueprint.training, task.blueprint.spec.classes
     # The images that a task meets, by split.
-    met = np.mean([np.minimum(each.sizes, task.sample or math.inf) for each in load.sites], 0)
+    met = np.mean([np.minimum(each.sizes, task.max_images or math.inf) for each in load.sites], 0)
     if isinstance(task, Score):
         met *= task.personalize, 1, task.images != "val"
-    elif isinstance(task, Train):
-        met *= training.local_epochs, 0, 0
     else:
-        met *= 1, bool(task.sample), 0
+        met *= training.local_epochs, 0, 0
     one_epoch = training.model_copy(update={"local_epochs": 1})
     blueprint = task.blueprint.model_copy(update={"training": one_epoch})
-    past_warm_up = task.model_copy(update={"blueprint": blueprint, "round": max(1, stage.rounds)})
+    changes = {"blueprint": blueprint, "round": max(1, stage.rounds), "site_start": None}
+    past_warm_up = task.model_copy(update=changes)
     message = load.request._replace(task=past_warm_up).message
 
     def work(images: int) -> int:

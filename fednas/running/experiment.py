@@ -18,7 +18,6 @@ from fednas.federation.executors.devices import choose_device
 from fednas.federation.executors.inline import Inline
 from fednas.federation.stage import FAILURES
 from fednas.heartbeat import activity
-from fednas.models.pretrained import announce_download
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
@@ -98,15 +97,15 @@ def _carry_out(
     with plan.settings.logger.track(folder.path, plan.settings.as_config()) as tracker:
         with sites.start(folder.path, device, plan.clients_per_round, seconds) as execute:
             driver, ended = Driver(plan, folder, execute, tracker, check_stop), []
-            given = plan.first_handover
-            for make in plan.makers:
-                stage = make(given)
+            previous = plan.recipe.start
+            for number, step in enumerate(plan.recipe.steps, 1):
+                stage = step(previous)
                 ended.append((stage, state := driver.run(stage)))
-                if stage.ended_by(state) in FAILURES or make is plan.makers[-1]:
+                if stage.ended_by(state) in FAILURES or number == len(plan.recipe.steps):
                     break
-                given = stage.hand_over(state)
+                previous = stage.hand_over(state)
                 if stage.narrows:
-                    plan.foresee(given)
+                    plan.foresee(previous)
                     preview.show_time_ahead(plan, device, folder)
             with activity(lambda: "Writing the results"):
                 results = conclusions.results_of(plan, ended, folder, identity, sites.origins())
@@ -143,7 +142,7 @@ def _vetted(
 ) -> Identity:
     """A run that has begun is not refused. Its results say what a new one would have been told."""
     if began:
-        plan.noise_key = began.noise_key
+        plan.noise_key, plan.revisions = began.noise_key, began.revisions
     origins = given_origins(plan.settings)
     try:
         require_sound(plan, sites, origins)
@@ -165,10 +164,7 @@ def _dry_run(settings: Settings, folder: RunFolder, device: torch.device, downlo
     preview.show_opening(plan, device, folder)
     if not folder.holds_a_run:  # even with overwrite=true, a dry run destroys nothing
         write_partition(folder.path, plan.roster)
-    if plan.backbones:  # measuring needs no weights, and writes nothing
-        with Inline().start(Workload(sites.holdings(folder.path), device, 1, 1)) as execute:
-            fitting = plan.backbones.fitting(plan.first_handover)
-            plan.foresee(found := fitting.measured_on(Channel(execute, plan.roster)))
-        if not found.own_file:
-            announce_download(fitting.needed(found))
+    with Inline().start(Workload(sites.holdings(folder.path), device, 1, 1)) as execute:
+        if narrowed := plan.recipe.rehearse(Channel(execute, plan.roster)):
+            plan.foresee(narrowed)
     preview.show_dry_run(plan, device, len(sites.federation.images.pixels.open()))

@@ -110,7 +110,8 @@ def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> floa
     epochs = sum(x.rounds * x.blueprints[0].training.local_epochs for x in plan.training_stages)
     is_small = images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
     elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
-    if not plan.backbones and (is_small or elsewhere or not plan.roster.simulated):
+    # A pretrained network takes long even on few images, and without any training.
+    if (is_small and not plan.settings.among_backbones) or elsewhere or not plan.roster.simulated:
         return 0
     if plan.settings.executor.reserves(device):  # timing would take the GPU
         return 0
@@ -136,7 +137,7 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
         _say(stage.name, f"{stage.rounds:,} rounds, {size(sent)} sent a round, about {taken}")
         if isinstance(stage, Federated):
             _say("", f"{stage.summary}{stand_in}: {stage.cost(0)}")
-        which = "the dearest network" if plan.backbones else "a random genotype"
+        which = "the largest network" if plan.settings.among_backbones else "a random genotype"
         stand_in = f" ({which} stands in)" if stage.chooses else stand_in
     _show_time(plan, device, sum(each.seconds for each in found))
     memory = size(resources.peak_memory())

@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 
 
 def announce(plan: Plan) -> None:
+    if not plan.settings.privacy.private:
+        return
     if plan.settings.privacy.repeatable:
         log.info("Privacy: the seed gives the noise and the sampling, so epsilon is only nominal.")
-    elif plan.settings.privacy.private:
+    else:
         log.info(
             "Privacy: noise multiplier %.3g, and the last round is the selected one. Epsilon "
             "covers the global model and any searched genotype, and not: %s.",

@@ -17,8 +17,9 @@ from fednas.store import migrate
 from fednas.store.identity import FREE, Identity
 
 # Raise these with every change to what the built-in code computes, rounding included. A run that
-# began with another number then warns. The second is for runs that solve heads or use keep_better.
-NUMERICS, HEAD_NUMERICS = 2, 3
+# began with another number then warns. The others are for runs that use keep_better, and for
+# those that solve heads or use LoRA.
+NUMERICS, KEEP_BETTER_NUMERICS, HEAD_NUMERICS = 2, 3, 4
 
 
 def of_settings(settings: Settings) -> Identity:
@@ -38,8 +39,14 @@ def of_settings(settings: Settings) -> Identity:
 def completed(
     identity: Identity, plan: Plan, device: torch.device, origins: Mapping[str, list[Origin]]
 ) -> Identity:
-    settings, weights = plan.settings, plan.first_handover.pretrained
-    has_heads = settings.closed_form_head or settings.keep_better or plan.budgets
+    settings, weights = plan.settings, plan.recipe.start.pretrained
+    has_heads = settings.closed_form_head or settings.picks_networks
+    numerics = KEEP_BETTER_NUMERICS if settings.keep_better else NUMERICS
+    if has_heads or settings.tuning == "lora":
+        numerics = HEAD_NUMERICS
+    revisions = (
+        {str(weights.architecture): weights.revision} if weights and weights.revision else {}
+    )
     return replace(
         identity,
         content={
@@ -51,10 +58,11 @@ def completed(
             "device": device.type,
             "threads": str(settings.threads),
             "torch": str(torch.__version__),
-            "numerics": str(HEAD_NUMERICS if has_heads else NUMERICS),
+            "numerics": str(numerics),
             "decoding": str(settings.dataset.version),
         },
         totals={each.rounds_key: each.stretched for each in plan.stages if each.rounds_key},
         noise_key=plan.noise_key,
+        revisions=revisions,
         origin={key: ORIGINS.dump_python(x, mode="json") for key, x in origins.items() if x},
     )

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from fednas.data.augment import Augmentation
@@ -75,11 +76,18 @@ class Weights(Options):
 
     sha256: str
     architecture: str | None = None  # timm's name, by which the Hub or a folder has them
+    revision: Annotated[str, Field(pattern=pretrained.REVISION)] | None = None  # on the Hub
+
+    @classmethod
+    def of(cls, path: Path, architecture: str | None, from_hub: bool) -> Self:
+        revision = pretrained.revision_of(path) if from_hub else None
+        return cls(sha256=file_sha256(path), architecture=architecture, revision=revision)
 
     def file(self, own: Path | None) -> Path:
         if own is None and self.architecture is None:
             raise FedNASError("This run starts from a file of weights. Give it as pretrained=PATH.")
-        (path,) = pretrained.files_of([str(self.architecture)], own)
+        name = str(self.architecture)
+        (path,) = pretrained.files_of([name], own, {name: self.revision} if self.revision else {})
         if file_sha256(path) != self.sha256:
             raise FedNASError(
                 f"{path} is not the file of weights that this run starts from. Give that one as "

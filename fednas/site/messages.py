@@ -1,33 +1,35 @@
-"""All that crosses between the coordinator and a site: checked JSON, and safetensors."""
+"""The form of all that crosses between the coordinator and a site: checked JSON, and safetensors.
 
-import json
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+A task's class also carries it out. The site finds that class by the task's `kind`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import torch
-from pydantic import Field, TypeAdapter
+from pydantic import BaseModel, Field
 
-from fednas.options import Count, CountOrZero, NonNegative, Options
+from fednas.options import Count, CountOrZero, Options
+from fednas.site.addend import Addend
 from fednas.site.blueprint import Blueprint
-from fednas.site.tally import Tally
 from fednas.tensors import Layout, Tensors
+
+if TYPE_CHECKING:
+    from fednas.site.worker import Worker
 
 Arrays = Mapping[str, np.ndarray]
 Criterion = Literal["accuracy", "balanced_accuracy", "last"]
-# A site makes file names of these two, so neither can be a path.
+# A site makes file names of these three, so none can be a path.
 StageName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,40}$")]
+SumName = StageName
 Reference = Annotated[str, Field(pattern=r"^[0-9]{1,9}-[0-9a-f]{64}$")]  # a round and a checksum
 
 START = "start:"  # marks first weights that a site cannot build by itself
-NORMS = "norms:"  # marks BN's statistics, as a probe has measured them
-OWN, FIRST = "own", "first"  # a site's own head on a backbone, and the one before any training
-# What results.json says of a client without being told, as it does that client's accuracies.
-KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
-ACCURACY = re.compile(r"(val|test|unadapted_test|alone_test)(_balanced)?_accuracy")
 LARGEST_COUNT = 2**63
+
+TASK_TYPES: dict[str, type["Task"]] = {}  # by kind; a class enters as it is defined
 
 
 class Message(NamedTuple):
@@ -40,137 +42,76 @@ class Message(NamedTuple):
 
 
 class Answer(Options):
+    """The JSON part of a site's answer. `study/disclosure.py` tells sites of every field."""
+
     macs: Annotated[CountOrZero, Field(lt=LARGEST_COUNT)] = 0  # that the task took
+    finite: bool = True  # False, and no values, if training diverged
+    withheld: bool = False  # True, and no values, if they would cover too few images
+    personal: Reference | None = None  # to tensors that the site has kept
 
 
-class Update(Answer):
-    """Its payload is the trained tensors."""
-
-    loss: float | None  # None, and nothing else, if training diverged
-    logged: dict[str, float] = {}  # noqa: RUF012  # the learner's `self.log`
-    personal: Reference | None = None  # to what the site has kept
-
-
-class Scores(Answer):
-    """Its payload is the histograms of the test scores."""
-
-    val: Tally
-    test: Tally
-    unadapted_test: Tally | None = None
-    alone_test: Tally | None = None  # with a head from the site's own images only
-    # Of tuning, over validation images: the sum and the norm of the Brier score's falls, and hits.
-    gain: tuple[float, NonNegative, float] | None = None
-    description: dict[str, Any] = {}  # noqa: RUF012
-
-
-class Receipt(Answer):
-    found: bool
+Result = tuple[Answer, Arrays | Addend]
 
 
 class Task(Options):
+    """Something that the coordinator asks of one site."""
+
     answer: ClassVar[type[Answer]] = Answer
 
+    kind: str
     site: CountOrZero
     stage: StageName
     round: CountOrZero
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if "kind" in vars(cls).get("__annotations__", ()):
+            TASK_TYPES[cls.model_fields["kind"].default] = cls
 
-class Solving(Options):
-    """How heads on a backbone are solved and judged."""
+    def perform(self, worker: "Worker", arrays: Arrays) -> Result:
+        """Carry the task out at its site. `arrays` is its payload."""
+        raise NotImplementedError
 
-    images: tuple[CountOrZero, CountOrZero]  # for training, and for validation
-    balanced: bool  # whether every class counts alike
-    width: Count | None = None  # of a random projection, which takes the features' place
+    def imports(self) -> Iterator[str]:
+        """List the code that carrying it out would import."""
+        return iter(())
+
+
+class SiteStart(Options):
+    """Names first weights that a site has worked out in an earlier stage, and never sent."""
+
+    stage: StageName
+    reference: Reference
 
 
 class Work(Task):
-    """Its payload is the global tensors."""
+    """A task that runs a network. Its payload holds the global tensors, if there are any yet."""
+
+    # Whether its answer holds more than scores, and so must be masked under secure aggregation.
+    needs_masks: ClassVar[bool] = False
 
     blueprint: Blueprint
     personal: Reference | None = None
+    site_start: SiteStart | None = None
     # For a candidate of a search: the most images of each split. Such work leaves nothing behind.
-    sample: Count | None = None
-    solving: Solving | None = None
+    max_images: Count | None = None
+    masked_as: SumName | None = None  # the masked sum that its values go into
+
+    def imports(self) -> Iterator[str]:
+        return self.blueprint.imports()
 
 
-class Train(Work):
-    answer = Update
-
-    kind: Literal["train"] = "train"
-    selected: Reference | None = None  # older personal tensors that are still needed
+class _Kind(BaseModel):
+    kind: str
 
 
-class Score(Work):
-    answer = Scores
-
-    kind: Literal["score"] = "score"
-    images: Literal["val", "held out", "all"] = "held out"
-    personalize: bool = False
-    keep_better: Criterion | None = None  # by which the global model may win over the adapted one
-    stores: bool = False  # whether the site keeps the model that it scores
-    selected: CountOrZero | None = None  # an earlier round whose model is still needed
+def parse_task(header: bytes) -> Task:
+    """Read a task. Raises pydantic's ValidationError, or KeyError for an unknown kind."""
+    return TASK_TYPES[_Kind.model_validate_json(header).kind].model_validate_json(header)
 
 
-class Probe(Work):
-    """Answered by the sums of the network's features. Without a payload, it has its own weights."""
-
-    kind: Literal["probe"] = "probe"
-    measures_norms: bool
-    val: bool  # whether to sum over validation images too
-
-
-class Measure(Work):
-    """Answered by the size and the latency of the exported network. No image is used."""
-
-    kind: Literal["measure"] = "measure"
-
-
-class Summarise(Work):
-    """Answered by the sums of a backbone's features."""
-
-    kind: Literal["summarise"] = "summarise"
-    solving: Solving
-
-
-class Judge(Work):
-    """Answered by sums of errors: of the heads in its payload, or else of the site's own."""
-
-    kind: Literal["judge"] = "judge"
-    solving: Solving
-
-
-class Check(Task):
-    """Whether the site still has these personal tensors."""
-
-    answer = Receipt
-
-    kind: Literal["check"] = "check"
-    references: tuple[Reference, ...]
-
-
-class Adopt(Task):
-    """The model that was scored in that round becomes the site's own, with this card."""
-
-    answer = Receipt
-
-    kind: Literal["adopt"] = "adopt"
-    card: dict[str, Any]
-    spare: CountOrZero | None = None  # a round that a longer run may select instead
-
-
-AnyWork = Train | Score | Probe | Measure | Summarise | Judge
-AnyTask = Annotated[AnyWork | Check | Adopt, Field(discriminator="kind")]
-TASKS: TypeAdapter[AnyTask] = TypeAdapter(AnyTask)
-
-
-def require_description(fields: Any) -> None:
-    """Raises ValueError or TypeError unless they can go into a client's results."""
-    json.dumps(fields, allow_nan=False)
-    for name in fields:
-        if name in KNOWN or ACCURACY.fullmatch(name):
-            raise ValueError(f"the results have a field {name!r} already")
-    if not (isinstance(macs := fields.get("macs", 0), int) and 0 <= macs < LARGEST_COUNT):
-        raise ValueError("its macs are no count")
+def answer_message(answer: Answer, arrays: Arrays) -> Message:
+    return Message(answer.model_dump_json(exclude_defaults=True).encode(), packed(arrays))
 
 
 def packed(arrays: Arrays) -> bytes:
@@ -183,20 +124,31 @@ def unpacked(payload: bytes) -> dict[str, np.ndarray]:
 
 
 def as_arrays(tensors: Tensors, expected: Layout) -> dict[str, np.ndarray]:
-    """Tensors whose layout both sides know go as one vector, and not as thousands of names."""
+    """Prepare tensors to travel: as one vector if both sides know their layout, or else by name."""
     if tensors.layout == expected:
         return {f"flat:{expected.checksum}": tensors.flat.numpy()}
     return tensors.arrays()
 
 
 def as_tensors(arrays: Arrays, expected: Layout) -> Tensors | None:
-    """None unless they came as one vector of that layout."""
-    if (flat := arrays.get(f"flat:{expected.checksum}")) is None:
+    """Read tensors that came as one vector of that layout. Gives None if they did not."""
+    flat = arrays.get(f"flat:{expected.checksum}")
+    if flat is None:
         return None
     values = torch.from_numpy(flat)
     if values.shape != (sum(expected.sizes),) or values.dtype != expected.flat_dtype:
         raise ValueError("its tensors have the wrong size or type")
     return Tensors(expected, values)
+
+
+def checked_array(arrays: Arrays, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Take an array from a message. Raises ValueError unless it is as expected, and finite."""
+    array = arrays[name]
+    if array.shape != shape or array.dtype != dtype:
+        raise ValueError("its arrays have the wrong size or type")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise ValueError("its values are not finite")
+    return array
 
 
 NOTHING = packed({})

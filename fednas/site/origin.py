@@ -1,18 +1,32 @@
-"""Which data, and which split of it, a genotype or a model has met. It names no image."""
+"""Which data, and which split of it, a genotype or a model has met. It names no image.
+
+A checksum of two images would let anyone who holds them confirm that they were used. So such
+checksums are keyed before they are stored, with a secret that stays on the machine of the images.
+"""
 
 import hashlib
-from collections.abc import Iterable
+import hmac
+import re
+import secrets
+from collections.abc import Iterable, Mapping
 from itertools import combinations, pairwise
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from filelock import FileLock
 
+from fednas.atomic import write_bytes
+from fednas.data.files.cache import cache_folder
 from fednas.data.images import Shard
 from fednas.data.reader import Reader
 from fednas.data.splits import Federation
 from fednas.options import Options
 
-PAIRS = 64
+PAIRS, PAIR_DIGITS = 64, 10
+KEY_FILE = "checksum.key"
+NAMED_SITE = re.compile(
+    r"^site .*, (?=dataset=)"
+)  # as the third release began a real site's `split`
 # These change how images look, where they lie or how many are used, and not which ones are tests.
 SAME_SPLIT = {"image_size", "augment", "limit", "root", "images", "decoding", "official_test"}
 
@@ -21,7 +35,7 @@ class Origin(Options):
     """Checksums that do not depend on the images' size, their files' names or their place."""
 
     split: str  # in words
-    # Of pairs of images. Datasets that overlap share some, and no single image can be looked up.
+    # Of pairs of images, so that datasets that overlap share some; and one of the whole source.
     data: str
     seen: str  # the images that were trained or validated on
     tests: str
@@ -29,6 +43,8 @@ class Origin(Options):
     own_test: str  # the test set that the data itself declares, which nothing is trained on
     reading: str  # the settings that decide that set
     limit: int | None
+    # Which checksums are keyed: for a real site all, as they travel to a coordinator.
+    keyed: Literal["none", "pairs", "all"] = "none"
 
     @classmethod
     def of(cls, federation: Federation, unseen: Iterable[int], reader: Reader, split: str) -> Self:
@@ -43,7 +59,7 @@ class Origin(Options):
         members = [client for client in clients if client.index not in apart]
         return cls(
             split=split,
-            data=" ".join(pairs),
+            data=" ".join([*pairs, _whole_source(federation)]),
             seen=checksum(*(shard for client in members for shard in client.shards[:2])),
             tests=checksum(federation.test, *(client.test for client in clients)),
             unseen=tuple(checksum(*x.shards) for x in clients if x.index in apart),
@@ -52,10 +68,34 @@ class Origin(Options):
             limit=reader.limit,
         )
 
-    def may_have_met_tests(self, ours: "Origin", federation: Federation) -> bool:
-        """False only for other data, or where the checksums prove that it has not."""
-        if not set(self.data.split()) & set(_pairs(federation, lambda ids: combinations(ids, 2))):
+    def shareable(self, key: bytes, of_real_site: bool = False) -> Self:
+        """Give the form that may be stored in a file that others get."""
+        if self.keyed != "none":
+            return self
+        if not (of_real_site or NAMED_SITE.match(self.split)):
+            # The whole source's checksum stays plain, so that other machines know public data.
+            parts = (keyed(key, x) if len(x) == PAIR_DIGITS else x for x in self.data.split())
+            return self.model_copy(update={"data": " ".join(parts), "keyed": "pairs"})
+        changes: dict[str, Any] = {
+            name: keyed(key, getattr(self, name))
+            for name in ("seen", "tests", "own_test", "reading")
+        }
+        changes["data"] = " ".join(keyed(key, part) for part in self.data.split())
+        changes["unseen"] = tuple(keyed(key, checksum) for checksum in self.unseen)
+        changes["split"] = NAMED_SITE.sub("", self.split)
+        return self.model_copy(update=changes | {"keyed": "all"})
+
+    def may_have_met_tests(self, ours: "Origin", federation: Federation, key: bytes) -> bool:
+        """Give False only for other data, or where the checksums prove that it has not.
+
+        Args:
+            ours: The origin of `federation`, not keyed.
+        """
+        known = {*_pairs(federation, lambda ids: combinations(ids, 2)), _whole_source(federation)}
+        if not set(self.data.split()) & (known | {keyed(key, checksum) for checksum in known}):
             return False
+        if self.keyed == "all":
+            ours = ours.shareable(key, of_real_site=True)
         if self.seen == ours.seen:
             return False
         if not set(ours.unseen) <= set(self.unseen):
@@ -71,9 +111,38 @@ class Origin(Options):
         return self.own_test != ours.own_test
 
 
+def shareable(stored: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Key stored origins, which earlier releases did not. Raises ValueError for a damaged one."""
+    origins = (Origin.model_validate(fields).shareable(checksum_key()) for fields in stored)
+    return [origin.model_dump(mode="json") for origin in origins]
+
+
+def checksum_key() -> bytes:
+    """Give this machine's secret for checksums. It is made at first use, in the cache."""
+    path = cache_folder() / KEY_FILE
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                write_bytes(path, secrets.token_bytes(32), private=True)
+    return path.read_bytes()
+
+
+def keyed(key: bytes, checksum: str) -> str:
+    """Turn a checksum into one of the same length that only the key's holder can check."""
+    return hmac.new(key, checksum.encode(), "sha256").hexdigest()[: len(checksum)]
+
+
+def _whole_source(federation: Federation) -> str:
+    assert federation.images.source_sample is not None
+    return _checksum(federation.images.source_sample.tolist())
+
+
 def _pairs(federation: Federation, paired: Any) -> list[str]:
     assert federation.images.source_sample is not None
-    return [_checksum(pair)[:10] for pair in paired(federation.images.source_sample.tolist())]
+    return [
+        _checksum(pair)[:PAIR_DIGITS] for pair in paired(federation.images.source_sample.tolist())
+    ]
 
 
 def _checksum(content: object) -> str:

@@ -22,12 +22,17 @@ from fednas.tensors import Tensors
 
 SITES = "sites"
 CARD, WEIGHTS = "model.json", "model.safetensors"  # as in an export
+COMMON = "common"  # a folder with the common model, where the coordinator cannot hold it
 EARLIER_KEPT = 2  # versions of the personal tensors, since a resumed run may go back a round
 
 
 @dataclass(frozen=True)
 class SiteFolder:
     path: Path
+
+    @property
+    def common(self) -> "SiteFolder":
+        return SiteFolder(self.path / COMMON)
 
     def put(self, stage: str, round: int, tensors: Tensors) -> str:
         """Keep personal tensors. Gives the reference by which a later task names them."""
@@ -100,9 +105,15 @@ class Holdings:
     run: Path  # the run's folder, or a real site's own
     weights: Path | None = None  # the user's own file of pretrained weights
     simulated: bool = True
+    min_images: int = 1  # that any figure or total must cover
+    secure: bool = False  # whether anything but scores may only leave under masks
 
     def folder(self, site: int) -> SiteFolder:
         return simulated_folder(self.run, site) if self.simulated else SiteFolder(self.run)
+
+    def min_images_of(self, site: int) -> int:
+        """Give that site's `min_images`. The dataset's own test set has nothing to protect."""
+        return self.min_images if self.clients[site].is_real or not self.simulated else 1
 
 
 def simulated_folder(run: Path, index: int) -> SiteFolder:

@@ -139,7 +139,14 @@ class Checkpoints:
 
         def entry(snapshot: Snapshot) -> dict[str, Any]:
             shared = file(f"shared-{snapshot.round}", snapshot.shared)
-            return {"round": snapshot.round, "shared": shared, "personal": dict(snapshot.personal)}
+            fields = {
+                "round": snapshot.round,
+                "shared": shared,
+                "personal": dict(snapshot.personal),
+            }
+            if snapshot.solved is not None:
+                fields["solved"] = file(f"solved-{snapshot.round}", snapshot.solved)
+            return fields
 
         latest, selected = entry(state.latest), state.selected
         if state.latest.server is not None:
@@ -187,7 +194,8 @@ class Checkpoints:
         personal = {int(client): name for client, name in entry["personal"].items()}
         server = self._tensors(entry["server"]) if entry.get("server") else None
         self._files.append((shared := self._tensors(entry["shared"]), entry["shared"]))
-        return Snapshot(entry["round"], shared, personal, server)
+        solved = self._tensors(entry["solved"]) if "solved" in entry else None
+        return Snapshot(entry["round"], shared, personal, server, solved)
 
     def _tensors(self, name: str) -> Tensors:
         return Tensors.of_arrays(safetensors.numpy.load(self._read(name)))

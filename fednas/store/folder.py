@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from fednas.atomic import write_bytes
 from fednas.errors import FedNASError
+from fednas.secure.answerers import ANSWERERS
 from fednas.site.storage import SITES
 from fednas.store import migrate, stored
 from fednas.store.checkpoint import Checkpoints
@@ -29,7 +30,7 @@ CHECKPOINTS, EARLIER = "checkpoint", "earlier"
 FINDINGS = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
 OUR_FILES = (*FINDINGS, stored.PARTITION, stored.CONFIG, LEDGER, PROFILES)
 RESULT_FOLDERS = ("figures", "tables", "export")
-OUR_FOLDERS = (CHECKPOINTS, SITES, EARLIER, *RESULT_FOLDERS)
+OUR_FOLDERS = (CHECKPOINTS, SITES, ANSWERERS, EARLIER, *RESULT_FOLDERS)
 
 log = logging.getLogger(__name__)
 

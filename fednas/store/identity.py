@@ -21,6 +21,7 @@ EXTENDABLE = ("rounds", "retrain.rounds")
 # The fields of an `Identity` that run.json holds.
 RECORDED = (
     *("content", "environment", "code", "code_changed", "noise_key", "origin", "working_folder"),
+    "revisions",
 )
 
 
@@ -78,6 +79,7 @@ class Identity:
     noise_key: str | None = None  # of a repeatable private run
     origin: Mapping[str, Any] = field(default_factory=dict)  # of its given genotype and weights
     working_folder: str | None = None  # that its relative paths start from
+    revisions: Mapping[str, str] = field(default_factory=dict)  # of the Hub's weights that it uses
     faults: Sequence[str] = ()  # for which a new run would be refused. A stored one stays open
 
     def differences_from(self, before: Self) -> list[str]:

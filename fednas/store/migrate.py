@@ -1,11 +1,13 @@
 """What the earlier releases stored, brought to today's format. No other module knows of theirs.
 
-Both wrote `"format": 1`. Their files are converted in memory as they are opened, and on the disk
-only when a run goes on. Their ways of reading images stay in `data/`, chosen by `dataset.decoding`.
+The first two wrote `"format": 1`, and the third 3. Their files are converted in memory as they are
+opened, and on the disk only when a run goes on. Their ways of reading images stay in `data/`,
+chosen by `dataset.decoding`.
 """
 
 import hashlib
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -16,7 +18,8 @@ from fednas.errors import FedNASError
 from fednas.options import locate
 from fednas.store import sanity
 
-FORMAT, RELEASED = 3, 1
+FORMAT = 4
+FIRST_TWO, THIRD = 1, 3
 # Keys that the first release lacked, each with the value at which it changes nothing.
 NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(f"dataset.{key}" for key in ("decoding", "window", "layout", "sheet", "url")),
@@ -49,6 +52,7 @@ NEUTRAL: dict[str, Any] = {
     "callbacks": None,
     "privacy.repeatable": False,
     "tuning": "full",
+    "secure_aggregation": False,
 }
 MOVED = {
     "fednas.data.tensors.OwnTensors": "fednas.data.own_tensors.OwnTensors",
@@ -56,6 +60,7 @@ MOVED = {
     "fednas.outputs.wandb_logger.WandbLogger": "fednas.tracking.wandb_logger.WandbLogger",
 }
 FIRST_NAMES = {now: first for first, now in MOVED.items()}  # which default folders' names hold
+BACKBONE_MODEL = {"name": "backbone", "_target_": "fednas.models.backbone.Backbone"}
 LONGEST_JOB_NAME = 160  # in bytes, of the folders in the first release's sweeps
 LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
 
@@ -69,12 +74,18 @@ def require_format(found: object, known: Sequence[int], path: Path) -> None:
 
 
 def is_released(content: Mapping[str, Any], path: Path) -> bool:
-    require_format(content["format"], (RELEASED, FORMAT), path)
-    return content["format"] == RELEASED
+    """Tell whether one of the first two releases wrote it. Refuses a format from the future."""
+    require_format(content["format"], (FIRST_TWO, THIRD, FORMAT), path)
+    return content["format"] == FIRST_TWO
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
     """With the settings that today make it compute what it computed."""
+    names = [stored.get(group) for group in ("space", "baseline")]
+    names = [group.get("name") if isinstance(group, dict) else None for group in names]
+    if names == ["backbones", "local"] and "secure_aggregation" not in stored:
+        # It searched among backbones whatever its model was.
+        stored = stored | {"model": stored["model"] | BACKBONE_MODEL}
     privacy = stored.get("privacy")
     if not isinstance(privacy, dict) or "repeatable" in privacy:
         return stored
@@ -91,13 +102,48 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def results(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    if not is_released(stored, path):
+    is_early = is_released(stored, path)
+    if stored["format"] < FORMAT and "sites" in stored:
+        stored = stored | {"sites": list(map(_with_calibration_figures, stored["sites"]))}
+    if not is_early:
         return stored
     nominal = {"nominal_epsilon": stored["epsilon"]} if "epsilon" in stored else {}
     # The first release did not store what its scores say against it.
     warnings = stored.get("warnings", [])
     failed = [] if "image_size" in stored else list(sanity.of_run(stored))
     return stored | nominal | {"warnings": list(dict.fromkeys([*warnings, *failed]))}
+
+
+def _with_calibration_figures(site: dict[str, Any]) -> dict[str, Any]:
+    """Sites used to send their calibration's bins, and now send the figures from those."""
+    bins = site["calibration"]  # images, mean confidence and accuracy
+    images = sum(count for count, _, _ in bins)
+    gaps = sum(count * abs(confidence - accuracy) for count, confidence, accuracy in bins)
+    by_chance = sum(math.sqrt(2 / math.pi * count * abs(p * (1 - p))) for count, p, _ in bins)
+    return site | {"test_images": images, "ece": gaps / images, "ece_by_chance": by_chance / images}
+
+
+def halving_score(stored: Any) -> dict[str, Any]:
+    """The third release stored a list for each site, with its sums over validation images."""
+    if isinstance(stored, dict):
+        return stored
+    site, images, error, hits = stored
+    return {"sites": [site], "error": error / images, "accuracy": hits / images}
+
+
+def site_head(shared: Mapping[str, Any], site: int) -> Any:
+    """Give a site's head on a backbone, which the third release kept with the global tensors."""
+    return shared.get(f"own/{site}")
+
+
+def joined_study(stored: dict[str, Any]) -> dict[str, Any]:
+    """Convert a site's study.json, whose format 1 had other names."""
+    if "terms" not in stored:
+        return stored
+    config, rules = dict(stored["terms"]), dict(stored["rules"])
+    config["assignment"], rules["min_images"] = config.pop("seat"), rules.pop("fewest")
+    folder = stored["working_folder"]
+    return {"config": config, "rules": rules, "working_folder": folder, "decoding": 3}
 
 
 def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:

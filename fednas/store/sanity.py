@@ -10,7 +10,6 @@ Scores = Mapping[str, Any]  # a run's results, or one client's part of them
 # Naming one class gives a balanced accuracy of a half at most.
 CLEARLY_BALANCED = 0.6
 MUCH_WORSE, FEWEST_IMAGES_LOST = 0.15, 3
-CHECK = "Check the labels, or try another lr or more rounds."
 
 
 def of_run(results: Scores) -> Iterator[str]:
@@ -18,7 +17,7 @@ def of_run(results: Scores) -> Iterator[str]:
         return
     clients = [each for each in results["clients"] if "test_accuracy" in each]
     if _trivial(results, results):
-        yield f"The model {_beside_majority(results)}. {CHECK}"
+        yield f"The model {_beside_majority(results)}. {_advice(results)}"
     elif trivial := [each for each in clients if _trivial(each, results)]:
         names = some_of([repr(each["id"]) for each in trivial])
         yield f"These clients do no better than naming their commonest class: {names}."
@@ -36,9 +35,15 @@ def of_model(results: Scores, client: int | None) -> Iterator[str]:
         scores = {"test_accuracy": results["unadapted_test_accuracy"]}
         scores["majority_accuracy"] = results.get("majority_accuracy")
     if _trivial(scores, results):
-        yield f"This model {_beside_majority(scores)}. {CHECK}"
+        yield f"This model {_beside_majority(scores)}. {_advice(results)}"
     if client is not None and _harmed(scores):
         yield f"Adaptation made this model much worse than the global one: {_fall(scores)}."
+
+
+def _advice(results: Scores) -> str:
+    if results.get("tuning_kept") == "head" or results.get("selected_round") == 0:
+        return "Check the labels, or add images."  # nothing was trained
+    return "Check the labels, or try another lr or more rounds."
 
 
 def _trivial(scores: Scores, results: Scores) -> bool:
@@ -47,7 +52,7 @@ def _trivial(scores: Scores, results: Scores) -> bool:
         return False
     # A run that aims at rare classes may rightly give up some plain accuracy.
     aims_at_balance = results.get("selected_by") == "balanced_accuracy"
-    if aims_at_balance and scores.get("test_balanced_accuracy", 0) >= CLEARLY_BALANCED:
+    if aims_at_balance and (scores.get("test_balanced_accuracy") or 0) >= CLEARLY_BALANCED:
         return False
     return accuracy <= majority
 

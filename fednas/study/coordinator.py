@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,10 +24,11 @@ from fednas.errors import FedNASError, some_of
 from fednas.federation.channel import Envelope, Execute
 from fednas.federation.roster import Member, Roster
 from fednas.planning.origin import given_origins
-from fednas.planning.simulation import unseen_clients
 from fednas.running.experiment import out_folder, run_experiment
+from fednas.searches.setup import unseen_clients
 from fednas.site.messages import Message
-from fednas.site.origin import Origin
+from fednas.site.origin import Origin, checksum_key
+from fednas.store import migrate
 from fednas.store.files import write_json
 from fednas.store.folder import PROFILES, RunFolder
 from fednas.store.identity import BY_CONTENT, FREE, flattened
@@ -35,6 +37,7 @@ from fednas.study.hub import Hub
 from fednas.study.participant import OWN_READERS
 from fednas.study.wire import DESCRIBE, FAREWELL, Assignment, Profile, StudyConfig
 
+FORMAT = 2  # of profiles.json
 PROFILE_BYTES = 2**22
 FAREWELL_SECONDS = 10
 STORED = TypeAdapter(dict[str, Profile])
@@ -55,18 +58,22 @@ class Study:
         self._hub, self._settings, self._deadline = hub, settings, deadline
         self._given = [each for origins in given_origins(settings).values() for each in origins]
         begun = folder.has_progress and not settings.overwrite
-        self._profiles = (
-            _stored(folder.path / PROFILES) if begun else self._described(self._first())
-        )
+        stored = folder.path / PROFILES
+        if begun or (stored.exists() and not settings.overwrite):  # sites may know its id by now
+            self._id, self._profiles = _stored(stored)
+        else:
+            self._id = secrets.token_hex(8)
         if not begun:
+            self._profiles = self._described(self._first())
             require_agreement(self._profiles, settings)
-            self._seat(begun=False)
+            self._assign(begun=False)
             self._profiles = self._described(list(self._profiles))
             require_agreement(self._profiles, settings)
-        self.roster = self._roster(self._seat(begun=True))
+        self.roster = self._roster(self._assign(begun=True))
 
     def origins(self) -> list[Origin]:
-        return [Origin.model_validate(each.origin) for each in self._profiles.values()]
+        origins = (Origin.model_validate(profile.origin) for profile in self._profiles.values())
+        return [origin.shareable(checksum_key(), of_real_site=True) for origin in origins]
 
     def leaking(self, given: Sequence[Origin]) -> list[Origin]:
         leaks = {index for each in self._profiles.values() for index in each.leaks}
@@ -74,9 +81,8 @@ class Study:
 
     @contextmanager
     def start(self, run: Path, *_: Any) -> Iterator[Execute]:
-        write_json(
-            run / PROFILES, {"format": 1, "sites": STORED.dump_python(self._profiles, mode="json")}
-        )
+        sites = STORED.dump_python(self._profiles, mode="json")
+        write_json(run / PROFILES, {"format": FORMAT, "study_id": self._id, "sites": sites})
         yield partial(self._hub.exchange, list(self._profiles), deadline=self._deadline)
 
     def _first(self) -> list[str]:
@@ -113,20 +119,33 @@ class Study:
             raise FedNASError("A site was removed as the study began. Run the same command again.")
         return profiles
 
-    def _seat(self, begun: bool) -> tuple[str, ...]:
-        """Tells each site its place, and gives the classes."""
-        classes, _ = merge_classes(each.classes for each in self._profiles.values())
+    def _assign(self, begun: bool) -> tuple[str, ...]:
+        """Tell each site its place, and give the classes."""
+        profiles = list(self._profiles.values())
+        classes, _ = merge_classes(profile.classes for profile in profiles)
         if len(classes) < 2:
             raise FedNASError("A study needs two classes or more between its sites. Add some.")
-        unseen = unseen_clients(self._settings, len(self._profiles))
+        unseen = unseen_clients(self._settings, list(self._profiles))
+        public_keys = tuple(profile.public_key for profile in profiles if profile.public_key)
+        rotation_secrets = profiles[0].rotation_secrets if begun else ()
+        counts = {len(public_keys), len(rotation_secrets)} if begun else {len(public_keys)}
+        if self._settings.secure_aggregation and counts != {len(profiles)}:
+            raise FedNASError("A site sent no keys. Let it install this version of FedNAS.")
         for index, (site, profile) in enumerate(self._profiles.items()):
-            sha256 = profile.sha256 if begun else None
-            seat = Assignment(index=index, classes=classes, unseen=index in unseen, sha256=sha256)
-            self._hub.mailbox(site).terms = self._terms(seat)
+            assignment = Assignment(
+                index=index,
+                classes=classes,
+                unseen=index in unseen,
+                sha256=profile.sha256 if begun else None,
+                public_keys=public_keys,
+                rotation_secret=rotation_secrets[index] if rotation_secrets else None,
+            )
+            self._hub.mailbox(site).terms = self._terms(assignment)
         return classes
 
-    def _terms(self, seat: Assignment | None) -> bytes:
-        return terms_of(self._settings, self._given, seat).model_dump_json().encode()
+    def _terms(self, assignment: Assignment | None) -> bytes:
+        config = config_of(self._settings, self._given, assignment, self._id)
+        return config.model_dump_json().encode()
 
     def _roster(self, classes: tuple[str, ...]) -> Roster:
         profiles, members = self._profiles, []
@@ -135,7 +154,7 @@ class Study:
                 map(any, profile.counts)
             ):
                 raise FedNASError(f"Site {site!r} has no images in one of its splits. Remove it.")
-            members.append(Member(index, site, np.array(profile.counts)))
+            members.append(Member(index, site, np.array(profile.counts), profile.min_images))
 
         def checksum(field: str) -> str:
             each = [(site, getattr(profile, field)) for site, profile in profiles.items()]
@@ -158,13 +177,31 @@ class Study:
         )
 
 
-def terms_of(settings: Settings, given: Sequence[Origin], seat: Assignment | None) -> StudyConfig:
+def config_of(
+    settings: Settings, given: Sequence[Origin], assignment: Assignment | None, study_id: str
+) -> StudyConfig:
+    """Give what a site is told of the study."""
     config = settings.as_config()
     told = flattened({key: config[key] for key in config if key not in FREE})
     # A site learns whether there is such a file, and never its path.
     told |= {key: bool(told[key]) for key in told.keys() & BY_CONTENT}
     origins = tuple(each.model_dump(mode="json") for each in given)
-    return StudyConfig(version=fednas.__version__, settings=told, origins=origins, seat=seat)
+    return StudyConfig(
+        version=fednas.__version__,
+        study_id=study_id,
+        settings=told,
+        origins=origins,
+        assignment=assignment,
+    )
+
+
+def masks_by_default(config: dict[str, Any]) -> bool:
+    """A study has secure aggregation, unless it has begun without."""
+    plain = Settings.checked(config | {"secure_aggregation": False})
+    folder = out_folder(plain)
+    if plain.overwrite or not folder.has_progress:
+        return True
+    return bool(folder.identity().config.get("secure_aggregation"))
 
 
 def serve(hub: Hub, config: dict[str, Any], deadline: float | None) -> StoredRun:
@@ -214,9 +251,12 @@ def _checked(site: str, header: bytes) -> Profile:
     return profile
 
 
-def _stored(path: Path) -> dict[str, Profile]:
+def _stored(path: Path) -> tuple[str, dict[str, Profile]]:
+    """Give the study's id, and its sites' profiles."""
     try:
-        return STORED.validate_python(json.loads(path.read_bytes())["sites"])
+        fields = json.loads(path.read_bytes())
+        migrate.require_format(fields["format"], (1, FORMAT), path)
+        return str(fields.get("study_id", "")), STORED.validate_python(fields["sites"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FedNASError(
             f"{path.parent} holds a simulation, or its {path.name} is damaged. Restore that, or "

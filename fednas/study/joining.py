@@ -1,21 +1,28 @@
-"""A site's loop: take a letter, log it, answer it, and log the answer."""
+"""A site's loop: take a message, log it, answer it, and log the answer."""
 
+import json
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from rich.prompt import Confirm
 
 import fednas
 from fednas.console import console
-from fednas.errors import FedNASError
+from fednas.errors import FedNASError, Refusal
+from fednas.study.banner import banner
 from fednas.study.chunks import TAG_BYTES
+from fednas.study.key_exchange import exchange_keys
 from fednas.study.link import Gone, Link, Unreachable
 from fednas.study.loop import Submit, background_loop
-from fednas.study.records import Records
-from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Refusal, Rules, StudyConfig
+from fednas.study.records import MESSAGES, Records
+from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Rules, StudyConfig
+
+MALFORMED = "The coordinator sent a message that this site cannot read. Tell its operator."
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +36,7 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
             # Before the slow imports, so that a wrong address or kit shows at once.
             submit(link.connect()).result()
             submit(link.report(b""))
-            _Visits(link, submit, records).until_farewell()
+            _Session(link, submit, records).until_farewell()
         except Unreachable:
             if not records.has_model:
                 raise
@@ -41,26 +48,46 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
     console.print(f"This site's model is in {out}, ready for `fednas export` and `fednas predict`.")
 
 
-class _Visits:
+def preview(kit: Path, rules: Rules, wait: float) -> None:
+    """Print the study and what would leave. It reads no image, and answers nothing."""
+    link = Link(kit, wait)
+    with background_loop() as submit:
+        try:
+            id, header, _ = submit(link.next_envelope()).result()
+            if header == FAREWELL:
+                raise FedNASError("The study has ended. Ask its coordinator.")
+            config = StudyConfig.model_validate_json(
+                submit(link.terms(id)).result(), extra="ignore"
+            )
+        except (ValidationError, Gone) as error:
+            raise FedNASError("The study changed as it was being read. Try again.") from error
+        finally:
+            submit(link.close()).result()
+    console.print(banner(config.settings, rules.min_images))
+    console.print("This was a preview. Nothing about this site's data was sent.")
+
+
+class _Session:
     def __init__(self, link: Link, submit: Submit, records: Records) -> None:
-        from fednas.study.participant import Participant
+        from fednas.study.participant import Participant  # brings in torch, which takes seconds
 
         self._link, self._submit, self._records = link, submit, records
-        self._site = Participant(link.kit.site, records.folder, records.rules)
+        self._site = Participant(link.kit.site, records.folder, records.rules, records.joined)
         self._tag, self._profile = b"", Profile(version=fednas.__version__)
+        self._shown_settings: dict[str, Any] | None = None
         self._last: tuple[Any, tuple[bytes, bytes]] = None, (b"", b"")
 
     def until_farewell(self) -> None:
         while True:
             id, header, payload = self._submit(self._link.next_envelope()).result()
-            self._records.note("received", header, len(header) + len(payload))
+            self._records.note_received(header, len(header) + len(payload))
             if header == FAREWELL:
                 break
             with suppress(Gone):
                 answer = self._answer(id, header, payload)
-                self._records.note("sent", header, sum(map(len, answer)))
+                self._records.note_sent(header, *answer)
                 self._submit(self._link.answer(id, *answer)).result()
-        self._records.note("sent", header, 2)
+        self._records.note_sent(header, b"{}")
         with suppress(Gone, TimeoutError):
             self._submit(self._link.answer(id, b"{}", b"")).result(timeout=5)
         if payload:
@@ -69,23 +96,38 @@ class _Visits:
     def _answer(self, id: bytes, header: bytes, payload: bytes) -> tuple[bytes, bytes]:
         if id[:TAG_BYTES] != self._tag:
             written = self._submit(self._link.terms(id)).result()
-            self._records.note("received", b'{"kind":"terms"}', len(written))
+            self._records.note_received(b'{"kind":"terms"}', len(written))
             with self._reporting(b"data"):
                 self._accept(StudyConfig.model_validate_json(written, extra="ignore"), header)
             self._tag, self._last = id[:TAG_BYTES], (None, (b"", b""))
         if header == DESCRIBE:
-            return self._profile.model_dump_json().encode(), b""
+            return self._profile.model_dump_json(exclude_defaults=True).encode(), b""
         if (header, payload) != self._last[0]:  # or the line broke before the answer had arrived
             with self._reporting(b"task"):
                 self._last = (header, payload), self._site.perform(header, payload)
         return self._last[1]
 
-    def _accept(self, terms: StudyConfig, header: bytes) -> None:
-        if terms.version == fednas.__version__:
-            self._records.agree(terms)
-            self._profile = self._site.accept(terms)
-        elif header != DESCRIBE:  # whose answer tells the coordinator the same
-            raise Refusal(f"The coordinator has FedNAS {terms.version:.20}. Install that version.")
+    def _accept(self, config: StudyConfig, header: bytes) -> None:
+        if config.version != fednas.__version__:
+            if header != DESCRIBE:  # whose answer tells the coordinator the same
+                raise Refusal(
+                    f"The coordinator has FedNAS {config.version:.20}. Install that version."
+                )
+            return
+        records, is_new = self._records, config.settings != self._shown_settings
+        if is_new:
+            self._shown_settings = config.settings
+            console.print(banner(config.settings, records.rules.min_images))
+            console.print(f"{records.folder / MESSAGES} lists every message.\n")
+        records.require_acceptable(config)
+        if is_new and not records.has_begun and sys.stdin.isatty():
+            _ask_consent()
+        self._profile = self._site.accept(config)
+        if config.secure:
+            keys = exchange_keys(records.folder, config, records.has_begun)
+            self._profile = self._profile.model_copy(update=keys)
+        if config.has_begun:
+            records.begin(config, self._site.decoding, self._site.checksum_key)
 
     @contextmanager
     def _reporting(self, trouble: bytes) -> Iterator[None]:
@@ -94,8 +136,16 @@ class _Visits:
             yield
         except Exception as error:
             word = b"refusal" if isinstance(error, Refusal) else trouble
-            self._records.note("sent", b'{"kind":"trouble"}', len(word))
+            sent = json.dumps({"trouble": word.decode()}).encode()
+            self._records.note_sent(b'{"kind":"trouble"}', sent)
             self._submit(self._link.report(word)).result()
             if isinstance(error, ValidationError | KeyError):
-                raise FedNASError("The coordinator sent something malformed. Tell it.") from error
+                raise FedNASError(MALFORMED) from error
             raise
+
+
+def _ask_consent() -> None:
+    with suppress(EOFError):
+        if Confirm.ask("Take part in this study?", console=console):
+            return
+    raise Refusal("This site does not take part. Nothing about its data was sent.")

@@ -145,7 +145,7 @@ class Mailbox:
         pending = self.current()
         if pending is None or pending.id != chunk.id:
             return GONE
-        if chunk.size > pending.envelope.most or chunk.header_size > MAX_HEADER_BYTES:
+        if chunk.size > pending.envelope.max_bytes or chunk.header_size > MAX_HEADER_BYTES:
             log.warning(
                 "Site %r sent %s bytes, far more than was asked.", self.site, f"{chunk.size:,}"
             )

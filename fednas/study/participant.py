@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +12,29 @@ import numpy as np
 import torch
 
 import fednas
+import fednas.planning.plan  # its searches define the kinds of task
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.data.images import ImageSet, Shard
 from fednas.data.labels.spelling import merge_classes
 from fednas.data.splits import Federation, split_site
-from fednas.errors import FedNASError, Untrusted
+from fednas.errors import FedNASError, Refusal, Untrusted
 from fednas.federation.executors.devices import choose_device
+from fednas.heads.tasks import SumFeatures
 from fednas.heartbeat import activity
-from fednas.planning.simulation import member, own_weights, split_in_words
+from fednas.planning.simulation import member, split_in_words
 from fednas.planning.stored import known_targets, targets
-from fednas.site.messages import TASKS, Message, Score, Task, Work
-from fednas.site.origin import Origin
+from fednas.site.messages import Message, Task, Work, parse_task
+from fednas.site.origin import Origin, checksum_key, keyed
+from fednas.site.scoring import Score
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
-from fednas.study.wire import Profile, Refusal, Rules, StudyConfig
+from fednas.study.records import JoinedStudy
+from fednas.study.wire import Assignment, Profile, Rules, StudyConfig
 
 OWN_READERS = ("folder", "table", "npz", "huggingface")
 # All that the study decides of how a site reads and splits its images. None of it names a file.
-TAKEN = ("seed", "val_share", "test_share", "unseen_clients")
+TAKEN = ("seed", "val_share", "test_share")
 TAKEN_OF_DATASET = ("image_size", "bits", "window")
 
 
@@ -37,111 +43,131 @@ class Participant:
     name: str
     out: Path
     rules: Rules
+    joined: JoinedStudy | None = None  # if it has begun the study before
     _read: tuple[Any, ImageSet] | None = None
 
-    def accept(self, terms: StudyConfig) -> Profile:
-        """Read and split the data as the terms say."""
-        self._terms = terms
-        self._imports = known_targets() + [*targets(terms.settings)] * self.rules.trust
-        self._require_trusted(targets(terms.settings))
-        settings = self._own_settings(terms.settings)
+    @cached_property
+    def checksum_key(self) -> bytes:
+        if self.joined and self.joined.checksum_key:
+            return bytes.fromhex(self.joined.checksum_key)
+        return checksum_key()
+
+    def accept(self, config: StudyConfig) -> Profile:
+        """Read and split the data as the study says, and describe it."""
+        self._config = config
+        self._imports = known_targets()
+        if self.rules.trust:
+            self._imports = [*self._imports, *targets(config.settings)]
+        self._require_trusted(targets(config.settings))
+        settings = self._own_settings(config.settings)
         if not self._read or self._read[0] != settings.dataset:
             with activity(lambda: "Reading the data"):
                 self._read = settings.dataset, settings.dataset.load(one_site=True)
-        images, pixels = self._read[1], self._read[1].pixels
-        self.pixels = pixels
+        images = self._read[1]
+        self.pixels, self.decoding = images.pixels, settings.dataset.version
         profile = Profile(
             version=fednas.__version__,
             torch=str(torch.__version__),
             classes=images.classes,
-            shape=pixels.open().shape[1:],
-            decoding=pixels.decoding and asdict(pixels.decoding),
+            shape=self.pixels.open().shape[1:],
+            decoding=self.pixels.decoding and asdict(self.pixels.decoding),
+            min_images=self.rules.min_images,
         )
-        return profile.model_copy(update=self._seated(images, settings)) if terms.seat else profile
+        if config.assignment is None:
+            return profile
+        return profile.model_copy(update=self._take_place(config.assignment, images, settings))
 
     def perform(self, header: bytes, payload: bytes) -> Message:
-        self._require_acceptable(TASKS.validate_json(header))
+        self._require_acceptable(parse_task(header))
         return self._worker.perform(Message(header, payload))
 
     def _own_settings(self, study: dict[str, Any]) -> Settings:
-        reader = study.get("dataset.name") if study.get("dataset.name") in OWN_READERS else "folder"
-        named = any(each.startswith("dataset=") for each in self.rules.settings)
-        config = composed([*[f"dataset={reader}"] * (not named), *self.rules.settings])
-        config |= {key: study[key] for key in TAKEN}
+        overrides = list(self.rules.settings)
+        if not any(override.startswith("dataset=") for override in overrides):
+            reader = study.get("dataset.name")
+            overrides.insert(0, f"dataset={reader if reader in OWN_READERS else 'folder'}")
+        config = composed(overrides) | {key: study[key] for key in TAKEN}
         for key in config["dataset"].keys() & TAKEN_OF_DATASET:
-            if not any(each.startswith(f"dataset.{key}=") for each in self.rules.settings):
+            if not any(override.startswith(f"dataset.{key}=") for override in overrides):
                 config["dataset"][key] = study.get(f"dataset.{key}")
+        if self.joined:  # a study keeps the splits that it began with
+            config["dataset"]["decoding"] = self.joined.decoding
         return Settings.checked(config | {"mode": {"name": study["mode.name"]}})
 
-    def _seated(self, own: ImageSet, settings: Settings) -> dict[str, Any]:
-        seat = self._terms.seat
-        assert seat is not None
-        classes, index_of = merge_classes([seat.classes, own.classes])
-        labels = np.array([index_of[name] for name in own.classes])
-        train, val, test = (Shard(x.rows, labels[x.labels]) for x in (own.train, own.val, own.test))
-        images = replace(own, classes=classes, train=train, val=val, test=test)
+    def _take_place(
+        self, assignment: Assignment, own_images: ImageSet, settings: Settings
+    ) -> dict[str, Any]:
+        """Split the images under the study's classes. Gives the rest of the site's profile."""
+        classes, index_of = merge_classes([assignment.classes, own_images.classes])
+        labels = np.array([index_of[name] for name in own_images.classes])
+        shards = own_images.train, own_images.val, own_images.test
+        train, val, test = (Shard(shard.rows, labels[shard.labels]) for shard in shards)
+        images = replace(own_images, classes=classes, train=train, val=val, test=test)
         shares = settings.val_share, settings.test_share
-        self.client = client = split_site(images, seat.index, self.name, settings.seed, *shares)
-        federation = Federation(images, (client,), Shard.empty())
-        if seat.sha256 not in (None, federation.fingerprint()) or classes != seat.classes:
+        self.client = split_site(images, assignment.index, self.name, settings.seed, *shares)
+        federation, key = Federation(images, (self.client,), Shard.empty()), self.checksum_key
+        fingerprint = federation.fingerprint()
+        # The third release sent it without a key.
+        is_same = assignment.sha256 in (None, keyed(key, fingerprint), fingerprint)
+        if not is_same or classes != assignment.classes:
             raise FedNASError(
                 "These images, labels or splits are not those with which this site began the "
-                "study. Restore them, and give the settings that it joined with."
+                "study. To go on with it, restore them and give the settings that it joined with. "
+                "To use them as they are now, ask the coordinator for a new study, and join that "
+                "with another out=."
             )
-        self._require_enough(min(map(len, client.shards)))
 
         holdings = Holdings(
-            images.pixels, {seat.index: client}, self.out, own_weights(settings), False
+            images.pixels,
+            {assignment.index: self.client},
+            self.out,
+            settings.weights_path(),
+            simulated=False,
+            min_images=self.rules.min_images,
+            secure=self._config.secure,
         )
         torch.set_num_threads(settings.threads)
         self._worker = Worker(holdings, choose_device(settings.device))
-        unseen = [seat.index] * seat.unseen
-        origin = Origin.of(
-            federation, unseen, settings.dataset, f"site {self.name!r}, {split_in_words(settings)}"
-        )
-        given = map(Origin.model_validate, self._terms.origins)
+
+        unseen = [assignment.index] if assignment.unseen else []
+        origin = Origin.of(federation, unseen, settings.dataset, split_in_words(settings))
+        sent_origin = origin.shareable(key, of_real_site=True)
+        given = map(Origin.model_validate, self._config.origins)
+        leaks = [at for at, x in enumerate(given) if x.may_have_met_tests(origin, federation, key)]
+        tests = json.dumps([assignment.index, sent_origin.tests])
         return {
-            "counts": tuple(map(tuple, member(client, len(classes)).counts.tolist())),
-            "sha256": federation.fingerprint(),
-            "tests_sha256": hashlib.sha256(
-                json.dumps([seat.index, origin.tests]).encode()
-            ).hexdigest(),
-            "origin": origin.model_dump(mode="json"),
-            "leaks": tuple(
-                at for at, x in enumerate(given) if x.may_have_met_tests(origin, federation)
-            ),
+            "counts": tuple(map(tuple, member(self.client, len(classes), 1).counts.tolist())),
+            "sha256": keyed(key, fingerprint),
+            "tests_sha256": hashlib.sha256(tests.encode()).hexdigest(),
+            "origin": sent_origin.model_dump(mode="json"),
+            "leaks": tuple(leaks),
         }
 
     def _require_acceptable(self, task: Task) -> None:
-        """A task must keep to the terms that the site has printed."""
-        study, seat = self._terms.settings, self._terms.seat
-        if seat is None or task.site != seat.index:
+        """A task must keep to the study that the site has printed."""
+        study, assignment = self._config.settings, self._config.assignment
+        if assignment is None or task.site != assignment.index:
             raise Refusal("The coordinator sent a task for another site.")
+        self._require_trusted(task.imports())
         if not isinstance(task, Work):
             return
-        blueprint = task.blueprint
-        self._require_trusted(blueprint.imports())
-        self._require_enough(task.sample or self.rules.fewest)
-        self._require_enough(min(task.solving.images) if task.solving else self.rules.fewest)
+        blueprint, local = task.blueprint, set(study["keep_local"])
         searches = blueprint.method.search and blueprint.network.genotype is None
-        local = {*study["keep_local"], *["alpha"] * bool(searches and study["privacy.local_alpha"])}
-        on_everything = isinstance(task, Score) and task.images == "all" and not seat.unseen
-        if (
-            not local <= set(blueprint.training.keep_local)
-            or blueprint.seed != study["seed"]
-            or on_everything
-        ):
+        if searches and study["privacy.local_alpha"]:
+            local.add("alpha")
+        breaches = [
+            not local <= set(blueprint.training.keep_local),
+            blueprint.seed != study["seed"],
+        ]
+        if isinstance(task, Score):
+            breaches.append(task.images == "all" and not assignment.unseen)
+        if isinstance(task, SumFeatures) and self._config.secure:
+            rotation = task.head.rotation
+            breaches.append(rotation is None or rotation.public != study["privacy.repeatable"])
+        if any(breaches):
             raise Refusal("The coordinator sent a task that breaks the study's own settings.")
 
-    def _require_trusted(self, names: Any) -> None:
+    def _require_trusted(self, names: Iterable[Any]) -> None:
         for name in names:
             if str(name).removesuffix(".network") not in self._imports:
                 raise Refusal(str(Untrusted(name)))
-
-    def _require_enough(self, images: int) -> None:
-        if images < self.rules.fewest:
-            raise Refusal(
-                f"The study would get sums over only {images} of this site's images, and this site "
-                f"sends none over fewer than {self.rules.fewest}. Add images, or ask for a larger "
-                f"val_share, test_share or search.images, or allow it with --min-images {images}."
-            )

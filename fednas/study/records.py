@@ -1,41 +1,63 @@
-"""What a site tells its operator, and keeps in its folder: the study's terms, and every message."""
+"""What a site keeps in its folder about a study: what it agreed to, and every message."""
 
 import json
 import logging
 import os
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from fednas.console import console, printable, size
-from fednas.errors import Damaged, FedNASError
-from fednas.store.files import append_csv, write_json
+from fednas.atomic import write_bytes
+from fednas.console import printable, size
+from fednas.errors import Damaged, FedNASError, Refusal
+from fednas.options import Options
+from fednas.store import migrate
+from fednas.store.files import append_csv
 from fednas.store.identity import EXTENDABLE
 from fednas.store.stored import CONFIG
-from fednas.study.wire import Refusal, Rules, StudyConfig
+from fednas.study.wire import Rules, StudyConfig
 
-STUDY, MESSAGES, CARD = "study.json", "messages.csv", "model.json"
+STUDY, MESSAGES, SENT, CARD = "study.json", "messages.csv", "sent", "model.json"
+FORMAT = 2
 COLUMNS = ("kind", "stage", "round")
-LEAVES = (
-    "What leaves this site: its class names, its images' counts by class, and checksums; the "
-    "tensors that it trains, but for those in keep_local, with its mean loss; where heads are "
-    "solved, sums of its images' features; and counts of right and wrong answers. No image and no "
-    "file's name leaves, nor any sum over fewer than {fewest} images. {log} lists every message."
-)
 
 log = logging.getLogger(__name__)
+
+
+class JoinedStudy(Options):
+    """A study that has begun, as this site's study.json has it."""
+
+    config: StudyConfig
+    rules: Rules
+    working_folder: str  # that the site's relative paths start from
+    decoding: int  # the version of the rules by which it read and split its images
+    checksum_key: str | None = None  # a copy, so that the folder can move to another machine
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        path = folder / STUDY
+        try:
+            fields = json.loads(path.read_bytes())
+            migrate.require_format(fields.pop("format"), (1, FORMAT), path)
+            return cls.model_validate(migrate.joined_study(fields))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(path, "Restore it, or choose another out=.") from error
 
 
 @dataclass
 class Records:
     folder: Path
     rules: Rules
-    _shown: object = None
+    _kept_messages: int | None = None
+
+    @property
+    def joined(self) -> JoinedStudy | None:
+        return JoinedStudy.of(self.folder) if self.has_begun else None
 
     @property
     def has_begun(self) -> bool:
@@ -58,51 +80,83 @@ class Records:
         with lock:
             yield
 
-    def agree(self, terms: StudyConfig) -> None:
-        """Show the terms. Once its study has begun, a folder serves no other."""
-        if terms.settings != self._shown:
-            self._shown = terms.settings
-            pairs = (
-                f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in terms.settings.items()
+    def require_acceptable(self, config: StudyConfig) -> None:
+        """Refuse a study that the operator has not allowed, or that this folder does not serve."""
+        if not self.rules.allow_plain and not config.secure:
+            raise Refusal(
+                "This study has no secure aggregation, so its coordinator would read this site's "
+                "own updates and sums. Ask for secure_aggregation=true, or accept that with "
+                "--allow-plain."
             )
-            leaves = LEAVES.format(fewest=self.rules.fewest, log=self.folder / MESSAGES)
-            for text in (printable("The study's settings: " + " ".join(pairs)), leaves):
-                console.print(
-                    textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) + "\n"
-                )
-        if self.has_begun:
-            before = stored_study(self.folder)[0].settings
-            keys = (before.keys() | terms.settings.keys()) - {*EXTENDABLE}
-            if changed := sorted(key for key in keys if before.get(key) != terms.settings.get(key)):
+        if not self.rules.allow_plain and config.settings.get("privacy.repeatable"):
+            raise Refusal(
+                "This study has privacy.repeatable=true, so its seed gives away the rotation of "
+                "features and any noise. Ask for a study without it, or accept that with "
+                "--allow-plain."
+            )
+        if (joined := self.joined) is None:
+            return
+        if config.study_id != joined.config.study_id:
+            raise Refusal(
+                f"{self.folder} belongs to another study, and keeps that one's model. For this "
+                "one, choose another out=."
+            )
+        before, now = joined.config.settings, config.settings
+        for key in sorted((before.keys() & now.keys()) - {*EXTENDABLE}):
+            if before[key] != now[key]:
                 raise Refusal(
-                    f"{self.folder} belongs to a study with another {changed[0]:.80}. For this "
-                    "one, choose another out=."
+                    f"{self.folder} belongs to a study with another {key:.80}. For this one, "
+                    "choose another out=."
                 )
-        if terms.seat and terms.seat.sha256:
-            own = {"rules": self.rules.model_dump(), "working_folder": os.getcwd()}
-            write_json(self.folder / STUDY, {"format": 1, "terms": terms.model_dump(), **own})
+        if config.secure and self.rules.min_images != joined.rules.min_images:
+            raise FedNASError(
+                f"This site began the study with --min-images {joined.rules.min_images}, which the "
+                "coordinator plans its sums by. Give that again."
+            )
 
-    def note(self, direction: str, envelope: bytes, count: int) -> None:
-        """A message, by the letter that it is or that it answers."""
-        about = ["malformed", "", ""]
-        with suppress(ValueError, AttributeError, RecursionError):
-            fields = json.loads(envelope)
-            about = [printable(str(fields.get(name, "")))[:50] for name in COLUMNS]
-        path, now = self.folder / MESSAGES, datetime.now(UTC).isoformat(timespec="seconds")
-        head = [] if path.exists() else [["time", "direction", *COLUMNS, "bytes"]]
-        append_csv(path, [*head, [now, direction, *about, count]])
-        where = f" ({about[1]}, round {about[2]})" * bool(about[1])
-        log.info("%-8s %s%s: %s", direction, about[0], where, size(count))
-
-
-def stored_study(folder: Path) -> tuple[StudyConfig, Rules, str]:
-    """With the folder that the site's relative paths start from."""
-    try:
-        fields = json.loads((folder / STUDY).read_bytes())
-        terms, rules = (
-            StudyConfig.model_validate(fields["terms"]),
-            Rules.model_validate(fields["rules"]),
+    def begin(self, config: StudyConfig, decoding: int, checksum_key: bytes) -> None:
+        """Tie this folder to that study."""
+        joined = JoinedStudy(
+            config=config,
+            rules=self.rules,
+            working_folder=os.getcwd(),
+            decoding=decoding,
+            checksum_key=checksum_key.hex(),
         )
-        return terms, rules, fields["working_folder"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(folder / STUDY, "Restore it, or choose another out=.") from error
+        content = json.dumps({"format": FORMAT} | joined.model_dump(mode="json"), indent=1)
+        write_bytes(self.folder / STUDY, content.encode(), private=True)
+
+    def note_received(self, header: bytes, count: int) -> None:
+        self._note("received", _about(header), count)
+
+    def note_sent(self, asked_by: bytes, header: bytes, payload: bytes = b"") -> None:
+        """Log an answer before it leaves, under the header of the message that asked for it."""
+        about = _about(asked_by)
+        if self.rules.keep_messages:
+            self._keep(about, header, payload)
+        self._note("sent", about, len(header) + len(payload))
+
+    def _keep(self, about: list[str], header: bytes, payload: bytes) -> None:
+        if self._kept_messages is None:
+            self._kept_messages = len(list((self.folder / SENT).glob("*.json")))
+        self._kept_messages += 1
+        words = ("".join(filter(str.isalnum, word)) for word in about)
+        stem = "-".join([f"{self._kept_messages:06d}", *filter(None, words)])
+        if payload:
+            write_bytes(self.folder / SENT / f"{stem}.safetensors", payload, durable=False)
+        write_bytes(self.folder / SENT / f"{stem}.json", header, durable=False)
+
+    def _note(self, direction: str, about: list[str], count: int) -> None:
+        path, now = self.folder / MESSAGES, datetime.now(UTC).isoformat(timespec="seconds")
+        head: list[list[Any]] = [] if path.exists() else [["time", "direction", *COLUMNS, "bytes"]]
+        append_csv(path, [*head, [now, direction, *about, count]])
+        kind, stage, round = about
+        where = f" ({stage}, round {round})" if stage else ""
+        log.info("%-8s %s%s: %s", direction, kind, where, size(count))
+
+
+def _about(header: bytes) -> list[str]:
+    with suppress(ValueError, AttributeError, RecursionError):
+        fields = json.loads(header)
+        return [printable(str(fields.get(name, "")))[:50] for name in COLUMNS]
+    return ["malformed", "", ""]

@@ -2,7 +2,7 @@
 
 from fednas.check.cases import CASES
 from fednas.seeding import CPU
-from fednas.site.messages import Train
+from fednas.site.training import Train
 from fednas.site.worker import Worker
 
 BY_NAME = {case.name: case for case in CASES}

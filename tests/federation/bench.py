@@ -5,17 +5,21 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from torch import nn
 
 from fednas.federation.channel import Channel
 from fednas.federation.executors.inline import Inline
 from fednas.federation.stage import conclude, fold
+from fednas.federation.total import Total
 from fednas.models.spec import make_norm
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
+from fednas.secure.answerers import AnswererLog
+from fednas.secure.keys import set_up_simulated
 from fednas.seeding import CPU
-from fednas.site.messages import TASKS, Message, Task, packed, unpacked
+from fednas.site.messages import Message, Task, packed, parse_task, unpacked
 from fednas.site.worker import Worker
 from fednas.spaces.space import Space
 from tests import support
@@ -55,7 +59,7 @@ def unchanged(task, answer):
 def answering(worker, meddle=unchanged, crossed=None):
     def execute(envelopes):
         for envelope in envelopes:
-            task = TASKS.validate_json(envelope.message.header)
+            task = parse_task(envelope.message.header)
             answer = meddle(task, worker.perform(envelope.message))
             if crossed is not None:
                 crossed.append(Crossing(task, envelope.message, answer))
@@ -89,6 +93,14 @@ def vector(message):
     return flat
 
 
+def total_of(layout, updates):
+    """The total of (weight, tensors) pairs."""
+    total = Total.empty(layout)
+    for weight, tensors in updates:
+        total.add(tensors, np.full(len(tensors), float(weight)))
+    return total
+
+
 class Bench:
     """A tiny simulation's first stage, without a driver or checkpoints."""
 
@@ -96,9 +108,15 @@ class Bench:
         self.sites = Simulation(settings := support.settings(*overrides))
         self.stage, self.roster = Plan(settings, self.sites.roster).stages[0], self.sites.roster
         self.worker, self.crossed = Worker(self.sites.holdings(folder), CPU), []
+        self.answerer_log = AnswererLog(folder) if settings.secure_aggregation else None
+        if settings.secure_aggregation:
+            set_up_simulated(
+                [self.worker.holdings.folder(x.index).path for x in self.roster.clients]
+            )
 
     def line(self, meddle=unchanged):
-        return Channel(answering(self.worker, meddle, self.crossed), self.roster)
+        execute = answering(self.worker, meddle, self.crossed)
+        return Channel(execute, self.roster, answerer_log=self.answerer_log)
 
     def states(self, meddle=unchanged):
         """One for each round."""
@@ -107,5 +125,6 @@ class Bench:
         return [*earlier, conclude(self.stage, last, self.line(meddle))]
 
     def trainings(self):
-        """The first round's questions."""
-        return list(self.stage.trainings(self.roster.clients, self.stage.initial_state()))
+        """The first round's requests."""
+        start = self.stage.initial_state()
+        return [self.stage.training(client, start) for client in self.roster.clients]

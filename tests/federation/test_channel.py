@@ -12,7 +12,8 @@ from fednas.errors import FedNASError
 from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member, Roster
 from fednas.site import messages
-from fednas.site.messages import Check, Message, Probe, Score, Train, packed, unpacked
+from fednas.site.keeping import Check
+from fednas.site.messages import Message, Work, packed, unpacked
 from tests import support
 from tests.backbones import ONE
 from tests.federation.bench import EVOLUTION, SMALL_NETWORK, Bench, crossings, with_arrays
@@ -49,7 +50,7 @@ def asked(tmp_path_factory, backbones):
     found, read = {}, Channel._read
 
     def noting(line, request, message, most):
-        kind = request.task.kind + " on a backbone" * bool(getattr(request.task, "solving", None))
+        kind = request.task.kind
         found[request.task.stage, kind] = request, message, line.roster
         return read(line, request, message, most)
 
@@ -112,7 +113,8 @@ def numbers_in(found):
 
 
 def test_each_fault_in_each_kind_of_answer_is_left_out_by_name(asked, warnings):
-    stages = {"shared", "evolution", "head", "train", "search", "retrain-after-1", "halving"}
+    stages = {"shared", "evolution", "head", "train", "search", "retrain-after-1"}
+    stages |= {"halving", "heads"}
     assert {stage for stage, _ in asked} == stages
     for request, answer, roster in asked.values():
         assert ask(request, answer, roster) is not None
@@ -163,7 +165,9 @@ def test_a_site_that_answers_only_nonsense_is_as_good_as_absent(run, overrides):
     faults = cycle(FAULTS.values())
 
     def nonsense(task, answer):
-        spoiled = task.site == 1 and isinstance(task, Train | Score | Probe)
+        spoiled = task.site == 1 and isinstance(task, Work)
+        if spoiled and task.kind == "score":  # which has no arrays
+            return FAULTS["no JSON"](answer)
         return next(faults)(answer) if spoiled else answer
 
     with crossings(nonsense):
@@ -181,7 +185,7 @@ def test_a_site_that_answers_only_nonsense_is_as_good_as_absent(run, overrides):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ((*SMALL_NETWORK, "closed_form_head=true"), "No client gave finite features"),
+        ((*SMALL_NETWORK, "closed_form_head=true"), "gave no total to solve a head from"),
         ((*EVOLUTION, "search.shared_rounds=0"), "No candidate of the search had finite features"),
     ],
 )
@@ -199,7 +203,7 @@ def test_a_candidate_that_a_site_did_not_score_does_not_win_by_that(tmp_path):
 
     def meddle(task, answer):
         is_best = task.blueprint.network.genotype["choices"] == best["point"]
-        return None if is_best and isinstance(task, Probe) and task.site == 0 else answer
+        return None if is_best and task.kind == "score_head" and task.site == 0 else answer
 
     assert bench.stage.hand_over(state).genotypes[0] == network(best["point"])
     (state,) = bench.states(meddle)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from fednas.heads.features import BackboneFeatures
 from fednas.learners.sharing import matched
 from fednas.learners.supervised import Learner
-from fednas.site.features import KeptFeatures
-from fednas.site.messages import Probe, Score, Train, Work
+from fednas.site.messages import Work
+from fednas.site.training import Train
 from fednas.site.worker import Worker
 from tests import support
 from tests.backbones import BUDGETS
@@ -32,19 +33,18 @@ RUNS = {
     "backbones": (BUDGETS, "search.images=32", "tuning=lora", "partition=iid"),
     **{name: (*PERSONAL, f"baseline={name}") for name in ("local", "perfedavg", "maml")},
 }
-SENT_DOWN = "flat:", "start:", "own", "first", "heads", "shifts"
+SENT_DOWN = "flat:", "start:", "head", "pooled_losses", "class_weights", "first:"
+SCORING = "score", "score_backbone", "compare_tuning"
 # What each kind of answer may hold: fields, and the starts of its arrays' names.
+UPDATE = {"macs", "loss", "personal"}, ("flat:",)
+SCORES = {"macs", "val", "test", "unadapted_test", "alone_test", "description"}, ()
 ALLOWED = {
-    "train": ({"macs", "loss", "personal"}, ("flat:",)),
-    "score": (
-        {"macs", "val", "test", "unadapted_test", "alone_test", "gain", "description"},
-        ("bins", "counts"),
-    ),
-    "probe": ({"macs"}, ("train:", "val:", "norms:")),
+    **dict.fromkeys(("train", "train_backbone"), UPDATE),
+    **dict.fromkeys(("score", "score_backbone"), SCORES),
+    **dict.fromkeys(("score_head", "sum_losses", "compare_tuning"), (set(), ("flat:",))),
+    "sum_features": (set(), ("by_class", "covariance", "scale", "norms:")),
     "adopt": ({"found"}, ()),
     "measure": (set(), ("measured",)),
-    "summarise": (set(), ("fy", "half", "scale")),
-    "judge": (set(), ("judged",)),
 }
 
 
@@ -58,7 +58,7 @@ class Secrets:
     local: list = field(default_factory=list)  # of stage, name and values
 
     def watch(self, patch, entries=None):
-        logits, answer, features = Learner.logits, Worker.answer, KeptFeatures.of
+        logits, answer, features = Learner.logits, Worker.answer, BackboneFeatures._first
 
         def noting_logits(learner, feed):
             self.images += list(feed.pixels[feed.shard.rows])
@@ -72,7 +72,7 @@ class Secrets:
         def noting_tensors(worker, task, arrays):
             found = answer(worker, task, arrays)
             if isinstance(task, Work):
-                client, learner = worker.holdings.clients[task.site], worker.built(task).learner
+                client, learner = worker.holdings.clients[task.site], worker.learner(task)
                 self.images += list(worker.holdings.pixels.open()[client.train.rows])
                 self.labels += [each.labels for each in client.shards if len(each) > 3]
                 self._note_local(task.stage, learner, entries)
@@ -80,7 +80,7 @@ class Secrets:
 
         patch.setattr(Learner, "logits", noting_logits)
         patch.setattr(Worker, "answer", noting_tensors)
-        patch.setattr(KeptFeatures, "of", noting_features)
+        patch.setattr(BackboneFeatures, "_first", noting_features)
 
     def _note_local(self, stage, learner, entries):
         tensors = learner.network.state_dict()
@@ -142,7 +142,10 @@ def test_only_json_and_safetensors_cross_and_traffic_is_their_size(tmp_path, bac
     counted = Counter()
     for task, down, up in crossed:
         if isinstance(task, Work):
-            stage, kind = task.stage.partition("-")[0], "scoring_" * isinstance(task, Score)
+            stage, kind = (
+                task.stage.partition("-")[0].removesuffix("s"),
+                "scoring_" * (task.kind in SCORING),
+            )
             counted[stage, f"{kind}bytes_down"] += len(down.header) + len(down.payload)
             counted[stage, f"{kind}bytes_up"] += len(up.header) + len(up.payload)
     phases = done.results["phases"]
@@ -155,7 +158,7 @@ def test_the_same_search_finds_tensors_that_do_travel_in_every_stage(tmp_path):
     _, crossed, secrets = recorded(tmp_path, *EVOLUTION, entries=("norms", "head"))
     leaked = found_in([each.up for each in crossed], [values for _, _, values in secrets.local])
     assert {secrets.local[at][0] for at in leaked} == {"shared", "evolution", "head", "train"}
-    assert {type(each.task) for each in crossed} >= {Train, Score, Probe}
+    assert {each.task.kind for each in crossed} >= {"train", "score", "sum_features"}
 
 
 def test_a_frozen_resnets_head_costs_kilobytes(run):
@@ -183,7 +186,7 @@ def test_a_frozen_tensor_that_a_site_cannot_build_is_sent(tmp_path):
     start = bench.stage.initial_state().latest
     name = bench.stage.part(0).frozen.names[0]
     shared = start.shared.updated(type(start.shared).of({name: start.shared[name] + 1}))
-    (request,) = bench.stage.scorings(bench.roster.clients[:1], type(start)(0, shared))
+    request = bench.stage.scoring(bench.roster.clients[0], type(start)(0, shared))
     arrays = safetensors.numpy.load(request.payload)
     assert [each for each in arrays if not each.startswith("flat:")] == [f"start:{name}"]
     assert bench.worker.visit(request.task, arrays).visit.shared.sha256() == shared.sha256()

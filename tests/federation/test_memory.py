@@ -6,8 +6,8 @@ from weakref import WeakSet
 import pytest
 
 from fednas.federation.parts import Part
+from fednas.heads.ridge import FeatureSums
 from fednas.site.blueprint import Blueprint
-from fednas.site.ridge import Sums
 from tests.federation.bench import EVOLUTION, Bench
 
 
@@ -33,14 +33,14 @@ def test_evolution_holds_one_candidate_at_a_time(tmp_path, built):
 
     def count(task, answer):
         gc.collect()
-        sums = sum(type(each) is Sums for each in gc.get_objects())
+        sums = sum(type(each) is FeatureSums for each in gc.get_objects())
         counts.append((len(built), sums))
         return answer
 
     (state,) = bench.states(count)
     assert len(state.history[0]["candidates"]) > 7
     assert max(networks for networks, _ in counts) <= 3  # the server's, the site's and its last
-    assert max(sums for _, sums in counts) <= 2  # of the last candidate's two splits
+    assert max(sums for _, sums in counts) == 0  # they live only while a head is solved
 
 
 def test_a_round_of_shared_training_builds_only_its_clients_networks(tmp_path, built):
@@ -52,8 +52,8 @@ def test_a_round_of_shared_training_builds_only_its_clients_networks(tmp_path, b
 
 
 def test_clients_of_one_network_share_one_payload(tmp_path, monkeypatch):
-    made, payload = [], Part.payload
-    monkeypatch.setattr(Part, "payload", lambda *each: made.append(1) or payload(*each))
+    made, payload = [], Part.arrays
+    monkeypatch.setattr(Part, "arrays", lambda *each: made.append(1) or payload(*each))
     first, *others = Bench(tmp_path, "baseline=fedavg").trainings()
     assert [each.payload is first.payload for each in others] == [True, True]
     assert len(made) == 1

@@ -13,7 +13,8 @@ from fednas.federation import stage
 from fednas.federation.channel import Channel
 from fednas.federation.state import Snapshot, State
 from fednas.planning.simulation import Simulation
-from fednas.site.messages import Score, Train
+from fednas.site.scoring import Score
+from fednas.site.training import Train
 from tests import support
 from tests.federation.bench import SMALL_NETWORK, Bench, crossings
 from tests.runs import FEDAVG, SMALL_SEARCH, outcome, tasks_performed

@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from scipy.stats import kstest
 
 from fednas.federation.privacy import PrivateServer, secure_uniform
-from fednas.federation.server import Sent
-from fednas.site.messages import Train
+from fednas.site.training import Train
 from fednas.tensors import Tensors
-from tests.federation.bench import SMALL_NETWORK, Bench, crossings
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings, total_of
 from tests.runs import outcome
 
 PRIVATE = *SMALL_NETWORK, "privacy=dp", "privacy.noise=2"
@@ -26,15 +25,17 @@ def server(clients_per_round=1, noise=0.0, clip=5.0, stage="search", repeatable=
     return PrivateServer(0, clients_per_round, noise, clip, 0.6, stage, repeatable)
 
 
-def update(shared, images=1):
-    return Sent(images, shared)
+def aggregate(server, previous, updates, round):
+    changes = [(1, server.clipping.clipped_change(previous, update)) for update in updates]
+    total = total_of(previous.layout, changes)
+    return previous.with_values(server.average(previous.flat, total, True, round))
 
 
 def test_w_and_alpha_are_clipped_to_their_shares_and_averaged_over_a_fixed_denominator():
     previous = tensors([1, 1], [0], [0])
     large, small = tensors([31, 41], [-30], [40]), tensors([2, 1], [0.5], [0])
-    updates = [update(large, images=1000), update(small, images=1)]
-    result = server(clients_per_round=4).aggregate(previous, updates, 1)
+    updates = [large, small]
+    result = aggregate(server(clients_per_round=4), previous, updates, 1)
     # S = 5 splits into 4 for w, and 3 for α and β together.
     assert result["supernet.w"].tolist() == pytest.approx([1 + (2.4 + 1) / 4, 1 + 3.2 / 4])
     assert result["architecture.alpha"].item() == pytest.approx((-1.8 + 0.5) / 4)
@@ -42,15 +43,15 @@ def test_w_and_alpha_are_clipped_to_their_shares_and_averaged_over_a_fixed_denom
 
 
 def test_without_alpha_the_weights_have_the_whole_norm():
-    result = server().aggregate(tensors([0, 0]), [update(tensors([30, 40]))], 1)
+    result = aggregate(server(), tensors([0, 0]), [tensors([30, 40])], 1)
     assert result["supernet.w"].tolist() == pytest.approx([3, 4])
 
 
 @given(st.lists(st.lists(st.floats(-1e30, 1e30), min_size=5, max_size=5), min_size=1, max_size=4))
 def test_no_client_moves_the_sum_by_more_than_the_clipping_bound(rows):
     previous, noisy = tensors([1, 2, 3], [4, 5]), server(noise=1.0)
-    updates = [update(tensors(row[:3], row[3:])) for row in rows]
-    everyone, others = (noisy.aggregate(previous, each, 1) for each in (updates, updates[1:]))
+    updates = [tensors(row[:3], row[3:]) for row in rows]
+    everyone, others = (aggregate(noisy, previous, each, 1) for each in (updates, updates[1:]))
     assert (everyone.flat - others.flat).norm() <= 5 * (1 + 1e-12)
 
 
@@ -61,8 +62,8 @@ each_source = pytest.mark.parametrize("repeatable", [True, False])
 @each_source
 def test_an_empty_round_gets_normal_noise_of_the_stated_deviation(repeatable):
     previous = tensors(np.ones(100_000), np.ones(100_000))
-    result = server(clients_per_round=4, noise=0.8, repeatable=repeatable).aggregate(
-        previous, [], 1
+    result = aggregate(
+        server(clients_per_round=4, noise=0.8, repeatable=repeatable), previous, [], 1
     )
     for name in result:
         assert (result[name] - 1).std().item() == pytest.approx(0.8 * 5 / 4, rel=0.02)
@@ -73,7 +74,7 @@ def test_an_empty_round_gets_normal_noise_of_the_stated_deviation(repeatable):
 def test_noise_is_independent_across_rounds_and_stages():
     previous = tensors(np.zeros(10_000))
     draws = [
-        server(noise=1.0, stage=stage).aggregate(previous, [], round).flat
+        aggregate(server(noise=1.0, stage=stage), previous, [], round).flat
         for stage, round in (("search", 1), ("search", 2), ("retrain-after-2", 1))
     ]
     assert np.abs(np.corrcoef(draws) - np.eye(3)).max() < 0.04

@@ -4,11 +4,12 @@ import torch
 from torch.nn import functional as F
 
 from fednas.federation.federated import Federated
-from fednas.site.messages import Message, Train, Update, packed
+from fednas.site.messages import Message, packed
+from fednas.site.training import Train, Update
 from tests.federation.bench import SMALL_NETWORK, Bench, vector, with_arrays
 from tests.runs import FEDAVG
 
-DIVERGED = Message(Update(loss=None).model_dump_json().encode(), packed({}))
+DIVERGED = Message(Update(finite=False).model_dump_json().encode(), packed({}))
 
 
 def poisoned(answer, value=np.nan):

@@ -3,11 +3,11 @@ import numpy as np
 from fednas.data.images import Shard
 from fednas.data.splits import Client
 from fednas.federation import evaluate
-from fednas.federation.roster import Roster
+from fednas.federation.total import Total
 from fednas.planning.simulation import member
-from fednas.site import tally
-from fednas.site.messages import Scores
-from fednas.site.tally import Tally
+from fednas.site.metrics import Accuracies, FinalMetrics, Metrics, Predictions
+from fednas.site.scoring import Scores
+from fednas.tensors import Layout
 from tests.federation.bench import Bench
 from tests.runs import SMALL_SEARCH
 
@@ -17,23 +17,26 @@ def shard(right, wrong=0):
     return Shard(np.arange(right + wrong), np.array([0] * right + [1] * wrong, dtype=int))
 
 
-def answer(client, personalized):
-    val, test = (np.tile([1.0, 0.0], (len(each), 1)) for each in (client.val, client.test))
-    labels = client.test.labels
-    scores = Scores(
-        val=Tally.of(val, client.val.labels),
-        test=Tally.of(test, labels, in_full=True),
-        unadapted_test=Tally.of(-test, labels) if personalized else None,
+def answer(client, personalized, min_images):
+    val, test = (
+        Predictions(np.tile([1.0, 0.0], (len(each), 1)), each.labels)
+        for each in (client.val, client.test)
     )
-    return scores, tally.histograms(test, labels)
+    opposite = Predictions(-test.logits, test.labels)
+    figures = Scores(
+        val=Metrics.of(val, min_images),
+        test=FinalMetrics.of(test, min_images),
+        unadapted_test=Accuracies.of(opposite, min_images) if personalized else None,
+    )
+    site = member(client, 2, min_images)
+    return evaluate.Scored(site, figures, {"val": site.counts[1], "test": site.counts[2]})
 
 
-def scores(clients, personalized=False, tested=True, absent=()):
-    members = [member(client, classes=2) for client in clients]
-    roster = Roster(("a", "b"), 1, (8, 8), tuple(each for each in members if each.train))
-    answers = [None if x.id in absent else answer(x, personalized) for x in clients]
-    scored = zip(members, answers, strict=True)
-    return evaluate.pooled(scored, roster, frozenset(), personalized, tested)
+def scores(clients, personalized=False, absent=(), min_images=1):
+    sites = [answer(x, personalized, min_images) for x in clients if x.id not in absent]
+    members = [member(client, 2, min_images) for client in clients if client.is_real]
+    evaluation = evaluate.Evaluation(sites, Total.empty(Layout()))
+    return evaluate.all_scores(evaluation, members, frozenset(), personalized)
 
 
 CLIENTS = [
@@ -76,9 +79,22 @@ def test_an_absent_site_counts_in_no_score():
     assert scores(CLIENTS, absent={"small", "large"}) is None
 
 
+def test_a_site_that_withholds_its_figures_is_named_and_counts_in_none():
+    result = scores(CLIENTS, personalized=True, min_images=5)
+    assert (result["test_accuracy"], result["withheld_scores"]) == (0.75, ["small"])
+    assert (result["val_accuracy"], result["clients"][0]) == (None, {})
+    assert [site["id"] for site in result["sites"]] == ["large"]
+
+
+def test_a_rare_class_still_counts_in_the_balanced_accuracy_when_its_row_is_withheld():
+    result = scores(CLIENTS[1:], min_images=5)
+    assert (result["confusion"], result["class_recall"]) == ([[0, 0, 12]], [1, None])
+    assert (result["test_accuracy"], result["test_balanced_accuracy"]) == (0.75, 0.5)
+
+
 def test_a_search_that_will_be_retrained_never_sees_test_images(tmp_path):
     bench = Bench(tmp_path, *SMALL_SEARCH, "rounds=1")
     (state,) = bench.states()
     assert set(state.selected.scores) == {"val_accuracy", "val_balanced_accuracy"}
     answers = [Scores.model_validate_json(each.up.header) for each in bench.crossed[3:]]
-    assert [each.test for each in answers] == [Tally()] * 3
+    assert [each.test for each in answers] == [None] * 3

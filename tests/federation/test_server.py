@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fednas.federation.server import Sent, Server
+from fednas.federation.server import Server
 from fednas.tensors import Tensors
+from tests.federation.bench import total_of
 
 SHAPES = {"alpha": (2, 3), "mean": (4,), "scale": (), "weight": (2, 1, 2)}
 
@@ -16,8 +17,9 @@ def tensors(**values):
 
 
 def average(previous, *sent):
-    updates = (Sent(images, shared) for images, shared in sent)
-    return Server(seed=0, clients_per_round=len(sent)).aggregate(previous, updates, round=1)
+    server = Server(seed=0, clients_per_round=len(sent))
+    values = server.average(previous.flat, total_of(previous.layout, sent), False, round=1)
+    return previous.with_values(values)
 
 
 def test_weights_alpha_statistics_and_counters_are_all_averaged_by_images():

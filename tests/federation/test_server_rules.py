@@ -3,10 +3,9 @@ import pytest
 import torch
 
 from fednas.federation.aggregation import Aggregation
-from fednas.federation.server import Sent
 from fednas.federation.server_rules import FedAdam, FedAvgM, FedYogi
 from fednas.federation.state import Snapshot
-from tests.federation.bench import SMALL_NETWORK, Bench, crossings
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings, total_of
 from tests.runs import SMALL_SEARCH
 
 
@@ -47,7 +46,8 @@ def after_rounds(stage, count, senders=lambda round: [None]):
     for round in range(1, count + 1):
         raised = snapshot.shared.with_values(snapshot.shared.flat + 1)
         parts = (raised.layout.part(names or raised) for names in senders(round))
-        shared, state = aggregation.after(snapshot, [Sent(1, raised.select(x)) for x in parts])
+        total = total_of(raised.layout, [(1, raised.select(part)) for part in parts])
+        shared, state = aggregation.after(snapshot, total, of_changes=False)
         snapshot = Snapshot(round, shared, server=state)
     return {n: (snapshot.shared[n] - start.shared[n]).double().mean().item() for n in start.shared}
 

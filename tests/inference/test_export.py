@@ -67,14 +67,20 @@ def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
             shared = fednas.load_model(stored)
             unadapted = np.mean([hits(shared.probabilities, c).mean() for c in federation.clients])
             assert unadapted == pytest.approx(results["unadapted_test_accuracy"])
-            assert shared.card.test_accuracy == results["unadapted_test_accuracy"]
+            assert shared.card.test_accuracy == stated(results["unadapted_test_accuracy"], results)
             assert not np.allclose(*(each.probabilities(pixels[:9]) for each in (shared, model)))
         else:
             with pytest.raises(FedNASError, match="Choose with --client: '0', '1', '2'"):
                 fednas.load_model(stored)
     assert accuracy == pytest.approx(reported)
-    assert (model.card.test_accuracy, model.card.round) == (reported, results["selected_round"])
+    assert model.card.test_accuracy == stated(reported, results)
+    assert model.card.round == results["selected_round"]
     assert_all_forms_agree(model, folder, pixels[:33])
+
+
+def stated(accuracy, results):
+    """A private run's models carry no score, since ε covers none."""
+    return None if "epsilon" in results else accuracy
 
 
 def untrained(name, channels=3, size=(9, 12), norm="batch", trust=False, **network):

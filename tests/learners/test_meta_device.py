@@ -45,8 +45,13 @@ class Watch(TorchFunctionMode):
 
 @pytest.fixture(autouse=True)
 def unfused(monkeypatch):
-    sgd = torch.optim.SGD  # which has no fused kernel for this device
-    monkeypatch.setattr(torch.optim, "SGD", lambda *a, fused, **k: sgd(*a, **k, foreach=True))
+    """The optimizers have no fused kernel for this device."""
+
+    def without_fusing(optimizer):
+        return lambda *arguments, fused, **options: optimizer(*arguments, **options, foreach=True)
+
+    for name in ("SGD", "AdamW"):
+        monkeypatch.setattr(torch.optim, name, without_fusing(getattr(torch.optim, name)))
 
 
 # DenseNet has only torchvision's own layers, and takes long on this device.

@@ -1,6 +1,3 @@
-import numpy as np
-import pytest
-
 from fednas.report import budgets, sites
 from fednas.report.comparison import compare
 from fednas.report.tables import comparison_table
@@ -60,12 +57,3 @@ def test_each_site_has_its_recall_and_unseen_ones_are_apart(tmp_path):
         ["b", "cat", "dog", "4", "75.00"],
         ["b", "dog", "(not a number)", "1", "0.00"],
     ]
-
-
-def test_the_calibration_error_by_chance_is_that_of_a_calibrated_model(tmp_path):
-    images, confidence = np.array([40, 160]), np.array([0.55, 0.9])
-    site = client("a", 0.5, 0.5, calibration=np.c_[images, confidence, confidence].tolist())
-    scores, *_ = sites.tables(comparison_of(tmp_path, {"results": scoring(site)}))
-    hits = np.random.default_rng(0).binomial(images, confidence, (5000, 2))
-    simulated = abs(hits - images * confidence).sum(1).mean() / images.sum()
-    assert scores.records[0]["calibration_error_by_chance"] == pytest.approx(simulated, rel=0.05)

@@ -13,7 +13,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sklearn.linear_model import Ridge
 
 import fednas
@@ -22,16 +22,18 @@ from fednas.config.combinations import refuse_nonsense
 from fednas.data.digits import Digits
 from fednas.data.images import Shard
 from fednas.errors import FedNASError
-from fednas.federation.backbones.heads import REPEATS
+from fednas.heads.ridge import PENALTIES
 from fednas.models import onnx_runtime
 from fednas.models.backbone import Backbone
 from fednas.planning import simulation
-from fednas.site.messages import Judge, Summarise, Train
-from fednas.site.ridge import LOGIT_SCALE, PENALTIES
+from fednas.running import preview
+from fednas.site.messages import unpacked
+from fednas.site.training import Train
+from fednas.store.checkpoint import Checkpoints
 from tests import support
 from tests.backbones import BUDGETS, CONVOLUTIONAL, ONE, TRANSFORMER
 from tests.federation.bench import crossings, with_arrays
-from tests.runs import Crash, change_tests, outcome, rounds_trained, tasks_performed
+from tests.runs import Crash, change_tests, models_met, outcome, rounds_trained, tasks_performed
 
 DATA = "dataset.limit=450", "partition=iid", "val_share=0.3"
 FROZEN = *DATA, "rounds=0"
@@ -48,12 +50,13 @@ def searched(tmp_path_factory, backbones):
     met, exits = Counter(), Backbone.exits
 
     def counting(network, images):
-        if not torch.jit.is_tracing() and images.any() and len(images) != 4:  # nor the estimate
+        if not torch.jit.is_tracing() and images.any():
             met.update((network.body.timm_name, each.numpy().tobytes()) for each in images)
         return exits(network, images)
 
     with pytest.MonkeyPatch.context() as patch, tasks_performed() as tasks:
         patch.setattr(Backbone, "exits", counting)
+        patch.setattr(preview, "show_time_ahead", lambda *_: 0)
         overrides = *backbones, *FROZEN, BUDGETS, "search.images=64"
         return support.run(tmp_path_factory.mktemp("searched"), *overrides), tasks, met
 
@@ -79,7 +82,7 @@ def test_no_client_runs_a_network_above_its_budget_and_all_that_can_lend_do(sear
     for task in tasks:
         cost = macs[task.blueprint.network.genotype["text"]]
         assert cost <= budgets[task.site]
-        if isinstance(task, Summarise):
+        if task.kind == "sum_features":
             lenders.setdefault((task.stage, task.round, cost), set()).add(task.site)
     for (_, _, cost), sites in lenders.items():
         assert sites == {site for site, most in enumerate(budgets) if cost <= most}
@@ -133,7 +136,9 @@ def test_an_int8_export_states_its_own_accuracy_and_size(searched, federation, t
     assert "in int8 and" in capsys.readouterr().out
     model, pixels = fednas.load_model(tmp_path), federation.images.pixels.open()[:50]
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.json", "model.onnx"]
-    assert model.card.megabytes * 1e6 == pytest.approx((tmp_path / "model.onnx").stat().st_size)
+    assert model.card.megabytes * 1e6 == pytest.approx(
+        (tmp_path / "model.onnx").stat().st_size, abs=2
+    )
     assert model.card.megabytes * 1e6 < 0.4 * size
     assert model.card.test_accuracy == accuracy(model, federation, federation.clients[0].test)
     assert 0 < np.abs(model.probabilities(pixels) - exact.probabilities(pixels)).mean() < 0.02
@@ -152,10 +157,10 @@ def test_a_lost_model_is_made_again(searched, tmp_path):
     torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
-def test_a_sites_head_is_ridge_regression_with_its_own_images_counted_more(
+def test_the_common_head_is_balanced_ridge_regression_on_timms_own_features(
     finished, backbones, federation
 ):
-    model = fednas.load_model(finished(*backbones, *FROZEN, *ONE), "2")
+    model = fednas.load_model(finished(*backbones, *FROZEN, *ONE))
     file = Path(backbones[3].partition("=")[2], f"{CONVOLUTIONAL}.safetensors")
     body = timm.create_model(CONVOLUTIONAL, features_only=True, out_indices=(3, 4)).eval()
     body.load_state_dict(load_file(file), strict=False)
@@ -163,18 +168,29 @@ def test_a_sites_head_is_ridge_regression_with_its_own_images_counted_more(
     images = model.preprocess(federation.images.pixels.open()[train.rows])
     with torch.no_grad():
         pooled = [maps.mean((2, 3)).double() for maps in body(images.repeat(1, 3, 1, 1))]
-        ours = model.network(images).numpy() / LOGIT_SCALE
+        logits = model.network(images).numpy()
+    ours = logits / logits.sum(1).mean()  # an image's outputs add up to 1, before their scale
     x = torch.cat([each / each.square().mean(1, keepdim=True).sqrt() for each in pooled], 1).numpy()
-    is_own, misses = np.isin(train.rows, federation.clients[2].train.rows), {}
-    for repeats in REPEATS:
-        weights = np.where(is_own, repeats, 1)
+
+    def least_miss(weights):
         variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
-        for penalty in PENALTIES:
-            theirs = Ridge(penalty * variance * weights.sum()).fit(
-                x, np.eye(10)[train.labels], weights
-            )
-            misses[repeats, penalty] = (ours - theirs.predict(x)).std(0).max()  # but for its biases
-    assert min(misses.values()) < 2e-3 < np.median(list(misses.values())) / 10
+        fits = (Ridge(penalty * variance * weights.sum()) for penalty in PENALTIES)
+        theirs = (fit.fit(x, np.eye(10)[train.labels], weights).predict(x) for fit in fits)
+        return min(np.abs(ours - each).max() for each in theirs)
+
+    balanced = least_miss(1 / np.bincount(train.labels)[train.labels])
+    assert balanced < 0.01 < least_miss(np.ones(len(x))) / 3
+
+
+def test_no_sites_own_head_travels_and_no_sums_go_to_a_site(run, backbones):
+    with crossings() as crossed:
+        stored = run(*backbones, *FROZEN, *ONE)
+    down = [unpacked(each.down.payload) for each in crossed]
+    assert {name for arrays in down for name in arrays if not name.startswith("flat:")} == {
+        *("class_weights", "head", "pooled_losses")
+    }
+    assert len({arrays["head"].tobytes() for arrays in down if "head" in arrays}) == 1
+    assert len(Checkpoints(stored.folder / "checkpoint/heads").load_final().latest.shared) == 2
 
 
 def test_a_site_that_names_its_classes_otherwise_leans_on_itself(run, backbones, monkeypatch):
@@ -195,7 +211,7 @@ def test_the_score_alone_is_that_of_a_run_in_which_no_sums_leave(run, finished, 
     joined = finished(*backbones, *FROZEN, *ONE)
     with crossings() as crossed:
         local = run(*backbones, *FROZEN, *ONE, "baseline=local").results
-    assert {each.task.kind for each in crossed} == {"measure", "score", "adopt"}
+    assert {each.task.kind for each in crossed} == {"measure", "score_backbone", "adopt"}
     for ours, theirs in zip(joined.results["clients"], local["clients"], strict=True):
         assert ours["alone_test_accuracy"] == theirs["test_accuracy"]
     assert joined.results["alone_test_accuracy"] == local["test_accuracy"]
@@ -263,18 +279,18 @@ def test_latency_decides_once_and_only_what_fits_is_fetched(run, backbones, monk
         side = onnx_runtime.session(content).get_inputs()[0].shape[-1]
         return pace[0] * (len(content) / 1e5 + side / 32)
 
-    def downloaded(repository, _):
+    def downloaded(repository, _, revision):
         fetched.append(name := repository.removeprefix("timm/"))
         return Path(backbones[3].partition("=")[2], f"{name}.safetensors")
 
     def crashing(task, answer):
-        if isinstance(task, Judge):
+        if task.kind == "score_head":
             raise Crash
         return answer
 
     pace, fetched = [1], []
     monkeypatch.setattr(onnx_runtime, "latency_ms", pretended)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", downloaded)
     choice = *backbones, *FROZEN, "pretrained=true", "search.budgets=[4.6ms,0.5MB]"
     with crossings(crashing), pytest.raises(Crash):
@@ -290,6 +306,8 @@ def test_latency_decides_once_and_only_what_fits_is_fetched(run, backbones, monk
 def test_a_site_that_answers_only_nonsense_is_left_out_of_every_stage(run, backbones):
     def spoiling(task, answer):
         spoiled = task.site == 1 and task.kind != "adopt"
+        if spoiled and task.kind == "score_backbone":  # which has no arrays
+            return answer._replace(header=b"{}")
         return with_arrays(answer, lambda each: each + np.float32("nan")) if spoiled else answer
 
     with crossings(spoiling):
@@ -314,7 +332,7 @@ def test_a_budget_that_nothing_meets_is_refused_with_the_least_that_does(run, ba
 def test_sites_that_lend_run_dearer_networks_and_keep_their_own(run, backbones):
     with tasks_performed() as tasks:
         stored = run(*backbones, *FROZEN, BUDGETS, "search.lend=true", "search.pick=largest")
-    lent = {choices(x)["size"] for x in tasks if isinstance(x, Summarise) and x.site == 2}
+    lent = {choices(x)["size"] for x in tasks if x.kind == "sum_features" and x.site == 2}
     assert lent == {32, 48}
     assert "halving" not in stored.results["phases"]
     assert stored.results["clients"][2]["macs"] <= 1.5e6
@@ -324,7 +342,7 @@ def test_the_rule_of_thumb_takes_the_last_architecture_that_fits(backbones):
     order = f"space.architectures=[{TRANSFORMER},{CONVOLUTIONAL}]"
     plan = support.plan(*backbones, order, BUDGETS, "search.pick=imagenet")
     expected = f"{CONVOLUTIONAL} at 48 px", f"{CONVOLUTIONAL} at 32 px", f"{TRANSFORMER} at 32 px"
-    assert tuple(map(str, plan.first_handover.genotypes)) == expected
+    assert tuple(map(str, plan.recipe.start.genotypes)) == expected
 
 
 def test_sizes_that_a_network_cannot_take_are_passed_over(backbones, monkeypatch):
@@ -334,19 +352,21 @@ def test_sizes_that_a_network_cannot_take_are_passed_over(backbones, monkeypatch
 
     monkeypatch.setattr(Backbone, "exits", only_32)
     plan = support.plan(*backbones, ONE[0], f"space.sizes={[*range(24, 64)]}")
-    assert set(map(str, plan.first_handover.genotypes)) == {f"{CONVOLUTIONAL} at 32 px"}
+    assert set(map(str, plan.recipe.start.genotypes)) == {f"{CONVOLUTIONAL} at 32 px"}
 
 
 def test_a_bare_number_keeps_its_amount(backbones):
     old = "space=resnet", "dataset.image_size=64", "search.pick=shallow"
     plans = (support.plan(*x, "search.budgets=0.35") for x in (backbones, (*backbones[:2], *old)))
-    assert next(plans).budgets == next(plans).budgets
+    assert next(plans).recipe.budgets == next(plans).recipe.budgets
 
 
 def test_a_dry_run_and_prepare_need_only_what_fits(backbones, monkeypatch, tmp_path, capsys):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *x: asked.append(x[0]) or "file")
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *x, **_: asked.append(x[0]) or "file"
+    )
     choice = support.tiny(*backbones, "pretrained=true", "search.budgets=0.5MB", f"out={tmp_path}")
     assert (main([*choice, "dry_run=true"]), asked) == (0, [])
     said = capsys.readouterr().out
@@ -366,7 +386,8 @@ def test_a_dry_run_and_prepare_need_only_what_fits(backbones, monkeypatch, tmp_p
         ("keep_local=[norms]", "Remove keep_local"),
         ("privacy=dp privacy.noise=1", "does not cover"),
         ("baseline=local search.lend=true", "Remove search.lend"),
-        ("baseline=fedavg search.budgets=5MB", "needs baseline=fednas"),
+        ("baseline=fedavg model=cnn", "To train model=cnn in its place, use space=resnet"),
+        ("baseline=fedavg space=resnet model=backbone", "Add that space"),
         ("space=resnet search.pick=imagenet", "belong to space=backbones"),
     ],
 )
@@ -390,7 +411,41 @@ def test_weights_that_cannot_serve_are_refused(run, backbones, overrides, says):
         run(*backbones, *overrides.format(file).split())
 
 
-def test_an_extended_run_equals_a_longer_one(run, backbones):
-    choice = *backbones, *ONE, "tuning=lora", "baseline=local"
+@pytest.mark.parametrize("more", [("tuning=lora", "baseline=local"), ("tuning=auto",)])
+def test_a_run_without_rounds_that_is_extended_equals_a_longer_one(run, backbones, more):
+    choice = *backbones, *ONE, *more
     run(*choice, "rounds=0")
-    assert outcome(run(*choice, "rounds=1")) == outcome(run(*choice, "rounds=1", out="whole"))
+    extended, whole = run(*choice, "rounds=2"), run(*choice, "rounds=2", out="whole")
+    assert outcome(extended) == outcome(whole)
+    assert extended.results["rounds"] > 0
+    assert bool(extended.results["global_model"]) == ("baseline=local" not in more)
+
+
+@pytest.mark.parametrize("baseline", ["fedavg", "ditto", "maml"])
+def test_another_baseline_trains_the_networks_that_the_search_found(
+    run, searched, backbones, federation, baseline
+):
+    with models_met() as met:
+        choice = *backbones, *DATA, BUDGETS, "search.images=64", "rounds=1"
+        stored = run(*choice, f"baseline={baseline}")
+    found = ([x["genotype"] for x in each.results["clients"]] for each in (stored, searched[0]))
+    assert next(found) == next(found)
+    start = next(shared for task, shared in met if task.kind == "train" and task.site == 0)
+    model, client = fednas.load_model(stored, "0"), stored.results["clients"][0]
+    assert not model.network.head.weight.equal(start["head.weight"])
+    assert accuracy(model, federation, federation.clients[0].test) == client["test_accuracy"] > 0.3
+
+
+def test_weights_whose_features_are_no_numbers_are_refused_by_name(run, backbones, tmp_path):
+    weights = load_file(Path(backbones[3].partition("=")[2], f"{CONVOLUTIONAL}.safetensors"))
+    weights["bn1.running_var"] *= -1
+    save_file(weights, tmp_path / f"{CONVOLUTIONAL}.safetensors")
+    with pytest.raises(FedNASError, match=f"{CONVOLUTIONAL} give features that are not finite"):
+        run(*backbones, *FROZEN, *ONE, f"pretrained={tmp_path}")
+
+
+def test_a_lost_common_model_is_made_again(finished, backbones, tmp_path):
+    stored = finished(*backbones, *FROZEN, *ONE)
+    shutil.rmtree(shutil.copytree(stored.folder, tmp_path / "run") / "sites")
+    again, first = (fednas.load_model(each).network for each in (tmp_path / "run", stored))
+    torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)

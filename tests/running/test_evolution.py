@@ -33,7 +33,7 @@ def searched(tmp_path_factory):
 
     def counted(worker, message):
         task, answer = json.loads(message.header), perform(worker, message)
-        if task["kind"] in ("train", "probe"):
+        if task["kind"] not in ("score", "adopt"):
             down[task["stage"]] += len(message.header) + len(message.payload)
             up[task["stage"]] += len(answer.header) + len(answer.payload)
         return answer
@@ -47,7 +47,7 @@ def searched(tmp_path_factory):
 def test_no_client_meets_a_network_above_its_budget(run, searched, space):
     with models_met() as met:
         stored, met = searched[:2] if space == "nasbench201" else (run(*SPACES[space]), met)
-    assert {task.kind for task, _ in met} == {"train", "probe", "score"}
+    assert {task.kind for task, _ in met} == {"train", "sum_features", "score"}
     clients = stored.results["clients"]
     blueprints = {task.blueprint.key: task.blueprint for task, _ in met}
     networks = {key: each.new_network() for key, each in blueprints.items()}
@@ -97,7 +97,7 @@ def test_candidates_and_winners_inherit_the_shared_weights(searched):
     assert inherits("evolution", "train")
     assert inherits("train", "train")
     assert not inherits("shared", "train")
-    assert not inherits("evolution", "probe")  # after its trial
+    assert not inherits("evolution", "sum_features")  # after its trial
 
 
 def test_test_images_steer_nothing(searched, run, monkeypatch):
@@ -214,7 +214,7 @@ def test_a_dry_run_tells_every_phase(run, capsys):
 def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
     plan = support.plan(*CELLS, f"search.budgets={budgets}")
     whole = plan.blueprints.space.whole_cost
-    assert [each.macs for each in plan.budgets] == [int(share * whole) for share in shares]
+    assert [each.macs for each in plan.recipe.budgets] == [int(share * whole) for share in shares]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
         (["search.population=1000000000"], "population=1000000000: should be less than"),
         (["search.budgets=[2]"], "above 0 and up to 1"),
         (["search.budgets=[1,0.5,0.4]", "unseen_clients=0.3"], "never be trained"),
-        (["baseline=fedavg"], "search.budgets needs baseline=fednas"),
+        (["baseline=fedavg"], "search.budgets needs space=backbones, or baseline=fednas"),
         (["privacy=dp", "privacy.noise=1"], "does not cover the scores"),
         (["mode=transfer"], "Use mode=personalized"),
         (["search.max_macs=1000"], "search.budgets"),
@@ -242,4 +242,4 @@ def test_refusals(run, overrides, says):
 
 def test_another_space_than_darts_has_no_alpha(run):
     with pytest.raises(FedNASError, match="Add search=evolution"):
-        run("space=resnet")
+        run("space=nasbench201")

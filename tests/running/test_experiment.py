@@ -13,7 +13,7 @@ from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.models.derived import DerivedNetwork
 from fednas.models.spec import NetworkSpec
-from fednas.site.messages import Train
+from fednas.site.training import Train
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from fednas.store.checkpoint import Checkpoints
@@ -102,8 +102,12 @@ def test_the_stored_model_scores_what_the_results_say(run):
     assert stored.results["selected_round"] == selected.round
     assert stored.results["test_accuracy"] == np.mean(logits.argmax(1).numpy() == labels)
     chances = F.softmax(logits.double(), 1).numpy()
-    areas = [roc_auc_score(labels == label, chances[:, label]) for label in np.unique(labels)]
-    assert stored.results["auroc"] == pytest.approx(np.mean(areas), abs=5e-3)  # from histograms
+    sites = np.repeat(range(3), [len(client.test) for client in federation.clients])
+    by_site = [
+        np.mean([roc_auc_score(own == label, scores[:, label]) for label in np.unique(own)])
+        for own, scores in ((labels[sites == site], chances[sites == site]) for site in range(3))
+    ]
+    assert stored.results["auroc"] == pytest.approx(np.mean(np.take(by_site, sites)))
 
 
 def test_fedavg_learns_the_digits(run):
@@ -114,7 +118,7 @@ def test_fedavg_learns_the_digits(run):
 def test_the_folder_holds_what_scripts_rely_on(reference):
     run = reference("search and retraining")
     results = json.loads((run.folder / "results.json").read_text(encoding="utf-8"))
-    assert (results["format"], results["status"], results["rounds"]) == (3, "finished", 2)
+    assert (results["format"], results["status"], results["rounds"]) == (4, "finished", 2)
     assert [(row["phase"], row["round"]) for row in run.metrics] == [
         (phase, round) for phase in ("search", "retrain") for round in (1, 2)
     ]

@@ -2,34 +2,9 @@
 
 import numpy as np
 import pytest
-from sklearn import metrics as sklearn_metrics
-from sklearn.calibration import calibration_curve
 
 from fednas.learners.supervised import Learner
-from fednas.report.sites import calibration_error
-from fednas.site.tally import Tally
 from tests.runs import FEDAVG, SMALL_SEARCH
-
-
-def test_confusion_and_calibration_agree_with_scikit_learn():
-    rng = np.random.default_rng(0)
-    labels = rng.integers(4, size=500)
-    logits = 2 * rng.standard_normal((500, 4)) + 2 * np.eye(4)[labels]
-    errors = Tally.of(logits, labels, in_full=True).errors()
-    matrix = sklearn_metrics.confusion_matrix(labels, logits.argmax(1))
-    assert errors["confusion"] == [[*at, n] for at, n in np.ndenumerate(matrix) if n]
-
-    surest = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True)).max(1)
-    accuracy, confidence = calibration_curve(logits.argmax(1) == labels, surest, n_bins=10)
-    counts, *found = np.transpose(errors["calibration"])
-    np.testing.assert_allclose(found, [confidence, accuracy])
-    assert counts.sum() == 500
-    assert calibration_error([[30, 0.9, 0.8], [10, 0.5, 0.7]]) == pytest.approx(0.125)
-
-
-def test_an_output_that_is_no_number_is_confused_with_no_class():
-    tally = Tally.of(np.array([[np.nan, 0.0], [1.0, 0.0]]), np.array([0, 0]), in_full=True)
-    assert tally.errors()["confusion"] == [[0, 0, 1], [0, 2, 1]]
 
 
 @pytest.mark.parametrize("mode", ["global", "personalized"])

@@ -13,11 +13,13 @@ from sklearn.linear_model import Ridge
 import fednas
 from fednas.cli import main
 from fednas.errors import FedNASError
-from fednas.federation.closed_form import LOGIT_SCALE
-from fednas.models import timm_models
+from fednas.heads.personal import SCALES
+from fednas.heads.ridge import PENALTIES
+from fednas.inference.card import licence_warnings
+from fednas.models import pretrained, timm_models
+from fednas.models.adapters import add_adapters
 from fednas.models.resnet import resnet8
 from fednas.models.spec import NetworkSpec
-from fednas.site.ridge import PENALTIES
 from fednas.site.storage import simulated_folder
 from fednas.store.checkpoint import Checkpoints
 from tests import support
@@ -48,14 +50,15 @@ def large(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(monkeypatch, tmp_path):
     """No network, and whatever copy the test puts in the list."""
 
-    def unreachable(*_):
+    def unreachable(*_, **__):
         raise ConnectionError
 
     copies = [None]
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: copies[-1])
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: copies[-1])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     return copies
 
@@ -74,7 +77,7 @@ def test_the_features_are_those_of_the_weights_own_network(large, hub, choice):
     plan = support.plan(*choice, "pretrained=true", "dataset.image_size=16")
     augment = plan.blueprints.augment
     assert (*augment.mean, *augment.std) == pytest.approx((0.449, 0.226))
-    ours = plan.makers[-1](plan.first_handover).learner.network
+    ours = plan.recipe.steps[-1](plan.recipe.start).learner.network
     theirs = torchvision.models.resnet18()
     theirs.load_state_dict(load_file(large))
     theirs.fc, grey, seen = torch.nn.Identity(), torch.randn(2, 1, 16, 16), []
@@ -90,7 +93,7 @@ def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, l
     stored = run(
         *("experiment=sites", "space=resnet", "dataset=digits", "dataset.image_size=32"),
         *(f"pretrained={copy}", "search.budgets=[0.05,0.03]", "search.generations=1"),
-        *("search.population=2", "rounds=1", "dataset.limit=60"),
+        *("search.population=2", "rounds=1", "dataset.limit=60", "select=accuracy"),
     )
     (tmp_path / "model.safetensors").unlink()
     scored = fednas.load_model(stored, "1").network.state_dict()
@@ -120,11 +123,13 @@ def test_the_closed_form_head_is_centralised_ridge_regression(run, small):
     train = sum((c.train for c in federation.clients[1:]), federation.clients[0].train)
     pixels = torch.tensor(federation.images.pixels.open()[train.rows])
     features = network(pixels / 127.5 - 1).detach().double()
-    ours = (features @ start["head3.weight"].double().T + start["head3.bias"]) / LOGIT_SCALE
+    ours = features @ start["head3.weight"].double().T + start["head3.bias"]
+    scale = ours.sum(1).mean().item()  # the outputs of each image add up to 1
+    assert np.abs(SCALES / scale - 1).min() < 1e-4
     x, y = features / features.var(0, correction=0).mean().sqrt(), np.eye(10)[train.labels]
     theirs = (Ridge(penalty * len(y)).fit(x, y).predict(x) for penalty in PENALTIES)
-    assert min(np.abs(ours.numpy() - each).max() for each in theirs) < 1e-3
-    assert stored.results["phases"]["head"]["bytes_up"] < 3 * 8 * (64 * 64 + 1000)
+    assert min(np.abs(ours.numpy() / scale - each).max() for each in theirs) < 3e-3
+    assert stored.results["phases"]["head"]["bytes_up"] < 3 * (64 * 64 + 4 * 640 + 2000)
 
 
 @pytest.mark.parametrize("more", [("mode=personalized",), ("privacy=dp", "privacy.noise=1")])
@@ -195,7 +200,7 @@ def test_weights_under_a_wrappers_names_are_loaded(large, tmp_path, model):
     given = load_file(large)
     save_file({f"encoder.{name}": each for name, each in given.items()}, path := tmp_path / "w")
     plan = support.plan(*SMALL, f"model={model}", f"pretrained={path}")
-    start = plan.makers[-1](plan.first_handover).learner.network.state_dict()
+    start = plan.recipe.steps[-1](plan.recipe.start).learner.network.state_dict()
     given["conv1.weight"] = given["conv1.weight"].sum(1, keepdim=True)
     new = {name for name in start if not torch.equal(start[name], given[name])}
     assert new == {"fc.weight", "fc.bias"}
@@ -224,9 +229,57 @@ def test_a_closed_form_head_fills_any_kind_of_classifier(run, architecture):
     assert run(*SMALL, *choice, *frozen).results["test_accuracy"] > 0.4  # chance is 0.1
 
 
+def cached_snapshot(hub_folder, revision, weights=None):
+    folder = hub_folder / "models--timm--resnet18.a1_in1k"
+    (folder / "snapshots" / revision).mkdir(parents=True)
+    (folder / "refs").mkdir(exist_ok=True)
+    (folder / "refs/main").write_text(revision)
+    if weights:
+        (folder / "snapshots" / revision / "model.safetensors").symlink_to(weights)
+
+
+def test_a_run_keeps_its_revision_when_the_hubs_main_moves_on(run, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub := tmp_path / "hub"))
+    first, without_weights, newer = (digit * 40 for digit in "abc")
+    cached_snapshot(hub, first, large)
+    cached_snapshot(hub, without_weights)
+    choice = *SMALL, "model=resnet18", "pretrained=true", "tuning=head", "dataset.limit=30"
+    expected = {"resnet18.a1_in1k": {"revision": first, "licence": "apache-2.0"}}
+    assert run(*choice, "partition=iid").results["hub_weights"] == expected
+
+    other = {name: 2 * tensor for name, tensor in load_file(large).items()}
+    save_file(other, tmp_path / "other.safetensors")
+    cached_snapshot(hub, newer, tmp_path / "other.safetensors")
+    longer = run(*choice, "partition=iid", "rounds=2")
+    assert (longer.results["hub_weights"], longer.results["rounds"]) == (expected, 2)
+    assert fednas.load_model(longer).card.licence == "apache-2.0"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "warns"), [("convnextv2_atto.fcmae", True), ("resnet50.a1_in1k", False)]
+)
+def test_a_licence_that_forbids_commercial_use_is_named(architecture, warns):
+    facts = {architecture: {"licence": pretrained.licence_of(architecture)}}
+    said = " ".join(licence_warnings(facts))
+    assert ("cc-by-nc-4.0, which forbids commercial use" in said) == warns
+
+
+def test_an_adapters_start_depends_on_its_layer_alone():
+    def starts(draws_before):
+        torch.rand(draws_before)
+        add_adapters(network := resnet8(NetworkSpec(1, (8, 8), 3)))
+        return {name: x for name, x in network.state_dict().items() if "lora_A" in name}
+
+    first, second = starts(1), starts(100)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert len({tensor.flatten()[0].item() for tensor in first.values()}) == len(first) > 3
+
+
 def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a: asked.append(a) or large)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *a, **_: asked.append(a) or large
+    )
     assert main(["prepare", "baseline=fedavg", "model=resnet18", "pretrained=true"]) == 0
     assert asked == [("timm/resnet18.a1_in1k", "model.safetensors")]
 

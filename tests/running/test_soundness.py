@@ -5,9 +5,9 @@ from torch import nn
 
 import fednas
 from fednas.errors import FedNASError
-from fednas.federation.search import Search
 from fednas.models.size import count_macs
 from fednas.models.spec import NetworkSpec
+from fednas.searches.darts.stage import SupernetSearch
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.checkpoint import Checkpoints
@@ -53,7 +53,7 @@ def test_a_redone_search_never_continues_another_genotypes_retraining(run, monke
     shutil.rmtree(first.folder / "checkpoint/search")
     (first.folder / "results.json").unlink()
     other = PUBLISHED["DARTS_V2"]
-    monkeypatch.setattr(Search, "genotype", lambda *_: other)
+    monkeypatch.setattr(SupernetSearch, "genotype", lambda *_: other)
     again = run(*SEARCH)
     assert fednas.load_model(again).card.network.genotype == genotype_text.to_json(other)
     assert (again.folder / "checkpoint/replaced/retrain-after-1-1/final.json").exists()

@@ -72,7 +72,7 @@ def test_each_tensor_is_averaged_over_the_clients_that_hold_it(tmp_path, monkeyp
     sites = Simulation(support.settings("mode=transfer", "clients_per_round=2"))
     rng, train, updates = np.random.default_rng(0), Learner.train_round, []
     given = StageResult([derive(rng.random((2, 14, 8))) for _ in range(3)])
-    stage = Plan(sites.settings, sites.roster).makers[-1](given)
+    stage = Plan(sites.settings, sites.roster).recipe.steps[-1](given)
     before = stage.initial_state()
     for blueprint in stage.blueprints:  # all start from the store's values
         initial = blueprint.build().initial_shared()

@@ -6,7 +6,9 @@ from fednas.errors import Damaged, FedNASError
 from fednas.learners.supervised import Learner
 from fednas.site import worker as worker_module
 from fednas.site.blueprint import Blueprint
-from fednas.site.messages import TASKS, Scores, Update, packed, unpacked
+from fednas.site.messages import packed, parse_task, unpacked
+from fednas.site.scoring import Scores
+from fednas.site.training import Update
 from fednas.site.worker import Worker
 from tests.federation.bench import SMALL_NETWORK, Bench
 from tests.runs import contents, outcome
@@ -14,8 +16,8 @@ from tests.runs import contents, outcome
 DITTO = *SMALL_NETWORK, "mode=personalized", "baseline=ditto", "keep_local=[head]"
 
 
-def changed(question, **fields):
-    return question._replace(task=question.task.model_copy(update=fields))
+def changed(request, **fields):
+    return request._replace(task=request.task.model_copy(update=fields))
 
 
 def test_a_task_that_comes_twice_changes_neither_its_answer_nor_the_run(run, monkeypatch):
@@ -23,14 +25,14 @@ def test_a_task_that_comes_twice_changes_neither_its_answer_nor_the_run(run, mon
     once, perform, kinds = run(*overrides, out="once"), Worker.perform, set()
 
     def twice(worker, message):
-        kinds.add(TASKS.validate_json(message.header).kind)
+        kinds.add(parse_task(message.header).kind)
         answer = perform(worker, message)
         assert perform(worker, message) == answer
         return answer
 
     monkeypatch.setattr(Worker, "perform", twice)
     again = run(*overrides, out="twice")
-    assert kinds == {"probe", "train", "score", "adopt"}
+    assert kinds == {"sum_features", "sum_losses", "train", "score", "adopt"}
     assert outcome(again) == outcome(once)
     assert contents(again.folder / "sites") == contents(once.folder / "sites")
 
@@ -42,7 +44,7 @@ def test_a_site_whose_answer_was_lost_goes_on_from_what_the_coordinator_knows(tm
     overrides = *DITTO, "rounds=5", "eval_every=5"
     heard, deaf = Bench(tmp_path / "a", *overrides), Bench(tmp_path / "b", *overrides)
     perform = deaf.worker.perform
-    deaf.worker.perform = lambda x: lost(TASKS.validate_json(x.header), x) and perform(x)
+    deaf.worker.perform = lambda x: lost(parse_task(x.header), x) and perform(x)
     assert heard.states(lost)[-1].latest.sha256() == deaf.states()[-1].latest.sha256()
 
 
@@ -68,15 +70,18 @@ def test_no_task_names_a_path(tmp_path, field):
 
 def test_another_networks_tensors_are_explained(tmp_path):
     bench, other = Bench(tmp_path, *SMALL_NETWORK), Bench(tmp_path, "baseline=fedavg")
-    question = bench.trainings()[0]._replace(payload=other.trainings()[0].payload)
+    request = bench.trainings()[0]._replace(payload=other.trainings()[0].payload)
     with pytest.raises(FedNASError, match="other tensors than this site's"):
-        bench.worker.perform(question.message)
+        bench.worker.perform(request.message)
 
 
 def test_a_diverged_round_sends_and_keeps_nothing(tmp_path):
     bench = Bench(tmp_path, *DITTO, "lr=1e30", "clip=null", "local_epochs=3")
     answer = bench.worker.perform(bench.trainings()[0].message)
-    assert (Update.model_validate_json(answer.header).loss, unpacked(answer.payload)) == (None, {})
+    assert (Update.model_validate_json(answer.header).finite, unpacked(answer.payload)) == (
+        False,
+        {},
+    )
     assert not contents(tmp_path)
 
 
@@ -145,10 +150,10 @@ def test_keep_better_keeps_the_global_model_only_on_real_evidence(
     own = f"baseline._target_={__name__}.Wrong", "mode=personalized", "keep_better=true"
     bench = Bench(tmp_path, *SMALL_NETWORK, *own, "val_share=0.5", "partition=iid")
     start = bench.stage.initial_state().latest
-    (question,) = bench.stage.scorings(bench.roster.clients[:1], start)
-    scores = Scores.model_validate_json(bench.worker.perform(question.message).header)
+    request = bench.stage.scoring(bench.roster.clients[0], start)
+    scores = Scores.model_validate_json(bench.worker.perform(request.message).header)
     assert scores.description["kept_global"] == kept
-    assert scores.val.accuracy() == (1 if kept else 1 - misses / 10)
+    assert scores.val.accuracy == (1 if kept else 1 - misses / 10)
     (stored,) = tmp_path.glob("sites/0/train/scored-*")
     model = unpacked(stored.read_bytes())
     assert np.array_equal(model["head.weight"], start.shared["head.weight"]) == kept

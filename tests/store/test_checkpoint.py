@@ -72,7 +72,7 @@ def test_only_the_last_two_rounds_and_the_selected_one_are_kept(folder):
 def test_files_are_plain_safetensors_and_json(folder):
     train(Checkpoints(folder), 1)
     manifest = json.loads((folder / "round-000001.json").read_text())
-    assert manifest["format"] == 3
+    assert manifest["format"] == 4
     stored = safetensors.torch.load_file(folder / manifest["state"]["latest"]["shared"])
     assert stored["weight"].tolist() == [[1.5] * 3] * 2
 
@@ -157,8 +157,8 @@ def test_with_no_whole_round_the_phase_starts_over_and_nothing_is_deleted(folder
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(folder):
     train(Checkpoints(folder), 2)
-    (folder / "round-000002.json").write_text('{"format": 4}')
-    with pytest.raises(FedNASError, match=r"format 4.*Upgrade"):
+    (folder / "round-000002.json").write_text('{"format": 5}')
+    with pytest.raises(FedNASError, match=r"format 5.*Upgrade"):
         Checkpoints(folder).load()
 
 

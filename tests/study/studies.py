@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors.numpy import load_file
 
 from fednas.cli import main
 
@@ -109,9 +110,18 @@ class Study:
         own = f"dataset.root={self.scans / site}", f"out={self.folder / site}", "device=cpu"
         return self.command("join", self.kits / site, *own, *settings, **environment)
 
+    def sent_by(self, site):
+        """Each message that it kept: its kind, its JSON fields, and its arrays."""
+        for path in sorted((self.folder / site / "sent").glob("*.json")):
+            payload = path.with_suffix(".safetensors")
+            arrays = load_file(payload) if payload.exists() else {}
+            yield path.stem.split("-")[1], json.loads(path.read_bytes()), arrays
+
     def simulated(self, *settings):
         own = f"dataset.root={self.scans}", f"out={self.folder / 'simulated'}"
         chosen = [] if "experiment=sites" in settings else ["dataset=folder"]
+        if not any(each.startswith("secure_aggregation") for each in settings):
+            chosen.append("secure_aggregation=true")  # as under `serve`
         self.command(*chosen, *settings, *own, "executor=inline", "device=cpu").ends()
         return json.loads((self.folder / "simulated" / "results.json").read_bytes())
 

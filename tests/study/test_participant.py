@@ -1,18 +1,25 @@
 """What a site will and will not do for a coordinator."""
 
+import json
+import re
+import subprocess
+import sys
+
 import pytest
 
 import fednas
 from fednas.config import composed
 from fednas.config.settings import Settings
-from fednas.errors import FedNASError
+from fednas.errors import FedNASError, Refusal
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
-from fednas.study.coordinator import Disagreement, require_agreement, terms_of
+from fednas.site.messages import unpacked
+from fednas.study.coordinator import Disagreement, config_of, require_agreement
 from fednas.study.participant import Participant
 from fednas.study.records import Records
-from fednas.study.wire import Assignment, Refusal, Rules
+from fednas.study.wire import Assignment, Rules
 from tests.study.studies import SMALL
+from tests.support import REPOSITORY
 
 STUDY = ["dataset=folder", *SMALL, "baseline=fedavg", "model=resnet8", "keep_local=[head]"]
 
@@ -28,14 +35,18 @@ def honest(scans):
     settings = Settings.checked(composed([*STUDY, f"dataset.root={scans}"]))
     plan = Plan(settings, roster := Simulation(settings).roster)
     stage = plan.stages[0]
-    request = next(stage.trainings(roster.clients, stage.initial_state()))
+    request = stage.training(roster.clients[0], stage.initial_state())
     return request, Assignment(index=0, classes=roster.classes, unseen=False)
 
 
 @pytest.fixture
 def site(scans, tmp_path):
-    rules = Rules(settings=[f"dataset.root={scans / 'north'}", "device=cpu"], trust=False, fewest=5)
+    rules = Rules(settings=[f"dataset.root={scans / 'north'}", "device=cpu"], allow_plain=True)
     return Participant("north", tmp_path, rules)
+
+
+def told(settings, origins, assignment, study_id="first"):
+    return config_of(settings, origins, assignment, study_id)
 
 
 def changed(model, key, value):
@@ -54,13 +65,12 @@ def changed(model, key, value):
         ("blueprint.training.keep_local", ("head", "this:s"), "not part of FedNAS"),
         ("blueprint.training.keep_local", (), "breaks the study's own settings"),
         ("blueprint.seed", 1, "breaks the study's own settings"),
-        ("sample", 1, "sums over only 1"),
         ("site", 1, "another site"),
     ],
 )
 def test_a_task_that_breaks_the_terms_is_refused(site, settings, honest, key, value, message):
     request, seat = honest
-    site.accept(terms_of(settings, [], seat))
+    site.accept(told(settings, [], seat))
     with pytest.raises(Refusal, match=message):
         site.perform(*request._replace(task=changed(request.task, key, value)).message)
     assert site.perform(*request.message).payload
@@ -69,14 +79,14 @@ def test_a_task_that_breaks_the_terms_is_refused(site, settings, honest, key, va
 @pytest.mark.parametrize("key", ["stage", "personal"])
 def test_a_task_cannot_name_a_path(site, settings, honest, key):
     request, seat = honest
-    site.accept(terms_of(settings, [], seat))
+    site.accept(told(settings, [], seat))
     with pytest.raises(ValueError, match="should match pattern"):
         site.perform(*request._replace(task=changed(request.task, key, "../other")).message)
 
 
 def test_the_terms_hold_no_path_and_a_site_would_read_none(site, settings, scans):
     with_paths = settings.model_copy(update={"pretrained": "secret/w.safetensors", "out": "secret"})
-    terms = terms_of(with_paths, [], None)
+    terms = told(with_paths, [], None)
     assert "secret" not in terms.model_dump_json()
     luring = terms.settings | {"dataset.root": str(scans / "south"), "dataset.name": "cifar10"}
     assert "cyst" in site.accept(terms.model_copy(update={"settings": luring})).classes
@@ -84,18 +94,58 @@ def test_the_terms_hold_no_path_and_a_site_would_read_none(site, settings, scans
 
 def test_a_site_whose_data_has_changed_does_not_go_on(site, settings, honest):
     seat = honest[1]
-    sha256 = site.accept(terms_of(settings, [], seat)).sha256
-    site.accept(terms_of(settings, [], seat.model_copy(update={"sha256": sha256})))
+    sha256 = site.accept(told(settings, [], seat)).sha256
+    site.accept(told(settings, [], seat.model_copy(update={"sha256": sha256})))
     with pytest.raises(FedNASError, match="not those with which this site began"):
-        site.accept(terms_of(settings, [], seat.model_copy(update={"sha256": "other"})))
+        site.accept(told(settings, [], seat.model_copy(update={"sha256": "other"})))
 
 
 def test_a_sites_folder_serves_one_study_of_any_length(site, settings, honest):
     records, seat = Records(site.out, site.rules), honest[1].model_copy(update={"sha256": "begun"})
-    for rounds in (3, 9):
-        records.agree(terms_of(settings.model_copy(update={"rounds": rounds}), [], seat))
+    records.begin(told(settings, [], seat), 3, b"key")
+    records.require_acceptable(told(settings.model_copy(update={"rounds": 99}), [], seat))
     with pytest.raises(Refusal, match="a study with another lr"):
-        records.agree(terms_of(settings.model_copy(update={"lr": 1.0}), [], seat))
+        records.require_acceptable(told(settings.model_copy(update={"lr": 1.0}), [], seat))
+    with pytest.raises(Refusal, match="belongs to another study"):
+        records.require_acceptable(told(settings, [], None, "second"))
+
+
+@pytest.mark.parametrize("choice", ["secure_aggregation=false", "privacy.repeatable=true"])
+def test_a_study_that_shows_more_than_totals_needs_the_operators_consent(tmp_path, choice):
+    def accept(*overrides, allow_plain=False):
+        study = Settings.checked(composed([*STUDY, "secure_aggregation=true", *overrides]))
+        records = Records(tmp_path, Rules(settings=(), allow_plain=allow_plain))
+        records.require_acceptable(told(study, [], None))
+
+    accept()
+    accept(choice, allow_plain=True)
+    with pytest.raises(Refusal, match="--allow-plain"):
+        accept(choice)
+
+
+def test_a_site_knows_every_kind_of_task_from_its_own_imports_and_the_manual_explains_each():
+    code = "import fednas.study.participant, fednas.site.messages as m; print(*m.TASK_TYPES)"
+    known = subprocess.check_output([sys.executable, "-c", code], cwd=REPOSITORY, text=True).split()
+    source = "".join(path.read_text("utf-8") for path in (REPOSITORY / "fednas").rglob("*.py"))
+    assert sorted(known) == sorted(re.findall(r'kind: Literal\["(\w+)"\] =', source))
+    manual = (REPOSITORY / "docs/real-sites.md").read_text("utf-8")
+    assert [kind for kind in known if f"`{kind}`" not in manual] == []
+
+
+def test_a_secure_study_gets_no_update_in_the_clear(site, settings, honest):
+    request, seat = honest
+    site.accept(told(settings.model_copy(update={"secure_aggregation": True}), [], seat))
+    with pytest.raises(Refusal, match="without masks"):
+        site.perform(*request.message)
+
+
+def test_an_update_over_too_few_images_is_withheld_with_its_loss(site, settings, honest):
+    request, seat = honest
+    site.rules = site.rules.model_copy(update={"min_images": 100})
+    site.accept(told(settings, [], seat))
+    answer = site.perform(*request.message)
+    assert json.loads(answer.header).keys() == {"macs", "withheld", "personal"}
+    assert not unpacked(answer.payload)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +157,7 @@ def test_a_sites_folder_serves_one_study_of_any_length(site, settings, honest):
     ],
 )
 def test_a_disagreement_names_who_has_what(site, settings, change, message):
-    profile = site.accept(terms_of(settings, [], None))
+    profile = site.accept(told(settings, [], None))
     require_agreement({"north": profile, "south": profile}, settings)
     with pytest.raises(Disagreement, match=message):
         require_agreement({"north": profile, "south": profile.model_copy(update=change)}, settings)

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import re
 import select
+import shutil
 import socket
 import socketserver
 import threading
@@ -14,9 +16,11 @@ from PIL import Image
 
 import fednas
 from fednas.cli import main
+from fednas.study import disclosure
 from tests.backbones import ONE
 from tests.runs import timeless
 from tests.study.studies import DITTO, QUIET, SMALL, wait_until, write_scans
+from tests.test_third_release import COMMANDS, copy_release
 
 SEARCH = (*SMALL, "rounds=2", "model.channels=2", "model.cells=1", "batch_size=32")
 SEARCH += ("search.candidates=[none,skip_connect,dil_conv_3x3]",)
@@ -27,6 +31,22 @@ def assert_same(real, simulated):
     assert timeless([real[key] for key in SAME]) == timeless([simulated[key] for key in SAME])
 
 
+def assert_told(study, site, output):
+    """The site's banner has a line for every field and array that it sent."""
+    settings = json.loads((study.folder / site / "study.json").read_bytes())["config"]["settings"]
+    for line in disclosure.coordinator_learns(settings, 5):
+        assert " ".join(line.split()) in " ".join(output.split())
+    told = {name for each in disclosure.disclosures(settings) for name in each.names}
+    messages = list(study.sent_by(site))
+    for kind, fields, arrays in messages:
+        names = {f"{name.partition(':')[0]}[]" for name in arrays}
+        if names == {"flat[]"} and sum(array.size for array in arrays.values()) <= 3:
+            names = {"scores[]"}
+        assert fields.keys() | names <= told, kind
+    with (study.folder / site / "messages.csv").open() as file:
+        assert len(messages) == sum(row["direction"] == "sent" for row in csv.DictReader(file))
+
+
 @pytest.mark.parametrize(
     "settings",
     [SEARCH, (*SEARCH, "mode=global", "retrain.rounds=2")],
@@ -34,12 +54,15 @@ def assert_same(real, simulated):
 )
 def test_the_papers_search_gives_its_simulations_answer(study, settings):
     settings = {each.partition("=")[0]: each for each in settings}.values()
-    commands = [study.join("north"), study.serve(*settings), study.join("south")]
+    keep = "--keep-messages"
+    commands = [study.join("north", keep), study.serve(*settings), study.join("south")]
     outputs = [each.ends() for each in commands]
     assert_same(study.results, simulated := study.simulated(*settings))
     assert study.results["bytes_up"] == simulated["bytes_up"]
-    assert "model.cells=1" in outputs[0]
-    assert "What leaves this site" in outputs[0]
+    assert "a supernet of 2 channels and 1 cell" in outputs[0]
+    assert_told(study, "north", outputs[0])
+    codes = [re.search("keys is ([0-9A-F ]+)", output)[1] for output in outputs[::2]]
+    assert codes[0] == codes[1]
 
     # The site's own model lies with it, and the coordinator has neither that nor a file's name.
     model = fednas.load_model(study.folder / "south")
@@ -48,6 +71,11 @@ def test_the_papers_search_gives_its_simulations_answer(study, settings):
     stored = b"".join(x.read_bytes() for x in (study.folder / "run").rglob("*") if x.is_file())
     assert str(study.scans).encode() not in stored
     assert b".png" not in stored
+    keys = json.loads((study.folder / "north/keys.json").read_bytes())
+    kits = b"".join(x.read_bytes() for x in study.kits.rglob("*") if x.is_file())
+    for secret in keys["private_key"], keys["rotation_secret"]:
+        assert secret.encode() not in stored + kits
+    assert b"north" not in (study.folder / "south/model.json").read_bytes()
 
 
 def test_the_search_among_backbones_gives_its_simulations_answer(study, backbones, capsys):
@@ -63,17 +91,61 @@ def test_the_search_among_backbones_gives_its_simulations_answer(study, backbone
         "rounds=1",
     )
     settings += ("search.budgets={north:[1MB,1000ms],south:2.3MMAC}",)
-    commands = [study.serve(*settings), study.join("north", weights), study.join("south", weights)]
-    for command in commands:
-        command.ends()
+    settings += ("privacy.repeatable=true",)  # the rotation is then the simulation's
+    own = weights, "--allow-plain", "--keep-messages"
+    commands = [study.serve(*settings), study.join("north", *own), study.join("south", *own)]
+    outputs = [command.ends() for command in commands]
+    assert_told(study, "north", outputs[1])
     real, simulated = study.results, study.simulated(*settings)
     for ours, theirs in zip(real["clients"], simulated["clients"], strict=True):
-        assert 0 < ours.pop("megabytes") - theirs.pop("megabytes") < 0.002  # a card names each site
+        assert 0 < ours.pop("megabytes") - theirs.pop("megabytes") < 0.002  # a card has each origin
     assert_same(real, simulated)
 
     assert main(["export", str(study.folder / "south"), "--int8"]) == 0
     assert f"{real['clients'][1]['test_accuracy']:.2%} in float" in capsys.readouterr().out
     assert fednas.load_model(study.folder / "south/export/client-south-int8").card.int8
+
+
+def test_sites_turn_the_common_head_back_and_keep_it_where_the_coordinator_cannot(study, backbones):
+    _, _, size, weights, *_ = backbones
+    settings = "experiment=sites", size, weights, *ONE, *QUIET, "rounds=0"
+    serve = study.serve(*settings)
+    preview = study.command("join", study.kits / "north", "--preview").ends()
+    assert "rotated by a secret that only the sites share" in " ".join(preview.split())
+    assert not (study.folder / "north").exists()
+    for command in study.join("north", weights), study.join("south", weights), serve:
+        command.ends()
+    images = sorted(study.scans.glob("north/*/*.png"))
+    north, south = (fednas.load_model(study.folder / x / "common") for x in ("north", "south"))
+    np.testing.assert_array_equal(north.probabilities(images), south.probabilities(images))
+    study.simulated(*settings, "secure_aggregation=false")
+    plain = fednas.load_model(study.folder / "simulated")
+    np.testing.assert_allclose(north.probabilities(images), plain.probabilities(images), atol=0.02)
+    with pytest.raises(fednas.FedNASError, match="hold its models"):
+        fednas.load_model(study.folder / "run")
+
+
+@pytest.mark.parametrize("name", ["ditto-half-done", "backbones-half-done"])
+def test_a_study_that_the_third_release_began_is_finished_with_its_sites_consent(
+    study, tmp_path, monkeypatch, name
+):
+    monkeypatch.chdir(copy_release(tmp_path / "release"))
+    study.folder = shutil.move(f"studies/{name}", tmp_path / name)
+    (study.folder / "coordinator").rename(study.folder / "run")
+    (tmp_path / "kits").rename(study.kits)
+    study.scans = tmp_path / "release/scans"
+    own = ["pretrained=weights"] if "backbones" in name else []
+    serve = study.serve(*COMMANDS["studies"][name].split(), *QUIET)
+    assert "--allow-plain" in study.join("north", *own).ends(1)
+    own += ["--allow-plain", "--keep-messages"]
+    north, south = study.join("north", *own), study.join("south", *own)
+    assert "after round 1" in serve.ends()
+    south.ends()
+    assert "can recover single images' features" in " ".join(north.ends().split())
+    assert study.results["updates_left_out"] == 0
+    card = fednas.load_model(study.folder / "north").card
+    assert card.test_accuracy == study.results["clients"][0]["test_accuracy"]
+    assert b"south" not in (study.folder / "north/model.json").read_bytes()
 
 
 def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
@@ -106,6 +178,7 @@ def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
         "describe",
         "train",
         "score",
+        *("mask", "unmask"),
         "check",
         "adopt",
         "farewell",
@@ -169,9 +242,8 @@ def test_a_site_keeps_its_errors_and_its_rules_to_itself(study, tmp_path, monkey
     assert "patient-smith" in study.join("south", "--trust").ends(1)
     serve.says("'south' cannot read its data")
     damaged.unlink()
-    south = study.join("south", "--trust", "--min-images", "3")
-    assert "sums over only 3 of this site's images" in study.join("north", "--trust").ends(1)
-    for command in (study.join("north", "--trust", "--min-images", "3"), south):
+    # With 30 images, each has too few for a validation score, and takes part all the same.
+    for command in (study.join("north", "--trust"), study.join("south", "--trust")):
         command.ends()
     assert "smith" not in serve.ends()
 

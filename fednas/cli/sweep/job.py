@@ -102,8 +102,9 @@ class Sweep:
             return "estimated", ""
         if (status := run.results["status"]) in FAILED:
             return "diverged" if status == "diverged" else "failed", f"Training {FAILED[status]}"
-        scores = "Validation accuracy {val_accuracy:.2%}, test accuracy {test_accuracy:.2%}."
-        return "finished", scores.format_map(run.results)
+        scores = run.results["val_accuracy"], run.results["test_accuracy"]
+        val, test = ("withheld" if score is None else f"{score:.2%}" for score in scores)
+        return "finished", f"Validation accuracy {val}, test accuracy {test}."
 
     @contextmanager
     def _surroundings(self, dry_run: bool) -> Iterator[None]:

@@ -20,7 +20,7 @@ from fednas.federation.executors import resources
 from fednas.federation.executors.devices import has_exclusive_gpu
 from fednas.options import Component, Count
 from fednas.site.drivers import each_of
-from fednas.site.messages import TASKS, Message
+from fednas.site.messages import TASK_TYPES, Message, Task, parse_task
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
 
@@ -38,6 +38,8 @@ class Workload:
     seconds: float = 0.0  # that one worker would take, where that has been estimated
     kernel_threads: int = 1  # for each client's fused kernels, where `threads` is fewer
     scripted: dict[str, Any] = field(default_factory=dict)  # code that no worker could import
+    # Unpickling these imports their modules, after which a worker knows every kind of task.
+    task_types: tuple[type[Task], ...] = field(default_factory=lambda: tuple(TASK_TYPES.values()))
 
     def room(self) -> int:
         return room(self.device, self.threads, self.tasks_per_round)
@@ -118,7 +120,7 @@ def _awaited(future: Any) -> Any:
 
 def workers_died(envelope: Envelope, workload: Workload) -> ClientError:
     client = workload.holdings.clients[envelope.site]
-    task = TASKS.validate_json(envelope.message.header)
+    task = parse_task(envelope.message.header)
     return ClientError(
         f"Client {client.id!r} failed in round {task.round}: its workers kept dying. "
         "The usual cause is too little memory: lower executor.workers or batch_size. "

@@ -10,7 +10,8 @@ from fednas.errors import ClientError, FedNASError
 from fednas.federation.channel import Channel, Envelope
 from fednas.federation.executors import processes
 from fednas.learners.ditto import Ditto
-from fednas.site.messages import Check, Message
+from fednas.site.keeping import Check
+from fednas.site.messages import Message
 from fednas.stopping import Stopped, stop_on_signals
 from tests import support
 from tests.federation.bench import SMALL_NETWORK, Bench

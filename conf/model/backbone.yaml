@@ -1,0 +1,2 @@
+name: backbone # whichever network space=backbones finds
+_target_: fednas.models.backbone.Backbone

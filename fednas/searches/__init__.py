@@ -1,0 +1,1 @@
+"""The ways to arrive at a network. Each gives its list of stages, as a `Recipe`."""

@@ -1,0 +1,128 @@
+"""What the stages of this search share: who can run which network, and on how many images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fednas.federation.roster import Member, largest_first
+from fednas.federation.stage import StageResult
+from fednas.heads.sampling import Sample, sample_size
+from fednas.heads.solver import HeadSolver
+from fednas.models import pretrained
+from fednas.searches.setup import Setup
+from fednas.site.blueprint import Blueprint, Weights
+from fednas.spaces.backbones import Backbones, is_within
+from fednas.spaces.budget import Cost
+from fednas.spaces.choices import Choices
+from fednas.store.identity import checksum
+from fednas.tensors import Tensors
+
+IMAGES_PER_CLASS = 8  # that a head is solved on at least, where the sites have so many
+
+
+@dataclass(frozen=True)
+class Findings(StageResult):
+    """What the stages of this search have decided so far."""
+
+    # By client: each architecture's most expensive network that it can afford.
+    offers: Sequence[Sequence[Choices]] = ()
+    files: Mapping[str, Weights] = field(default_factory=dict)  # by architecture
+    costs: Mapping[tuple[int, Choices], Cost] = field(default_factory=dict)  # by client and network
+    first_heads: Tensors = field(default_factory=lambda: Tensors.of({}))  # before any tuning
+
+    def affords(self, client: Member, genotype: Choices) -> bool:
+        return any(is_within(genotype, offer) for offer in self.offers[client.index])
+
+
+@dataclass
+class Candidates:
+    setup: Setup
+    space: Backbones
+    lend: bool  # whether sites also run the networks that they cannot afford
+
+    @cached_property
+    def members(self) -> list[Member]:
+        return largest_first(self.setup.members)
+
+    @property
+    def personalized(self) -> bool:
+        return self.setup.settings.mode.personalized
+
+    @property
+    def alone(self) -> bool:
+        """Whether each site keeps its sums to itself, as under baseline=local."""
+        return not self.setup.settings.baseline.learner_class.has_global_model
+
+    def blueprint(self, genotype: Choices, findings: Findings) -> Blueprint:
+        """Describe that network, frozen."""
+        name, spec = str(genotype["architecture"]), self.space.spec_of(genotype)
+        plain = self.setup.blueprints.plain(genotype, self.setup.settings.training(), findings)
+        augment = plain.augment.model_copy(update=pretrained.normalisation(name, spec.in_channels))
+        changes = {"spec": spec, "augment": augment, "weights": findings.files.get(name)}
+        return plain.tuned("head").model_copy(update=changes)
+
+    def helpers(self, genotype: Choices, findings: Findings) -> list[Member]:
+        """List the sites whose images can go into that network's common head."""
+        return [site for site in self.members if self.lend or findings.affords(site, genotype)]
+
+    def owners(self, genotype: Choices, findings: Findings) -> list[Member]:
+        """List the clients that will be served by that network, unseen ones too."""
+        clients = self.setup.roster.clients
+        return [client for client in clients if findings.genotypes[client.index] == genotype]
+
+    def cost(self, client: int, findings: Findings) -> Cost:
+        genotype = findings.genotypes[client]
+        return findings.costs.get((client, genotype), self.space.facts(genotype).cost)
+
+    def solver(
+        self,
+        genotype: Choices,
+        findings: Findings,
+        stage: str,
+        round: int,
+        images: int,
+        classes: tuple[int, ...] | None = None,
+        max_width: int | None = None,
+    ) -> HeadSolver:
+        """Make the solver of that network's head.
+
+        Args:
+            images: About how many training images all sites use together. Half as many validate.
+            classes: Those that take part, or None for all.
+            max_width: Wider features are projected to this width first.
+        """
+        eligible = Sample(train=0, val=0, classes=classes).eligible
+        images = max(images, IMAGES_PER_CLASS * len(classes or self.setup.roster.classes))
+        in_all = np.sum([site.counts for site in self.members], 0)
+        train_share = images / max(1, eligible(in_all[0]).sum())
+        val_share = images / 2 / max(1, eligible(in_all[1]).sum())
+
+        def sample_of(site: Member) -> Sample:
+            train, val = (int(eligible(counts).sum()) for counts in site.counts[:2])
+            sizes = sample_size(train, train_share), sample_size(val, val_share)
+            return Sample(train=sizes[0], val=sizes[1], classes=classes)
+
+        cost, width = self.space.facts(genotype)
+        projection = max_width if max_width and max_width < width else None
+        return HeadSolver(
+            stage=stage,
+            round=round,
+            name=network_name(genotype),
+            blueprint=self.blueprint(genotype, findings),
+            macs=cost.macs or 0,
+            width=projection or width,
+            sample_of=sample_of,
+            projection=projection,
+            **self.setup.solver_fields(),
+        )
+
+    def stage_fields(self, name: str, rounds: int, findings: StageResult) -> dict[str, Any]:
+        fields = {"name": name, "rounds": rounds, "previous": findings, "candidates": self}
+        return fields | {"tasks_per_round": len(self.members)}
+
+
+def network_name(genotype: Choices) -> str:
+    return checksum(str(genotype))

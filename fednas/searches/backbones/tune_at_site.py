@@ -1,0 +1,142 @@
+"""A site's work in the tuning stage. It always goes through the head that serves this site."""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+
+from fednas.data.images import Shard
+from fednas.heads import personal, ridge
+from fednas.heads.at_site import HEAD, POOLED_LOSSES, HeadSpec, SiteHeads
+from fednas.heads.features import BackboneFeatures, NotFinite
+from fednas.models.adapters import merged
+from fednas.on_device import one_numpy_thread
+from fednas.site.addend import Addend
+from fednas.site.messages import Answer, Arrays, Result, Work
+from fednas.site.metrics import Predictions
+from fednas.site.scoring import Score
+from fednas.site.training import Train
+from fednas.site.worker import Job, Worker
+from fednas.tensors import Tensors
+
+FIRST = "first:"  # marks the head and losses from before any tuning
+GAINS = "gains"  # over validation images: Σ fall of the Brier score, Σ its square, and Σ hits won
+
+
+class _ThroughHead(Work):
+    """Its payload has the common head and the pooled losses beside the weights."""
+
+    head: HeadSpec
+    tuned: bool  # whether that head suits the payload's weights, or else the pretrained ones
+
+    def perform(self, worker: Worker, arrays: Arrays) -> Result:
+        try:
+            with one_numpy_thread():
+                return self.work(worker, arrays)
+        except NotFinite:
+            return self.answer(finite=False), {}
+
+    def work(self, worker: Worker, arrays: Arrays) -> Result:
+        raise NotImplementedError
+
+    def site_heads(self, worker: Worker, arrays: Arrays) -> SiteHeads:
+        if self.tuned:
+            return SiteHeads.of(worker, self, self.head, arrays)
+        return self.frozen_heads(worker, self.head, arrays)
+
+    def frozen_heads(self, worker: Worker, spec: HeadSpec, arrays: Arrays) -> SiteHeads:
+        frozen = self.model_copy(
+            update={"blueprint": self.blueprint.tuned("head"), "personal": None}
+        )
+        solved = {name: arrays[name] for name in (HEAD, POOLED_LOSSES) if name in arrays}
+        return SiteHeads.of(worker, frozen, spec, solved)
+
+
+class TrainBackbone(_ThroughHead, Train):
+    """Trains the body. The head stays as the site has fitted it."""
+
+    kind: Literal["train_backbone"] = "train_backbone"  # type: ignore[assignment]
+
+    def work(self, worker: Worker, arrays: Arrays) -> Result:
+        return Train.perform(self, worker, arrays)
+
+    def job(self, worker: Worker, arrays: Arrays) -> Job:
+        head = self.site_heads(worker, arrays).chosen()
+        job = worker.visit(self, arrays)
+        model = job.visit.shared.updated(_as_tensors(head))
+        return job._replace(visit=replace(job.visit, shared=model))
+
+
+class ScoreBackbone(_ThroughHead, Score):
+    kind: Literal["score_backbone"] = "score_backbone"  # type: ignore[assignment]
+    stores_common: bool = False  # whether the site keeps the common model too
+
+    def work(self, worker: Worker, arrays: Arrays) -> Result:
+        heads, client = self.site_heads(worker, arrays), worker.client(self)
+        head = heads.chosen()
+        val, test = _predict(heads, head), client.test
+        if self.images == "all":
+            val, test = _predict(heads, head, Shard.empty()), client.train + client.val + test
+        elif self.images == "val":
+            test = Shard.empty()
+
+        others = {}
+        if self.personalize and len(test):
+            if HEAD in arrays:
+                others["unadapted_test"] = _predict(heads, heads.common_logits(), test)
+            if self.blueprint.training.keep_local == ("*",):  # baseline=local
+                others["alone_test"] = _predict(heads, head, test)
+            elif client.is_real:
+                frozen = self.frozen_heads(worker, self.head, {})
+                others["alone_test"] = _predict(frozen, frozen.alone, test)
+        if self.stores or self.stores_common:
+            self._store(worker, heads, head)
+        return self.report(worker, val, _predict(heads, head, test), others)
+
+    def _store(self, worker: Worker, heads: SiteHeads, head: np.ndarray) -> None:
+        job = worker.visit(heads.features.task, heads.features.arrays)
+        body = Tensors.of(merged(job.visit.shared))
+        if self.stores:
+            model = body.updated(_as_tensors(head))
+            job.folder.put_scored(self.stage, self.round, model, self.selected)
+        if self.stores_common:
+            model = body.updated(_as_tensors(heads.common_logits()))
+            job.folder.common.put_scored(self.stage, self.round, model, self.selected)
+
+
+class CompareTuning(_ThroughHead):
+    """Asks how the tuned model does against the frozen one, image by image in validation."""
+
+    kind: Literal["compare_tuning"] = "compare_tuning"
+    first_head: HeadSpec
+
+    def work(self, worker: Worker, arrays: Arrays) -> Result:
+        first = {
+            name.removeprefix(FIRST): arrays[name] for name in arrays if name.startswith(FIRST)
+        }
+        before, after = (
+            _predict(heads, heads.chosen())
+            for heads in (
+                self.frozen_heads(worker, self.first_head, first),
+                self.site_heads(worker, arrays),
+            )
+        )
+        weights = personal.measure_weights(after.labels, self.head.balanced)
+        falls = weights * (personal.brier_scores(*before) - personal.brier_scores(*after))
+        hits = (after.predicted == after.labels).astype(float) - (before.predicted == before.labels)
+        images = len(after.labels)
+        gains = np.array([falls.sum(), np.square(falls).sum(), weights @ hits])
+        return Answer(), Addend.of(Tensors.of_arrays({GAINS: gains}), images, 1, 4 * images)
+
+
+def _predict(heads: SiteHeads, head: np.ndarray, shard: Shard | None = None) -> Predictions:
+    """Apply a head to those images, or else to the validation images."""
+    features = heads.features
+    assert isinstance(features, BackboneFeatures)
+    rows, labels = features.all_val() if shard is None else features.whole(shard)
+    return Predictions(ridge.outputs(head, rows), labels)
+
+
+def _as_tensors(head: np.ndarray) -> Tensors:
+    return Tensors.of({"head.bias": torch.tensor(head[0]), "head.weight": torch.tensor(head[1:].T)})

@@ -1,0 +1,1 @@
+"""Evolutionary search within budgets: `shared_training`, then `evolve`, then ordinary training."""

@@ -1,0 +1,161 @@
+"""The last stages of most runs: closed-form heads, if wanted, and then federated training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fednas.federation.federated import Federated
+from fednas.federation.roster import Member, largest_first
+from fednas.federation.stage import Stage, StageResult
+from fednas.heads.first_heads import FirstHeads, NetworkSites
+from fednas.heads.sampling import Sample
+from fednas.heads.solver import HeadSolver
+from fednas.learners.norms import statistics
+from fednas.models.heads import last_linear
+from fednas.models.size import count_macs
+from fednas.searches.recipe import Recipe, Step
+from fednas.searches.setup import Setup, networks_checksum
+from fednas.searches.unshared import keeping_unshared_local
+from fednas.site.blueprint import Blueprint, Method
+from fednas.site.messages import as_arrays
+from fednas.store.identity import checksum
+
+FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` keys
+
+
+def without_search(setup: Setup) -> Recipe:
+    """Give the recipe for a fixed network, or for the genotypes that the settings name."""
+    genotypes = setup.by_client(setup.given or [None])
+    return Recipe(setup, FinalTraining(setup, genotypes[0]).steps(), genotypes)
+
+
+@dataclass
+class FinalTraining:
+    setup: Setup
+    stand_in: Any  # a genotype like those that will be trained
+
+    def steps(self) -> list[Step]:
+        if self.setup.settings.closed_form_head:
+            return [self._first_heads, self._training]
+        return [self._training]
+
+    @cached_property
+    def method(self) -> Method:
+        blueprints, training = self.setup.blueprints, self.setup.settings.training()
+        return blueprints.without_search(blueprints.plain(self.stand_in, training, StageResult(())))
+
+    def _first_heads(self, previous: StageResult) -> Stage:
+        setup = self.setup
+        owners: dict[Any, list[Member]] = {}
+        for client in largest_first(setup.members):
+            owners.setdefault(previous.genotypes[client.index], []).append(client)
+        by_genotype = {}
+        for genotype, sites in owners.items():
+            solver = network_solver(
+                setup,
+                previous,
+                genotype,
+                stage="head",
+                sample_of=lambda site: Sample(train=site.train, val=site.sizes[1]),
+                # Only a frozen network will go on using the statistics that it came with.
+                measures_norms=not setup.settings.frozen_body,
+                pools_norms=True,
+            )
+            by_genotype[genotype] = NetworkSites(solver, sites, not solver.can_pool(sites))
+        return FirstHeads(
+            name="head",
+            rounds=1,
+            previous=previous,
+            tasks_per_round=len(setup.members),
+            networks=networks_checksum(previous.genotypes),
+            by_genotype=by_genotype,
+            classes=setup.roster.classes,
+        )
+
+    def _training(self, previous: StageResult) -> Stage:
+        setup, settings, retraining = self.setup, self.setup.settings, self.setup.retrains
+        training = settings.training(retraining)
+        of_darts = retraining and settings.in_darts
+        options = settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
+        changes = {"method": self.method, "for_training": options if of_darts else {}}
+        distinct = {
+            genotype: setup.blueprints.plain(genotype, training, previous).model_copy(
+                update=changes
+            )
+            for genotype in dict.fromkeys(previous.genotypes)
+        }
+        blueprints = [distinct[genotype] for genotype in previous.genotypes]
+        name = folder = "retrain" if retraining else "train"
+        if settings.trains_alpha:  # a longer search leads to another retraining, beside the first
+            folder = f"retrain-after-{previous.searched_rounds or settings.rounds}"
+        # DARTS's cells share all that they have in common, unless each gets a head of its own.
+        share_all = len(distinct) == 1 or (of_darts and not settings.closed_form_head)
+        stage = Federated(
+            **setup.federated_fields(name, previous, blueprints, training, True, folder),
+            marks={} if share_all else {each: checksum(str(each)) for each in distinct},
+            networks=networks_checksum(previous.genotypes),
+            summary=self._in_words(blueprints[0], len(distinct)),
+            rounds_key="retrain.rounds" if retraining else "rounds",
+            stretched=settings.schedules(searching=False, retraining=retraining),
+        )
+        return keeping_unshared_local(stage) if settings.secure_aggregation else stage
+
+    def _in_words(self, blueprint: Blueprint, networks: int) -> str:
+        settings, network = self.setup.settings, blueprint.network
+        name = settings.model.name if network.genotype is None else "derived"
+        if network.genotype and (settings.picks_networks or not settings.in_darts):
+            name = f"a network of space={settings.space.name}"
+        if settings.picks_networks and networks > 1:
+            name += " for each budget"
+        if settings.picks_networks and settings.search.pick != "best":
+            name += f", by search.pick={settings.search.pick}"
+        if settings.pretrained:
+            name += ", pretrained"
+        if settings.freeze_backbone:
+            name += ", frozen"
+        if settings.tuning != "full":
+            name += f", tuning={settings.tuning}"
+        return f"{name} (C={network.channels} L={network.cells})" if network.cells else name
+
+
+def network_solver(
+    setup: Setup,
+    previous: StageResult,
+    genotype: Any,
+    *,
+    stage: str,
+    sample_of: Callable[[Member], Sample],
+    measures_norms: bool,
+    pools_norms: bool = False,
+) -> HeadSolver:
+    """Make the solver for a network that ends in a linear layer, with the weights it inherits.
+
+    Args:
+        measures_norms: Whether sites measure BN's statistics as they compute the features.
+        pools_norms: Whether they also send those that may travel.
+    """
+    once = {"local_epochs": 1, "schedule": "constant", "proximal": 0.0}
+    training = setup.settings.training().model_copy(update=once)
+    blueprint = setup.blueprints.plain(genotype, training, previous)
+    learner = blueprint.build(own_file=previous.own_file, start=previous.weights)
+    network, travelling = learner.network, learner.travelling
+    norms: dict[str, torch.Tensor] = statistics(network) if measures_norms and pools_norms else {}
+    # Without inherited weights, a site starts from those that it builds.
+    weights = as_arrays(learner.sharing.initial.select(travelling), travelling)
+    return HeadSolver(
+        stage=stage,
+        round=1,
+        name=checksum(str(genotype)),
+        blueprint=blueprint,
+        macs=count_macs(network, blueprint.spec),
+        width=last_linear(network)[1].weight[0].numel(),
+        sample_of=sample_of,
+        weights=weights if previous.weights else {},
+        travelling=travelling,
+        measures_norms=measures_norms,
+        norms={name: tuple(norms[name].shape) for name in norms if name in travelling.order},
+        **setup.solver_fields(),
+    )

@@ -1,0 +1,171 @@
+"""What all of a run's stages have in common: who trains, and how the server treats their total."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from fednas.config.settings import Settings
+from fednas.errors import FedNASError, choose_from
+from fednas.federation.accounting import noise_for
+from fednas.federation.privacy import PrivateServer
+from fednas.federation.server import Server
+from fednas.federation.stage import StageResult
+from fednas.learners.training import Training
+from fednas.searches.blueprints import Blueprints
+from fednas.seeding import stream
+from fednas.site.blueprint import Blueprint
+from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_settings
+
+
+class Setup:
+    """A run's settings, applied to its clients.
+
+    Args:
+        given: The genotypes that the settings name: none, one for all clients, or one for each.
+    """
+
+    def __init__(self, blueprints: Blueprints, given: Sequence[Any]) -> None:
+        settings, roster = blueprints.settings, blueprints.roster
+        self.settings, self.roster, self.blueprints, self.given = (
+            settings,
+            roster,
+            blueprints,
+            given,
+        )
+        self.unseen = unseen_clients(settings, [client.id for client in roster.clients])
+        self.members = [client for client in roster.clients if client.index not in self.unseen]
+        self.clients_per_round = settings.clients_per_round or len(self.members)
+        self.sampling_rate = self.clients_per_round / len(self.members)
+        # The Hub's revisions of pretrained weights, by architecture, if a stored run names them.
+        self.revisions: Mapping[str, str] = {}
+        self._require_enough_clients()
+
+    @property
+    def retrains(self) -> bool:
+        """Whether a genotype's network is trained from scratch, by the `retrain` settings."""
+        has_genotype = self.settings.trains_alpha or bool(self.given)
+        return has_genotype and self.settings.mode.name != "personalized"
+
+    @cached_property
+    def noise(self) -> float:
+        """The noise multiplier under privacy: one for all stages, as they share one budget."""
+        settings, privacy = self.settings, self.settings.privacy
+        if privacy.epsilon is None:
+            return privacy.noise or 0.0
+        rounds = settings.rounds if settings.trains_alpha or not self.retrains else 0
+        if self.retrains:
+            rounds += settings.retrain.rounds
+        return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
+
+    @cached_property
+    def noise_key(self) -> str | None:
+        """Repeatable runs that differ must not share noise, or comparing them would cancel it."""
+        if not (self.settings.privacy.private and self.settings.privacy.repeatable):
+            return None
+        settings = computed_settings(self.settings.as_config())
+        fixed = {key: settings[key] for key in settings.keys() - {*EXTENDABLE, *BY_CONTENT}}
+        splits = self.roster.facts.get("splits_sha256")
+        parts = splits, self.noise, fixed, list(map(str, self.given))
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def by_client(self, one_or_each: Sequence[Any]) -> list[Any]:
+        if len(one_or_each) == 1:
+            return [one_or_each[0] for _ in self.roster.clients]
+        return list(one_or_each)
+
+    def federated_fields(
+        self,
+        name: str,
+        previous: StageResult,
+        blueprints: Sequence[Blueprint],
+        training: Training,
+        tested: bool,
+        folder: str = "",
+    ) -> dict[str, Any]:
+        """Give the fields that all stages of federated training have in common."""
+        settings, personalized = self.settings, self.settings.mode.personalized
+        # Under privacy, choosing a round by clients' scores would bypass the noise.
+        selects = tested and not settings.privacy.private
+        return {
+            "name": name,
+            "folder": folder,
+            "rounds": training.rounds,
+            "previous": previous,
+            "tasks_per_round": self.clients_per_round,
+            "eval_every": settings.eval_every,
+            "select": settings.select if selects else "last",
+            "patience": settings.patience,
+            "watched": "val_accuracy" if settings.select == "last" else f"val_{settings.select}",
+            "max_seconds": settings.max_seconds,
+            "roster": self.roster,
+            "blueprints": blueprints,
+            "server": self._server(folder or name),
+            "rule": settings.server,
+            "unseen": self.unseen,
+            "dropout": settings.client_dropout,
+            "personalized": personalized,
+            "tested": tested,
+            "keep_better": settings.select if settings.keep_better else None,
+            "stores": tested and (personalized or not self.roster.simulated),
+        }
+
+    def solver_fields(self) -> dict[str, Any]:
+        """Give the fields that all of the run's `HeadSolver`s have in common."""
+        settings = self.settings
+        return {
+            "balanced": settings.select == "balanced_accuracy" or settings.class_weights,
+            "secure": settings.secure_aggregation,
+            "public_rotation": settings.privacy.repeatable,
+        }
+
+    def _server(self, stage: str) -> Server:
+        privacy, common = self.settings.privacy, (self.settings.seed, self.clients_per_round)
+        if not privacy.private:
+            return Server(*common)
+        bounds = self.noise, privacy.clip, privacy.alpha_share
+        return PrivateServer(*common, *bounds, stage, privacy.repeatable, self.noise_key)
+
+    def _require_enough_clients(self) -> None:
+        settings, clients = self.settings, len(self.members)
+        if self.clients_per_round > clients:
+            which = "clients that train" if self.unseen else "clients"
+            raise FedNASError(
+                f"clients_per_round={self.clients_per_round}, but there are {clients} {which}. "
+                f"Use clients_per_round={clients} or fewer."
+            )
+        # A private round asks every client, however few are sampled.
+        in_each_sum = clients if settings.privacy.private else self.clients_per_round
+        sends = settings.baseline.learner_class.has_global_model
+        if settings.secure_aggregation and sends and in_each_sum < 2:
+            fix = "Raise clients_per_round" if clients > 1 else "Add a site that trains"
+            raise FedNASError(
+                f"secure_aggregation hides a site's update in a sum of two or more. {fix}, or use "
+                "secure_aggregation=false, which a real site accepts with --allow-plain."
+            )
+
+
+def unseen_clients(settings: Settings, ids: Sequence[str]) -> frozenset[int]:
+    """Give the numbers of the clients that never train, which are the same for every method."""
+    wanted = settings.unseen_clients
+    if isinstance(wanted, tuple):
+        if unknown := [name for name in wanted if name not in ids]:
+            raise FedNASError(
+                f"unseen_clients names {unknown[0]!r}, which is no client. Choose from "
+                f"{choose_from(ids)}."
+            )
+        unseen, shown = [ids.index(name) for name in wanted], f"[{','.join(wanted)}]"
+    else:
+        count = max(1, round(wanted * len(ids))) if wanted else 0
+        unseen = stream(settings.seed, "unseen").permutation(len(ids))[:count].tolist()
+        shown = f"{wanted:g}"
+    if len(set(unseen)) == len(ids):
+        raise FedNASError(
+            f"unseen_clients={shown} leaves none of the {len(ids)} clients to train. Lower it."
+        )
+    return frozenset(unseen)
+
+
+def networks_checksum(genotypes: Sequence[Any]) -> str:
+    return "" if genotypes[0] is None else checksum("\n".join(map(str, genotypes)))

@@ -1,0 +1,152 @@
+"""The task that scores a model on a site's held-out images."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from fednas.data.images import Shard
+from fednas.learners import hooks
+from fednas.learners.supervised import Visit
+from fednas.models.architecture import Sampled
+from fednas.models.size import count_macs
+from fednas.options import CountOrZero
+from fednas.site.addend import Addend
+from fednas.site.messages import LARGEST_COUNT, Answer, Arrays, Criterion, Result, Work
+from fednas.site.metrics import Accuracies, FinalMetrics, Metrics, Predictions, clearly_better
+from fednas.tensors import Tensors
+
+if TYPE_CHECKING:
+    from fednas.site.worker import Job, Worker
+
+# What results.json says of a client without being told, as it does that client's accuracies.
+KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
+ACCURACY = re.compile(r"(val|test|unadapted_test|alone_test)(_balanced)?_accuracy")
+
+
+class Scores(Answer):
+    """A figure is None where the site has too few images for it."""
+
+    val: Metrics | None = None
+    test: FinalMetrics | None = None
+    unadapted_test: Accuracies | None = None  # of the global model
+    alone_test: Accuracies | None = None  # of a model from the site's own images only
+    description: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Score(Work):
+    answer = Scores
+
+    kind: Literal["score"] = "score"
+    images: Literal["val", "held out", "all"] = "held out"
+    personalize: bool = False
+    keep_better: Criterion | None = None  # by which the global model may win over the adapted one
+    stores: bool = False  # whether the site keeps the model that it scores
+    selected: CountOrZero | None = None  # an earlier round whose model is still needed
+
+    def perform(self, worker: "Worker", arrays: Arrays) -> Result:
+        job = worker.visit(self, arrays)
+        learner, (train, val, test) = job.learner, job.client.shards
+        if self.images == "all":
+            val, test = Shard.empty(), train + val + test
+        elif self.images == "val":
+            test = Shard.empty()
+
+        others, description = {}, {}
+        with worker.counting(self) as macs:
+            if learner.has_global_model or not self.personalize:
+                learner.receive(job.visit)
+            if self.personalize:
+                if learner.has_global_model:
+                    others["unadapted_test"] = _predictions(job, test)
+                description = self._personalize(job)
+            on_val, on_test = _predictions(job, val), _predictions(job, test)
+        if self.stores:
+            job.folder.put_scored(self.stage, self.round, learner.dump(), self.selected)
+        scores, small_classes = self.report(worker, on_val, on_test, others)
+        return scores.model_copy(update={"macs": macs(), "description": description}), small_classes
+
+    def report(
+        self,
+        worker: "Worker",
+        val: Predictions,
+        test: Predictions,
+        others: Mapping[str, Predictions],
+    ) -> tuple[Scores, Arrays | Addend]:
+        """Turn predictions into what may leave the site.
+
+        Args:
+            others: Other models' predictions on the test images, by their field of `Scores`.
+        """
+        min_images = worker.holdings.min_images_of(self.site)
+        figures: dict[str, Any] = {
+            "val": Metrics.of(val, min_images),
+            "test": FinalMetrics.of(test, min_images),
+            **{name: Accuracies.of(others[name], min_images) for name in others},
+        }
+        if not self.masked_as:
+            return Scores(**figures), {}
+        # A class with too few images here may have enough at all sites together.
+        recalls, images = {}, {}
+        for split, predictions in (("val", val), ("test", test)):
+            counts, by_class = np.bincount(predictions.labels), predictions.recalls()
+            for name, label in small_classes(split, counts, min_images).items():
+                recalls[name] = torch.tensor(by_class[label], dtype=torch.float64)
+                images[name] = counts[label]
+        tensors = Tensors.of(recalls)
+        weights = [images[name] for name in tensors]
+        return Scores(**figures), Addend.of(tensors, weights, weights, expected=1.0)
+
+    def _personalize(self, job: "Job") -> dict[str, Any]:
+        """Leave the model that serves the client in the learner, and describe it."""
+        learner, val, facts = job.learner, job.client.val, dict[str, Any]()
+
+        def load(how: Callable[[Visit], None]) -> None:
+            how(job.visit)
+            learner.refresh_norms(job.visit)  # those averaged over sites may suit none of them
+
+        if self.keep_better:
+            load(learner.receive)
+            unadapted = _predictions(job, val)
+        load(learner.personalize)
+        if self.keep_better:
+            balanced = self.keep_better == "balanced_accuracy"
+            facts["kept_global"] = clearly_better(unadapted, _predictions(job, val), balanced)
+            if facts["kept_global"]:
+                facts["own_norms"] = True
+                load(learner.receive)
+        if isinstance(getattr(learner.network, "architecture", None), Sampled):  # α sets its cost
+            facts["macs"] = count_macs(learner.network, self.blueprint.spec)
+        described = learner.describe_client()
+        try:
+            require_description(described)
+            return described | facts
+        except (ValueError, TypeError, AttributeError) as error:
+            wanted = f"a dict of new fields that JSON can hold ({error})"
+            raise hooks.mistake(learner.describe_client, wanted, described) from error
+
+
+def small_classes(split: str, counts: np.ndarray, min_images: int) -> dict[str, int]:
+    """List the classes with too few images for a figure, by their names in the sum of recalls."""
+    labels = np.flatnonzero((counts > 0) & (counts < min_images)).tolist()
+    return {f"{split}:{label}": label for label in labels}
+
+
+def require_description(fields: Any) -> None:
+    """Raise ValueError or TypeError unless those fields can go into a client's results."""
+    json.dumps(fields, allow_nan=False)
+    for name in fields:
+        if name in KNOWN or ACCURACY.fullmatch(name):
+            raise ValueError(f"the results have a field {name!r} already")
+    macs = fields.get("macs", 0)
+    if not (isinstance(macs, int) and 0 <= macs < LARGEST_COUNT):
+        raise ValueError("its macs are no count")
+
+
+def _predictions(job: "Job", shard: Shard) -> Predictions:
+    logits = job.learner.logits(replace(job.visit.feed, shard=shard))
+    return Predictions(logits.numpy(), shard.labels)

@@ -1,0 +1,122 @@
+"""All that leaves a site, and what its operator is told of it.
+
+This is the one list of what a site sends, inside sums and outside them. A test holds it to the
+fields and arrays of real messages.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+Settings = Mapping[str, Any]  # a study's, by their dotted keys
+
+
+class Disclosure(NamedTuple):
+    text: str
+    names: tuple[str, ...]  # of the JSON fields and arrays that carry it; arrays end in "[]"
+
+
+PROFILE = Disclosure(
+    "Its name, class names, and numbers of images by class and split; the images' size, channels "
+    "and intensity scale; its --min-images; and its versions of FedNAS and PyTorch.",
+    ("version", "torch", "classes", "shape", "decoding", "counts", "min_images"),
+)
+CHECKSUMS = Disclosure(
+    "Checksums of its data, under a key that stays on this machine, and whether given weights or "
+    "a given genotype have met its test images.",
+    ("sha256", "tests_sha256", "origin", "leaks"),
+)
+FIGURES = Disclosure(
+    "Figures of this site, each over {min_images} images or more, and withheld otherwise: its "
+    "training loss, accuracies, AUROC, calibration error, and the confusion matrix's rows of "
+    "classes that large. Also whatever the method logs or says of its model, such as its genotype.",
+    ("loss", "logged", "val", "test", "unadapted_test", "alone_test", "description"),
+)
+BOOKKEEPING = Disclosure(
+    "How much it computed, checksums of tensors that it keeps, and one word on a failure.",
+    ("macs", "finite", "withheld", "personal", "found", "trouble"),
+)
+MEASUREMENTS = Disclosure(
+    "The size of candidate networks, and their speed on this machine.", ("measured[]",)
+)
+LONE_SCORES = Disclosure(
+    "Where no other site has the same budget or trains: its mean validation error of each "
+    "candidate network, and its gain from tuning.",
+    ("scores[]",),
+)
+MASKING = Disclosure(
+    "Its public key and sealed secrets for other sites; which tensors it adds to a sum; and, to "
+    "within a factor of 16, the size of any whose size the coordinator cannot foresee.",
+    (
+        *("public_key", "rotation_secrets", "nonce[]", "weights[]", "images[]", "exponents[]"),
+        *("named[]", "sealed_seeds[]", "self_seeds[]", "pair_seeds[]"),
+    ),
+)
+MASKED = Disclosure(
+    "Under masks, so that it reads only totals over two sites or more and {min_images} images or "
+    "more: {values}.",
+    ("masked[]",),
+)
+PLAIN = Disclosure(
+    "In the clear, if they cover {min_images} images or more: {values}. From these, a coordinator "
+    "can tell whether an image was used here, and can recover single images' features and labels.",
+    ("flat[]", "scores[]", "by_class[]", "covariance[]", "scale[]", "norms[]", "compressed[]"),
+)
+
+
+def solves_heads(settings: Settings) -> bool:
+    return bool(settings.get("closed_form_head")) or picks_networks(settings)
+
+
+def picks_networks(settings: Settings) -> bool:
+    return settings.get("search.name") in ("halving", "evolution")
+
+
+def disclosures(settings: Settings) -> list[Disclosure]:
+    """List what the coordinator gets from a site in a study with those settings."""
+    listed = [PROFILE, CHECKSUMS, FIGURES, BOOKKEEPING]
+    if settings.get("search.name") == "halving":
+        listed.append(MEASUREMENTS)
+    if settings.get("secure_aggregation") is not True:
+        return [*listed, PLAIN]
+    if picks_networks(settings):
+        listed.append(LONE_SCORES)
+    return [*listed, MASKING, MASKED]
+
+
+def coordinator_learns(settings: Settings, min_images: int) -> Iterator[str]:
+    is_secure = settings.get("secure_aggregation") is True
+    values = "the tensors that it trains, except those that stay local"
+    if solves_heads(settings):
+        if not is_secure:
+            rotated = ""
+        elif settings.get("privacy.repeatable"):
+            rotated = ", under a rotation that the coordinator knows"
+        else:
+            rotated = ", rotated by a secret that only the sites share"
+        values += f"; sums of its images' features{rotated}; BN statistics; validation errors"
+    if is_secure:
+        values += "; its recalls of classes too small for a figure"
+    for disclosure in disclosures(settings):
+        yield disclosure.text.format(min_images=min_images, values=values)
+
+
+def other_sites_learn(settings: Settings) -> str:
+    text = "The study's settings and class names, the number of sites, and the common model"
+    if solves_heads(settings):
+        text += ", with all sites' validation losses and numbers of images by class, pooled"
+    return f"{text}. With two sites, each can work out the other's part of that."
+
+
+def what_remains(settings: Settings) -> Iterator[str]:
+    """List the risks that the study's protection leaves."""
+    yield "Any model says something about its images, and the more the fewer they are."
+    if settings.get("secure_aggregation") is not True:
+        return
+    yield "A coordinator who also runs a site sees the others' total; with two sites, this site's."
+    if solves_heads(settings):
+        yield (
+            "A coordinator who runs a site, or later gets the common head, can undo the rotation, "
+            "and then tell from the pooled sums whether an image was used."
+        )
+    if settings.get("privacy.name") == "dp":
+        yield "If a private round samples this site alone, the coordinator sees its clipped update."
