@@ -92,6 +92,8 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     if results["test_accuracy"] is not None:
         yield from _scores(results)
     yield "Model", f"{results['model']}, {results['parameters']:,} parameters"
+    if "alpha" in results:
+        yield "α moved", _alpha_movement(results["alpha"])
     if nominal := results.get("nominal_epsilon"):
         yield "Privacy", f"none: the seed gave the noise, so epsilon {nominal:.3f} is only nominal"
     elif results.get("epsilon") is not None:
@@ -105,6 +107,13 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     for warning in results.get("warnings", ()):
         yield "Warning", warning
     yield "Folder", str(run.folder)
+
+
+def _alpha_movement(alpha: Mapping[str, float]) -> str:
+    owners = {"entropy": "the global α", "client_entropy": "the clients' own"}
+    ends = [f"{alpha[key]:.3f} in {owner}" for key, owner in owners.items() if key in alpha]
+    start = f"{alpha['uniform_entropy']:.3f} (uniform)"
+    return f"an edge's entropy went from {start} to {', and '.join(ends) or 'an unknown value'}"
 
 
 def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """FedNAS's client: MiLeNAS steps (He et al., 2020) on a supernet's α and w in turn."""
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -141,7 +142,11 @@ class SearchLearner(Learner):
         return self.rules.limits.derive(self._strengths(), self.network.architecture.candidates)
 
     def describe_client(self) -> dict[str, Any]:
-        return {"genotype": genotype_text.to_json(self.genotype())}
+        entropy = self.network.architecture.entropy().item()
+        description: dict[str, Any] = {"genotype": genotype_text.to_json(self.genotype())}
+        if math.isfinite(entropy):  # an adaptation may have diverged, and JSON has no NaN
+            description["alpha_entropy"] = entropy
+        return description
 
     @torch.no_grad()
     def describe_shared(self, shared: Tensors) -> dict[str, float]:

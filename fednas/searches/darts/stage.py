@@ -13,6 +13,7 @@ from fednas.learners.search import SearchLearner
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
+from fednas.tensors import Tensors
 
 COLLAPSED_IDENTITIES = 5  # of a normal cell's 8 edges
 STILL_ALPHA = 0.01  # ten times the deviation of α's random start
@@ -23,9 +24,8 @@ class SupernetSearch(Federated):
     chooses: bool = True
 
     def genotype(self, state: State) -> Genotype | None:
-        """That of the global α: the last round's, or the selected one's if that is tested."""
-        snapshot = state.selected.snapshot if state.selected else state.latest
-        if (model := self.as_model(snapshot.shared)) is None or self.ended_by(state) in FAILURES:
+        """Derive the genotype of the global α, if there is one."""
+        if (model := self._final_model(state)) is None:
             return None
         self._searcher.load(model)
         return self._searcher.genotype()
@@ -40,8 +40,32 @@ class SupernetSearch(Federated):
 
     def findings(self, state: State) -> dict[str, Any]:
         genotype = self.genotype(state)
-        found = {"genotype": genotype and genotype_text.to_json(genotype)}
-        return found | ({} if self._has_normal_cell else {"unsearched_cells": ["normal"]})
+        findings: dict[str, Any] = {"genotype": genotype and genotype_text.to_json(genotype)}
+        if self.ended_by(state) not in FAILURES:
+            findings["alpha"] = self._alpha_movement(state)
+        if not self._has_normal_cell:
+            findings["unsearched_cells"] = ["normal"]
+        return findings
+
+    def _alpha_movement(self, state: State) -> dict[str, float]:
+        """Measure how far α is from its uniform start, by an edge's mean entropy in nats."""
+        candidates = self._searcher.network.architecture.candidates
+        movement = {"uniform_entropy": math.log(len(candidates))}
+        if (model := self._final_model(state)) is not None:
+            described = self._searcher.describe_shared(model)
+            movement |= {"entropy": described["alpha_entropy"], "spread": described["alpha_spread"]}
+        clients = state.selected.scores.get("clients", ()) if state.selected else ()
+        # Real sites can send anything under this name.
+        entropies = [client.get("alpha_entropy") for client in clients]
+        if numbers := [value for value in entropies if isinstance(value, float)]:
+            movement["client_entropy"] = sum(value / len(numbers) for value in numbers)
+        return movement
+
+    def _final_model(self, state: State) -> Tensors | None:
+        """Give the selected round's global supernet, or the last one's. None if α stays local."""
+        if self.ended_by(state) in FAILURES:
+            return None
+        return self.as_model((state.selected.snapshot if state.selected else state.latest).shared)
 
     def warnings(self, state: State) -> Iterator[str]:
         last = state.history[-1]
