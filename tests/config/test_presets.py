@@ -42,6 +42,7 @@ def data(tmp_path_factory):
     np.savez(arrays, images=images, labels=each % 2, writer=each // 20)
     return {
         "digits": [],
+        "echoes": [],
         "cifar10": [f"dataset.root={cifar}"],
         "folder": [f"dataset.root={cifar}"],
         "npz": [f"dataset.root={arrays}"],

@@ -1,0 +1,11 @@
+# A positive control: a task that only a cell of long reach can solve, so a search must find one.
+# control.py compares it with random cells, and gives two groups of clients different needs.
+defaults:
+  - override /dataset: echoes
+
+model: { channels: 4, cells: 1 }
+rounds: 20
+eval_every: 20
+lr: 0.1
+alpha_lr: 0.03
+retrain: { rounds: 12, lr: "${lr}" }
