@@ -3,6 +3,7 @@
 defaults:
   - override /dataset: echoes
 
+dataset: { decoding: 3 } # the rules that made the splits of the recorded tables
 model: { channels: 4, cells: 1 }
 rounds: 20
 eval_every: 20
