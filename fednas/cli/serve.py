@@ -9,7 +9,7 @@ from fednas.errors import FedNASError
 
 # These say where images lie and how they are dealt, which a real study's sites decide.
 NOT_OURS = ("partition", "official_test", "executor", "device", "threads", "dry_run")
-OURS_OF_DATASET = ("image_size", "augment", "bits", "window")
+OURS_OF_DATASET = ("image_size", "augment", "bits", "window", "rename")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,9 +34,11 @@ def main(arguments: Sequence[str]) -> int:
                 f"The coordinator has no data and trains nothing, so it has no use for {key}. Each "
                 "site gives its own dataset settings, device and threads to `fednas join`."
             )
-    config = composed(options.settings, options.config_dir)
-    if config["dataset"]["name"] == "digits":  # the default, which suits a simulation
-        config = composed([*options.settings, "dataset=folder"], options.config_dir)
+    # The default dataset suits a simulation, and lacks keys such as dataset.rename.
+    choices = [each for each in options.settings if not each.lstrip("+").startswith("dataset.")]
+    is_default = composed(choices, options.config_dir)["dataset"]["name"] == "digits"
+    reader = ["dataset=folder"] if is_default else []
+    config = composed([*options.settings, *reader], options.config_dir)
 
     from fednas.study.hub import open_hub
 

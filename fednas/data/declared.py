@@ -40,7 +40,8 @@ def hand_out_declared(
     if len(loose):
         shares = _like_training(images, list(held.values()), loose, stream(seed, "declared", split))
         given = {name: given[name] + share for name, share in zip(held, shares, strict=True)}
-    if len(declared) and (without := [name for name in held if not len(given[name])]):
+    without = [name for name in held if len(held[name]) and not len(given[name])]
+    if len(declared) and without:
         log.warning(
             "These clients have no declared %s images, and hold out training images instead: %s.",
             split,

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from fednas.data.declared import hand_out_declared
 from fednas.data.faults import listed, some
-from fednas.data.images import ALONE, ImageSet, Shard, positions_by_name
+from fednas.data.images import ALONE, ImageSet, Shard, natural_order, positions_by_name
 from fednas.data.partition import Partition
 from fednas.data.stratified import place_stratified
 from fednas.errors import FedNASError
@@ -31,15 +31,12 @@ class Client:
     train: Shard
     val: Shard
     test: Shard
+    # False for a piece of the dataset's own test set, which is scored like a client.
+    is_real: bool = field(default=True, kw_only=True)
 
     @property
     def shards(self) -> tuple[Shard, Shard, Shard]:
         return self.train, self.val, self.test
-
-    @property
-    def is_real(self) -> bool:
-        """False for a piece of the dataset's own test set, which is scored like a client."""
-        return len(self.train) > 0
 
     def class_counts(self, classes: int) -> np.ndarray:
         labels = np.concatenate([shard.labels for shard in self.shards])
@@ -76,6 +73,8 @@ def make_federation(
     shares = partition.assign(owned, stream(seed, "partition"))
     held = {name: images.train[positions] for name, positions in shares.items()}
     own = partition.follows_owners(images)
+    if own and deals_test and images.split_keys is not None:  # an older run left such sites out
+        held = _with_testing_sites(owned, held)
     hand_out = partial(hand_out_declared, owned, held, own, personalized, seed)
     central_test = Shard.empty() if personalized else images.test
     vals = hand_out("val", images.val)
@@ -84,10 +83,11 @@ def make_federation(
         Client(index, name, shard, vals[name], tests[name])
         for index, (name, shard) in enumerate(held.items())
     ]
+    clients = list(map(_only_testing_if_untrained, clients))
     held_out = {"val": val_share} | ({} if len(central_test) else {"test": test_share})
     small = [each for each in clients if _lacks(images, each, held_out)]
     few = {each.id: len(each.train) for each in small if len(each.train) < FEW_IMAGES}
-    if own and 0 < 2 * sum(few.values()) < len(images.train) and len(clients) > len(few) + 1:
+    if own and 0 < 2 * sum(few.values()) < len(images.train) and len(shares) > len(few) + 1:
         kept = [each for each in clients if each.id not in few]
         clients = [replace(each, index=index) for index, each in enumerate(kept)]
         note = (
@@ -107,8 +107,22 @@ def split_site(
     test_share: float = TEST_SHARE,
 ) -> Client:
     """One site's own images, split as `make_federation` splits its client of that index."""
-    client = Client(index, name, images.train, images.val, images.test)
+    client = _only_testing_if_untrained(Client(index, name, images.train, images.val, images.test))
     return _split(images, [client], seed, {"val": val_share, "test": test_share}, own=True)[0]
+
+
+def _with_testing_sites(images: ImageSet, held: dict[str, Shard]) -> dict[str, Shard]:
+    """Add the sites that have only held-out images, in the order that a real study has."""
+    assert images.owners is not None
+    names = set(held) | set(images.owners[(images.val + images.test).rows].tolist()) - {""}
+    return {name: held.get(name, Shard.empty()) for name in sorted(names, key=natural_order)}
+
+
+def _only_testing_if_untrained(client: Client) -> Client:
+    """Without training images, a client has nothing to choose by validation, so all is tested."""
+    if len(client.train):
+        return client
+    return replace(client, val=Shard.empty(), test=client.val + client.test)
 
 
 def _split(
@@ -118,8 +132,10 @@ def _split(
         fix = "Add images or groups, raise any dataset.limit, or merge or remove such clients."
         raise FedNASError(f"{listed(faults)}\n{fix if own else 'Raise partition.min_images.'}")
     by_hash = images.split_keys is not None  # which takes a lone image as a group
-    grouped = [each for each in clients if by_hash or _has_groups(images, each)]
+    training = [each for each in clients if len(each.train)]
+    grouped = [each for each in training if by_hash or _has_groups(images, each)]
     done = _split_groups(images, grouped, seed, held_out)
+    done |= {each.index: each for each in clients if not len(each.train)}
     return [done.get(each.index) or _split_images(each, seed, held_out) for each in clients]
 
 
@@ -143,6 +159,8 @@ def _missing(client: Client, held_out: Shares) -> dict[str, int]:
 
 def _lacks(images: ImageSet, client: Client, held_out: Shares) -> str:
     """Why it cannot be split, if so."""
+    if not len(client.train) and len(client.test):
+        return ""
     unit = "group" if _has_groups(images, client) else "image"
     has = len(images.units(client.train) if unit == "group" else client.train)
     needs = len(_missing(client, held_out)) + 1

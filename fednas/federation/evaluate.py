@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fednas.federation import coverage
 from fednas.federation.channel import Channel, Request
-from fednas.federation.roster import Member
+from fednas.federation.roster import Member, Roster
 from fednas.federation.sums import add_up
 from fednas.federation.total import Term, Total
 from fednas.site.metrics import Metrics
@@ -37,17 +38,59 @@ class Scored(NamedTuple):
         return getattr(self.scores, split)
 
 
+class Recall(NamedTuple):
+    hits: int
+    images: int
+
+
+SmallClasses = Mapping[str, Recall]  # by split and label, such as "test:3"
+
+
 class Evaluation(NamedTuple):
+    """The sites' answers about one model."""
+
     sites: list[Scored]  # by their numbers
-    small_classes: Total  # the recalls that single sites have too few images to tell
+    small_classes: SmallClasses  # the recalls that single sites have too few images to tell
+    unscored: Sequence[Member] = ()  # asked in vain
+
+    def to_json(self) -> dict[str, Any]:
+        sites = [
+            {
+                "site": site.member.index,
+                "scores": site.scores.model_dump(mode="json", exclude_defaults=True),
+                "counts": {split: site.counts[split].tolist() for split in SPLITS},
+            }
+            for site in self.sites
+        ]
+        small = {name: recall._asdict() for name, recall in self.small_classes.items()}
+        return {"sites": sites, "small_classes": small}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any], roster: Roster) -> "Evaluation":
+        sites = [
+            Scored(
+                roster.member(site["site"]),
+                Scores.model_validate(site["scores"]),
+                {split: np.array(site["counts"][split]) for split in SPLITS},
+            )
+            for site in fields["sites"]
+        ]
+        small = {name: Recall(**recall) for name, recall in fields["small_classes"].items()}
+        return cls(sites, small)
+
+    def with_late(self, late: "Evaluation") -> "Evaluation":
+        """Add the answers of sites that were asked again."""
+        sites = sorted(self.sites + late.sites, key=lambda site: site.member.index)
+        return Evaluation(sites, self.small_classes, late.unscored)
 
 
 def evaluate(channel: Channel, requests: Iterable[Request], unseen: frozenset[int]) -> Evaluation:
     """Send `Score` tasks, and gather the answers that can be true."""
+    roster = channel.roster
     counts: dict[int, dict[str, np.ndarray]] = {}  # by site and split
 
     def term(request: Request) -> Term:
-        task, member = request.task, channel.roster.member(request.task.site)
+        task, member = request.task, roster.member(request.task.site)
         assert isinstance(task, Score)
         by_split = counts[member.index] = _scored_counts(task, member)
         names: list[str] = []
@@ -57,25 +100,33 @@ def evaluate(channel: Channel, requests: Iterable[Request], unseen: frozenset[in
         return Term(
             request._replace(read=lambda *_: None),  # in the clear, nothing is added
             _scalars(names),
-            lambda scores: _check(task, Scored(member, scores, by_split), channel.roster.simulated),
+            lambda scores: _check(task, Scored(member, scores, by_split), roster.simulated),
         )
 
-    labels = range(len(channel.roster.classes) if channel.secure else 0)
+    labels = range(len(roster.classes) if channel.secure else 0)
     layout = _scalars([f"{split}:{label}" for split in SPLITS for label in labels])
     total = add_up(channel, "recalls", layout, map(term, requests))
     sites = [
-        Scored(channel.roster.member(site), total.answers[site], counts[site])
+        Scored(roster.member(site), total.answers[site], counts[site])
         for site in sorted(total.answers)
     ]
-    return Evaluation(sites, total)
+    unscored = [roster.member(site) for site in sorted(counts) if site not in total.answers]
+    return Evaluation(sites, _small_classes(total), unscored)
 
 
-def validation_scores(evaluation: Evaluation, unseen: frozenset[int]) -> dict[str, Any] | None:
-    """Pool the validation images. Gives None if no site that trains has answered."""
+def has_answers(evaluation: Evaluation, unseen: frozenset[int], splits: Sequence[str]) -> bool:
+    """Tell whether, for each of those splits, a site that counts has answered."""
     seen = [site for site in evaluation.sites if site.member.index not in unseen]
-    if not any(site.images("val") for site in seen):
-        return None
-    return _pooled(seen, "val", evaluation.small_classes)
+    return all(any(site.images(split) for site in seen) for split in splits)
+
+
+def validation_scores(evaluation: Evaluation, unseen: frozenset[int]) -> dict[str, Any]:
+    """Pool the validation images of the sites that train."""
+    seen = [site for site in evaluation.sites if site.member.index not in unseen]
+    pooled = _pooled(seen, "val", evaluation.small_classes)
+    scores = pooled | {coverage.VALIDATION: _validation_by_site(seen, personalized=False)}
+    unscored = [member.id for member in evaluation.unscored]
+    return dict(coverage.with_gaps_marked(scores, unscored, pooled))
 
 
 def all_scores(
@@ -83,34 +134,76 @@ def all_scores(
     clients: Sequence[Member],
     unseen: frozenset[int],
     personalized: bool,
-) -> dict[str, Any] | None:
-    """Give the scores of results.json, or None if too few sites have answered."""
+) -> dict[str, Any]:
+    """Give the scores of results.json, and the fields of `coverage`."""
     seen = [site for site in evaluation.sites if site.member.index not in unseen]
     apart = [site for site in evaluation.sites if site.member.index in unseen]
-    if not all(any(site.images(split) for site in seen) for split in SPLITS):
-        return None
-    small = evaluation.small_classes
+    of_seen = _of_seen(seen, evaluation.small_classes, clients[0].counts.shape[1], personalized)
+    of_unseen = {f"unseen_{name}": value for name, value in _of_unseen(apart, personalized).items()}
+    scores = of_seen | of_unseen | _by_site(evaluation, clients, unseen, personalized)
+    scores[coverage.VALIDATION] = _validation_by_site(seen, personalized)
+
+    missing = {member.index for member in evaluation.unscored}
+    if missing:
+        scores[coverage.ANSWERS] = evaluation.to_json()
+    partial = [*(of_seen if missing - unseen else ()), *(of_unseen if missing & unseen else ())]
+    unscored = [member.id for member in evaluation.unscored]
+    return dict(coverage.with_gaps_marked(scores, unscored, partial))
+
+
+def _of_seen(
+    seen: Sequence[Scored], small: SmallClasses, classes: int, personalized: bool
+) -> dict[str, Any]:
     scores = _pooled(seen, "val", small) | _pooled(seen, "test", small)
+    if not any(site.images("test") for site in seen):
+        return scores
     scores["majority_accuracy"] = _majority_accuracy(seen)
     if personalized:
         scores |= _over_clients(seen)
-        by_site = {site.member.index: _client_scores(site) for site in evaluation.sites}
-        scores["clients"] = [by_site.get(client.index, {}) for client in clients]
-        scores |= {f"unseen_{name}": value for name, value in _over_clients(apart).items()}
-    elif any(site.scores.test for site in apart):
-        scores |= {f"unseen_{name}": value for name, value in _pooled(apart, "test").items()}
-
     recalls = _recalls(seen, "test", small)
-    scores["class_recall"] = [recalls.get(label) for label in range(clients[0].counts.shape[1])]
+    scores["class_recall"] = [recalls.get(label) for label in range(classes)]
     scores["confusion"] = _confusion(seen)
-    scores |= {name: _mean_by_images(seen, name) for name in PROBABILITY_FIGURES}
+    return scores | {name: _mean_by_images(seen, name) for name in PROBABILITY_FIGURES}
+
+
+def _of_unseen(apart: Sequence[Scored], personalized: bool) -> dict[str, Any]:
+    if personalized:
+        return _over_clients(apart)
+    return _pooled(apart, "test", {}) if any(site.scores.test for site in apart) else {}
+
+
+def _by_site(
+    evaluation: Evaluation, clients: Sequence[Member], unseen: frozenset[int], personalized: bool
+) -> dict[str, Any]:
+    """The fields that list sites. The dataset's own test set is none."""
     real = [site for site in evaluation.sites if site.member.index < len(clients)]
-    scores["sites"] = [_site_scores(site, unseen) for site in real if site.scores.test]
-    if withheld := [
-        site.member.id for site in real if site.images("test") and not site.scores.test
-    ]:
-        scores["withheld_scores"] = withheld
+    rows = {site.member.index: _site_scores(site, unseen) for site in real if site.scores.test}
+    rows |= {member.index: _empty_row(member, unseen) for member in evaluation.unscored}
+    scores: dict[str, Any] = {"sites": [rows[x.index] for x in clients if x.index in rows]}
+    if personalized:
+        by_index = {site.member.index: _client_scores(site) for site in real}
+        scores["clients"] = [by_index.get(client.index, {}) for client in clients]
+    if withheld := [site for site in real if site.images("test") and not site.scores.test]:
+        scores["withheld_scores"] = [site.member.id for site in withheld]
     return scores
+
+
+def _validation_by_site(seen: Sequence[Scored], personalized: bool) -> dict[str, Any]:
+    figures = {}
+    for site in seen:
+        if site.scores.val:
+            weight = 1 if personalized else site.images("val")
+            figures[site.member.id] = site.scores.val.named("val") | {"weight": weight}
+    return figures
+
+
+def _small_classes(total: Total) -> SmallClasses:
+    recalls = {}
+    for name in total.layout.names:
+        if images := round(total.weight_of(name)):
+            hits = min(images, max(0, round(float(total.sum_of(name)))))
+            recalls[name] = Recall(hits, images)
+    return recalls
 
 
 def _scored_counts(task: Score, member: Member) -> dict[str, np.ndarray]:
@@ -154,7 +247,7 @@ def _checked_genotype(fields: Any, candidates: Sequence[str] | None) -> dict[str
 
 
 def _hits_and_images(
-    sites: Sequence[Scored], split: str, small: Total | None
+    sites: Sequence[Scored], split: str, small: SmallClasses
 ) -> tuple[Counter[int], Counter[int]]:
     """Count both by class, over the images that some figure or total covers."""
     hits, images = Counter[int](), Counter[int]()
@@ -164,20 +257,20 @@ def _hits_and_images(
             images[label] += count
             if label == predicted:
                 hits[label] += count
-    for name in small.layout.names if small else ():
-        its_split, _, label_text = name.partition(":")
-        if small and its_split == split and (count := round(small.weight_of(name))):
-            images[int(label_text)] += count
-            hits[int(label_text)] += min(count, max(0, round(float(small.sum_of(name)))))
+    for name, recall in small.items():
+        split_name, _, label_text = name.partition(":")
+        if split_name == split:
+            images[int(label_text)] += recall.images
+            hits[int(label_text)] += recall.hits
     return hits, images
 
 
-def _recalls(sites: Sequence[Scored], split: str, small: Total | None) -> dict[int, float]:
+def _recalls(sites: Sequence[Scored], split: str, small: SmallClasses) -> dict[int, float]:
     hits, images = _hits_and_images(sites, split, small)
     return {label: hits[label] / images[label] for label in sorted(images)}
 
 
-def _pooled(sites: Sequence[Scored], split: str, small: Total | None = None) -> dict[str, Any]:
+def _pooled(sites: Sequence[Scored], split: str, small: SmallClasses) -> dict[str, Any]:
     """Give the accuracies over all these sites' images, or None where all withhold them."""
     hits, images = _hits_and_images(sites, split, small)
     accuracy = hits.total() / images.total() if images else None
@@ -223,6 +316,8 @@ def _accuracies(site: Scored) -> dict[str, float]:
         accuracies |= scores.test.named("test")
         if scores.unadapted_test:
             accuracies["unadapted_test_accuracy"] = scores.unadapted_test.accuracy
+        elif not site.member.train:  # it has nothing to adapt on
+            accuracies["unadapted_test_accuracy"] = scores.test.accuracy
         if scores.alone_test:
             accuracies |= scores.alone_test.named("alone_test")
         accuracies["majority_accuracy"] = _majority_accuracy([site])
@@ -234,10 +329,11 @@ def _client_scores(site: Scored) -> dict[str, Any]:
 
 
 def _majority_accuracy(sites: Sequence[Scored]) -> float:
-    """The score of always predicting the commonest training class."""
+    """The score of always predicting the commonest training class, or else test class."""
     trained_on = np.sum([site.member.counts[0] for site in sites], 0)
     tested_on = np.sum([site.counts["test"] for site in sites], 0)
-    return float(tested_on[trained_on.argmax()] / tested_on.sum())
+    commonest = trained_on.argmax() if trained_on.any() else tested_on.argmax()
+    return float(tested_on[commonest] / tested_on.sum())
 
 
 def _confusion(sites: Sequence[Scored]) -> list[list[int]]:
@@ -266,3 +362,10 @@ def _site_scores(site: Scored, unseen: frozenset[int]) -> dict[str, Any]:
         scores |= val.named("val")
     scores |= test.named("test") | {name: getattr(test, name) for name in PROBABILITY_FIGURES}
     return scores | {"test_images": site.images("test"), "confusion": _confusion([site])}
+
+
+def _empty_row(member: Member, unseen: frozenset[int]) -> dict[str, Any]:
+    """What stands in `_site_scores`'s place for a site that was not scored."""
+    figures = dict.fromkeys(("test_accuracy", "test_balanced_accuracy", *PROBABILITY_FIGURES))
+    row = {"id": member.id, "unseen": member.index in unseen, coverage.UNSCORED: True}
+    return row | figures | {"test_images": member.sizes[2], "confusion": []}

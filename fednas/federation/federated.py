@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from fednas.federation import evaluate
+from fednas.errors import FedNASError
+from fednas.federation import coverage, evaluate
 from fednas.federation.aggregation import Aggregation
 from fednas.federation.channel import Channel, Request
 from fednas.federation.parts import Part
@@ -16,7 +17,7 @@ from fednas.federation.roster import Member, Roster, largest_first
 from fednas.federation.server import Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.stage import HEADLINE_SCORES, Load, Passes, Stage, StageResult
-from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Snapshot, State
+from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
 from fednas.federation.sums import add_up
 from fednas.federation.total import Term
 from fednas.learners import hooks
@@ -35,6 +36,7 @@ PATIENCE = 3  # rounds in a row without one good update, before a sampled run gi
 TIMED_NETWORKS, KEPT_PAYLOADS = 3, 4
 COLUMNS = {*HEADLINE_SCORES, *SCORING_TRAFFIC, SECONDS, MACS, "phase", "round", "left_out"}
 COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored", "clients"}
+COLUMNS |= {coverage.PARTIAL_PREFIX + name for name in HEADLINE_SCORES}
 
 
 @dataclass(kw_only=True)
@@ -48,7 +50,7 @@ class Federated(Stage):
     marks: dict[Any, str] = field(default_factory=dict)  # by genotype; see `Part`
     networks_apart: bool = False  # whether networks with different marks share no tensor at all
     costs: Sequence[Cost] = ()  # by client, where they have been measured
-    unseen: frozenset[int] = frozenset()  # clients that never train
+    unseen: frozenset[int] = frozenset()  # clients that never train, and are scored apart
     dropout: float = 0.0
     personalized: bool = False
     tested: bool = True  # False when a later stage makes the model that is tested
@@ -67,13 +69,28 @@ class Federated(Stage):
     @cached_property
     def members(self) -> list[Member]:
         """The clients that train."""
-        return [client for client in self.roster.clients if client.index not in self.unseen]
+        return self.roster.training_clients(self.unseen)
 
     @cached_property
     def scored_clients(self) -> list[Member]:
         if not self.tested:
             return largest_first(self.members)
-        return [*self.roster.testers, *largest_first(self.roster.clients)]
+        return [*self.roster.testers, *largest_first(filter(self.serves, self.roster.clients))]
+
+    def serves(self, client: Member) -> bool:
+        """Tell whether that client ends with a model."""
+        return client.train > 0 or self.has_common_model_for(client)
+
+    def has_common_model_for(self, client: Member) -> bool:
+        """Tell whether the global tensors are a whole model, for a client that cannot adapt it."""
+        genotype = self.genotype_of(client.index)
+        is_trained = any(self.genotype_of(member.index) == genotype for member in self.members)
+        return (is_trained or genotype in self.previous.heads) and self.shares_all(client)
+
+    def shares_all(self, client: Member) -> bool:
+        """Tell whether no tensor of that client's network stays where it is trained."""
+        keeps_local = self.blueprints[client.index].training.keep_local or self.learner.always_local
+        return self.learner.has_global_model and not keeps_local
 
     def genotype_of(self, index: int) -> Any:
         return self.previous.genotypes[self._client_for(index)]
@@ -151,11 +168,16 @@ class Federated(Stage):
             "personalize": self.personalized,
             "keep_better": self.keep_better,
         }
-        task = self.score_task(client, snapshot, **fields | changes)
+        fields |= changes
+        if not client.train:
+            fields.update(personalize=False, keep_better=None)
+        task = self.score_task(client, snapshot, **fields)
         return Request(task, self.payload(client, snapshot))
 
     def scoring_again(self, client: Member, snapshot: Snapshot, before: Row) -> Request:
         """Make the request that stores the model behind those scores, whichever rule chose it."""
+        if not self.serves(client):
+            raise FedNASError(f"Client {client.id!r} has only test images, and got no model.")
         if before.get("own_norms"):
             return self.scoring(client, snapshot)
         personalize = self.personalized and not before.get("kept_global")
@@ -197,10 +219,36 @@ class Federated(Stage):
     def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
         selected = state.selected.snapshot.round if state.selected else None
         requests = (self.scoring(x, state.latest, selected=selected) for x in self.scored_clients)
-        evaluation = evaluate.evaluate(channel, requests, self.unseen)
-        if not self.tested:
+        return self.pooled(evaluate.evaluate(channel, requests, self.unseen), self.tested)
+
+    def pooled(self, evaluation: evaluate.Evaluation, tested: bool) -> dict[str, Any] | None:
+        """Pool the answers. Without any, a simulation has no scores; real sites may yet return."""
+        splits = evaluate.SPLITS if tested else ("val",)
+        if self.roster.simulated and not evaluate.has_answers(evaluation, self.unseen, splits):
+            return None
+        if not tested:
             return evaluate.validation_scores(evaluation, self.unseen)
         return evaluate.all_scores(evaluation, self.roster.clients, self.unseen, self.personalized)
+
+    def with_late_scores(self, state: State, channel: Channel) -> State:
+        """Ask the sites that missed the selected round's scoring again. The selection stands."""
+        if not (self.tested and state.selected and _lacks_sites(state)):
+            return state
+        snapshot, stored = state.selected.snapshot, state.selected.scores.get(coverage.ANSWERS)
+        earlier = evaluate.Evaluation([], {})
+        if stored:
+            earlier = evaluate.Evaluation.from_json(stored, self.roster)
+        answered = {site.member.index for site in earlier.sites}
+        requests = (
+            self.scoring(client, snapshot)
+            for client in self.scored_clients
+            if client.index not in answered
+        )
+        # Without masks, so sites send their figures alone. The sum of small classes has been
+        # opened, and a second one with the late sites would give theirs away.
+        late = evaluate.evaluate(replace(channel, answerer_log=None), requests, self.unseen)
+        scores = self.pooled(earlier.with_late(late), tested=True)
+        return replace(state, selected=Selection(snapshot, scores)) if scores else state
 
     def as_model(self, shared: Tensors) -> Tensors | None:
         """Give the global tensors, with the start's for those that stay local. None if α does."""
@@ -283,6 +331,16 @@ class Federated(Stage):
             for name, value in update.logged.items():
                 logged[f"logged/{name}" if name in taken else name].append((value, images[site]))
         return row | {name: _mean(pairs) for name, pairs in logged.items()}
+
+
+def _lacks_sites(state: State) -> bool:
+    assert state.selected is not None
+    scores = state.selected.scores
+    if coverage.VALIDATION in scores:
+        return coverage.UNSCORED in scores
+    # The third release noted that only in the round's row.
+    rows = (row for row in state.history if row["round"] == state.selected.snapshot.round)
+    return any(coverage.UNSCORED in row for row in rows)
 
 
 def _mean(pairs: list[tuple[float, int]]) -> float | None:

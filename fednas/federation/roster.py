@@ -1,6 +1,6 @@
 """All that the coordinator knows of the sites: their ids, class counts and checksums."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ class Member:
     id: str
     counts: np.ndarray  # images by split (training, validation, test) and class
     min_images: int = 1  # that each of its figures, and each total with its values, must cover
+    decoding: Decoding | None = None  # a real site's own
 
     @property
     def sizes(self) -> list[int]:
@@ -33,10 +34,15 @@ class Roster:
     clients: tuple[Member, ...]
     # The dataset's own test set, in pieces that workers can share. They are numbered after clients.
     testers: tuple[Member, ...] = ()
-    decoding: Decoding | None = None
+    decoding: Decoding | None = None  # of all clients, as far as they agree
     facts: dict[str, Any] = field(default_factory=dict)  # for results.json, such as checksums
     warnings: tuple[str, ...] = ()
     simulated: bool = True
+    absentees: tuple[str, ...] = ()  # the ids of the real sites that the study began without
+
+    def training_clients(self, unseen: Collection[int]) -> list[Member]:
+        """List the clients that have training images, and are not held out."""
+        return [client for client in self.clients if client.train and client.index not in unseen]
 
     def member(self, index: int) -> Member:
         beyond = index - len(self.clients)

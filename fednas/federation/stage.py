@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from fednas.federation import coverage
 from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
@@ -128,7 +129,7 @@ class Stage(ABC):
         if self.patience:
             # Without a last round's extra score, which a longer run would not have taken.
             rows = state.history[self.eval_every - 1 :: self.eval_every]
-            scores = [row[self.watched] for row in rows if self.watched in row]
+            scores = coverage.comparable_series(rows, self.watched)
             if scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
                 return "patience"
         seconds = (row.get(SECONDS, 0) for row in state.history)
@@ -174,23 +175,18 @@ def _advanced(stage: Stage, state: State, channel: Channel) -> State:
 
 def _scored(stage: Stage, state: State, channel: Channel) -> State:
     scores, row = stage.scores(state, channel) or {}, state.history[-1]
-    columns = {name: scores[name] for name in stage.score_columns if scores.get(name) is not None}
+    columns = coverage.columns(scores, stage.score_columns)
     columns |= dict(zip(SCORING_TRAFFIC, (channel.up, channel.down), strict=True))
     if MACS in row:
         columns[MACS] = row[MACS] + channel.macs
-    if unscored := channel.absent + channel.left_out:
-        columns["unscored"] = unscored
-    best = state.selected
-    if scores and (best is None or _is_preferred(scores, best.scores, f"val_{stage.select}")):
+    # A site that fails in a later step of the masked sum has told its figures by then.
+    unscored = scores.get(coverage.UNSCORED) if scores else channel.absent + channel.left_out
+    if unscored:
+        columns[coverage.UNSCORED] = unscored
+    best, measure = state.selected, f"val_{stage.select}"
+    if scores and (best is None or coverage.is_preferred(scores, best.scores, measure)):
         best = Selection(state.latest, scores)
     return replace(_noted(state, columns), selected=best)
-
-
-def _is_preferred(scores: Mapping[str, Any], best: Mapping[str, Any], measure: str) -> bool:
-    """Without that measure, as under select=last or when all sites withhold it, the later wins."""
-    if scores.get(measure) is None:
-        return best.get(measure) is None
-    return best.get(measure) is None or scores[measure] > best[measure]
 
 
 def _is_scored(state: State) -> bool:

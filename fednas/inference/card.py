@@ -13,6 +13,7 @@ from fednas.data.files.frames import Frame
 from fednas.data.files.scale import Bits, Decoding, Fit, Version, Window
 from fednas.data.reader import Side
 from fednas.errors import FedNASError, Untrusted
+from fednas.federation.coverage import PARTIAL
 from fednas.federation.roster import Roster
 from fednas.models import pretrained
 from fednas.models.spec import NetworkSpec
@@ -104,14 +105,22 @@ class Card(Options):
             return network.build(NetworkSpec(*shape, network.norm, bool(network.pretrained)))
 
 
-def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: Any) -> Card:
-    """Describe a run's model. `facts` are further fields of its card."""
+def card_of(
+    blueprint: "Blueprint", roster: Roster, results: Scores, holder: int | None, **facts: Any
+) -> Card:
+    """Describe a run's model.
+
+    Args:
+        holder: The client that gets the card, so that it reads new images as it read its own.
+        facts: Further fields of the card.
+    """
+    site_decoding = None if holder is None else roster.clients[holder].decoding
     channels, (height, width), augment = (
         roster.channels,
         blueprint.spec.image_size,
         blueprint.augment,
     )
-    steps: dict[str, Any] = asdict(roster.decoding or Decoding())
+    steps: dict[str, Any] = asdict(site_decoding or roster.decoding or Decoding())
     steps |= {"decoding": steps.pop("version"), "height": height, "width": width}
     steps["stored"] = None if roster.image_size == (height, width) else roster.image_size
     mean, std = (each * (channels // len(each)) for each in (augment.mean, augment.std))
@@ -137,23 +146,34 @@ def card_of(blueprint: "Blueprint", roster: Roster, results: Scores, **facts: An
 def client_card(blueprint: "Blueprint", roster: Roster, results: Scores, index: int) -> Card:
     """Describe the model that serves that client."""
     if not is_personalized(results):
-        return common_card(blueprint, roster, results)
+        return common_card(blueprint, roster, results, index)
     client = results["clients"][index]
     facts = {"client": client["id"], "test_accuracy": client.get("test_accuracy")}
-    return card_of(
-        blueprint, roster, results, **facts, warnings=(*sanity.of_model(results, index),)
-    )
+    warnings = tuple(sanity.of_model(results, index))
+    return card_of(blueprint, roster, results, index, **facts, warnings=warnings)
 
 
-def common_card(blueprint: "Blueprint", roster: Roster, results: Scores) -> Card:
+def common_card(
+    blueprint: "Blueprint", roster: Roster, results: Scores, holder: int | None = None
+) -> Card:
     """Describe the model that clients share, before any adapts it."""
     if results["genotype"] is None and blueprint.network.genotype:  # it serves only some of them
-        return card_of(blueprint, roster, results)
+        return card_of(blueprint, roster, results, holder)
     accuracy = results.get(
         "unadapted_test_accuracy" if is_personalized(results) else "test_accuracy"
     )
-    warnings = tuple(sanity.of_model(results, None))
-    return card_of(blueprint, roster, results, test_accuracy=accuracy, warnings=warnings)
+    warnings = (*sanity.of_model(results, None), *_coverage_warnings(results))
+    return card_of(blueprint, roster, results, holder, test_accuracy=accuracy, warnings=warnings)
+
+
+def _coverage_warnings(results: Scores) -> Iterator[str]:
+    """A card names no other site."""
+    of_all = f"of its {len(results['clients'])} sites"
+    if "test_accuracy" in results.get(PARTIAL, ()):
+        missed = len(results["unscored"])
+        yield f"This model has no test accuracy, as {missed} {of_all} missed the scoring."
+    elif withheld := len(results.get("withheld_scores", ())):
+        yield f"This model's test accuracy lacks {withheld} {of_all}, for too few test images."
 
 
 def is_personalized(results: Scores) -> bool:

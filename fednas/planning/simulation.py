@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,12 @@ class Sites(Protocol):
     def leaking(self, given: Sequence[Origin]) -> list[Origin]:
         """Those that may have met this run's test images or unseen clients."""
 
+    def await_latecomers(self, results: Mapping[str, Any]) -> bool:
+        """Tell whether a finished run still owes a site that can return its score or its model.
+
+        From then on, only such sites are waited for.
+        """
+
     def start(
         self, run: Path, device: torch.device, tasks_per_round: int, seconds: float, /
     ) -> AbstractContextManager[Execute]: ...
@@ -57,7 +63,8 @@ class Simulation:
         pieces = math.ceil(len(test) / TEST_IMAGES_PER_TASK)
         for first in range(pieces):
             piece = test[first::pieces]  # with the whole's mix of classes, for its AUROC
-            self._sites.append(Client(len(self._sites), "test set", nothing, nothing, piece))
+            tester = Client(len(self._sites), "test set", nothing, nothing, piece, is_real=False)
+            self._sites.append(tester)
 
     @cached_property
     def roster(self) -> Roster:
@@ -90,7 +97,8 @@ class Simulation:
     @cached_property
     def origin(self) -> Origin:
         settings = self.settings
-        unseen = unseen_clients(settings, [client.id for client in self.federation.clients])
+        clients = self.federation.clients
+        unseen = unseen_clients(settings, {client.id: len(client.train) > 0 for client in clients})
         return Origin.of(self.federation, unseen, settings.dataset, split_in_words(settings))
 
     def origins(self) -> list[Origin]:
@@ -99,6 +107,9 @@ class Simulation:
     def leaking(self, given: Sequence[Origin]) -> list[Origin]:
         ours = self.origin, self.federation, checksum_key()
         return [origin for origin in given if origin.may_have_met_tests(*ours)]
+
+    def await_latecomers(self, results: Mapping[str, Any]) -> bool:
+        return False
 
     def holdings(self, run: Path, weights: Path | None = None) -> Holdings:
         """Give what the sites have, with the user's own file of pretrained `weights`."""

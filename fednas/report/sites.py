@@ -23,8 +23,11 @@ def network_text(genotype: dict[str, Any]) -> str:
 
 
 def _entries(comparison: Comparison) -> Iterator[Entry]:
-    for method in comparison.scored:
-        yield from ((method.label, method.scored[0], c) for c in method.scored[0].clients.values())
+    for method in comparison.methods:
+        # A run that lacks a site has no pooled score, but the other sites' scores hold.
+        incomplete = [trial for trial in method.failures if trial.unscored]
+        for trial in (method.scored or incomplete)[:1]:
+            yield from ((method.label, trial, client) for client in trial.clients.values())
 
 
 def networks(comparison: Comparison) -> Table:
@@ -69,6 +72,10 @@ def _network(trial: Trial, genotype: dict[str, Any] | None) -> str:
 
 
 def _note(client: dict[str, Any], score: float | None) -> str | None:
+    if client.get("unscored"):
+        return "missed the scoring"
+    if not client["train"]:
+        return "only tests" if score is not None else "only tests; no score"
     if client.get("unseen"):
         return "never trained"
     return "no score" if score is None and client["test"] else None

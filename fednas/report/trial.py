@@ -66,10 +66,19 @@ class Trial:
         key = f"test_{BALANCED}"
         clients = sorted(each[key] for each in self.scores(BALANCED).values() if self.personalized)
         worst = clients[: math.ceil(len(clients) / 10)]
+        status = self.run.results["status"]
+        if status == "finished" and self.run.results["test_accuracy"] is None and self.unscored:
+            status = "incomplete"
         return self.run.results | {
+            "status": status,
             "test_balanced_worst_tenth": fmean(worst) if worst else None,
             f"optimistic_{key}": max((row[key] for row in self.tested if key in row), default=None),
         }
+
+    @property
+    def unscored(self) -> list[str]:
+        """The ids of the sites that missed the scoring."""
+        return self.run.results.get("unscored", [])
 
     @cached_property
     def clients(self) -> dict[str, dict[str, Any]]:

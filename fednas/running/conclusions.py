@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +13,7 @@ import torch
 import fednas
 from fednas.console import IN_SUMMARY
 from fednas.errors import choose_from
+from fednas.federation import coverage
 from fednas.federation.federated import Federated
 from fednas.federation.stage import FAILURES, Stage
 from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, State
@@ -31,6 +32,12 @@ Ended = Sequence[tuple[Stage, State]]
 TRAFFIC = ("bytes_up", "bytes_down", *SCORING_TRAFFIC)
 TOTALS = ("seconds", *TRAFFIC, "updates_left_out")
 CHANGED_CODE = "Your own code changed during this run, so its earlier rounds ran with other code."
+WITHOUT_MODEL = "sites_without_model"  # in results.json
+NO_COMMON_MODEL = (
+    "With these settings, part of each network stays with the client that trains it, so there is "
+    "no whole common one. mode=global makes one."
+)
+HOW_TO_CATCH_UP = "repeat `fednas serve` without --deadline, while they run `fednas join` again"
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +50,11 @@ def results_of(
     assert isinstance(stage, Federated)
     status = FAILURES.get(str(stage.ended_by(state)), "finished")
     selected = state.selected if stage.tested and status != "unanswered" else None
-    scores = selected.scores if selected else {"val_accuracy": None, "test_accuracy": None}
-    tests = [row["test_accuracy"] for row in state.history if selected and "test_accuracy" in row]
+    scores: dict[str, Any] = {"val_accuracy": None, "test_accuracy": None}
+    if selected:
+        scores = coverage.published(selected.scores)
+    scored_rounds = (*state.history, scores) if selected else ()
+    tests = [row["test_accuracy"] for row in scored_rounds if row.get("test_accuracy") is not None]
     phases = {each.name: _costs(each, its) for each, its in ended}
     met = shareable([each for given in began.origin.values() for each in given])
     met += ORIGINS.dump_python(origins, mode="json")
@@ -56,10 +66,10 @@ def results_of(
         "selected_round": selected.snapshot.round if selected else None,
         "selected_by": stage.select,
         **scores,
-        "optimistic_test_accuracy": max(tests, default=scores["test_accuracy"]),
+        "optimistic_test_accuracy": max(tests, default=None),
         "classes": list(roster.classes),
         "image_size": list(roster.image_size),
-        **_clients_and_networks(plan, stage, scores.get("clients")),
+        **_clients_and_networks(plan, stage, state, scores.get("clients")),
         **{cost: sum(each[cost] for each in phases.values()) for cost in TOTALS},
         "phases": phases,
         "state_sha256": state.latest.sha256(),
@@ -89,17 +99,59 @@ def results_of(
 
     of_scores = list(sanity.of_run(results))
     of_stages = [warning for each, its in ended for warning in each.warnings(its)]
+    if plan.settings.secure_aggregation:
+        of_stages += _lone_round_warnings(ended)
+    of_scores += _unscored_warnings(results, roster.simulated)
     others = [*roster.warnings, *of_scores, *of_stages, *licence_warnings(hub_weights)]
     if withheld := results.get("withheld_scores"):
         others.append(
             f"The sites' scores leave out {choose_from(withheld)}: too few test images for a "
             "figure of one site. A real site sets that number with --min-images."
         )
+    if unserved := [client["id"] for client in results["clients"] if client.get("unserved")]:
+        others.append(
+            f"These clients have only test images, and get no model: {choose_from(unserved)}. "
+            f"{NO_COMMON_MODEL}"
+        )
     if began.code_changed:
         others.append(CHANGED_CODE)
     for warning in others:
         log.warning("%s", warning, extra={IN_SUMMARY: warning in of_scores})
     return results | {"warnings": [*began.faults, *others]}
+
+
+def with_deliveries(results: dict[str, Any], unconfirmed: Sequence[str]) -> dict[str, Any]:
+    """Add the real sites that have not confirmed that they hold their model."""
+    if not unconfirmed or results.get("simulated") is not False:
+        return results
+    warnings = list(results["warnings"])
+    if scored := [site for site in unconfirmed if site not in results.get(coverage.UNSCORED, ())]:
+        names = choose_from(scored)
+        warnings.append(f"These sites lack their model: {names}. To deliver it, {HOW_TO_CATCH_UP}.")
+    return results | {WITHOUT_MODEL: list(unconfirmed), "warnings": warnings}
+
+
+def _lone_round_warnings(ended: Ended) -> Iterator[str]:
+    for stage, state in ended:
+        if isinstance(stage, Federated) and stage.learner.has_global_model:
+            rows = [row for row in state.history if row.get("absent") and row["clients"] < 2]
+            if rows:
+                yield (
+                    f"In {len(rows)} of the {state.round} rounds of the {stage.name} phase, fewer "
+                    "than two sites answered, so secure aggregation let no update through. More "
+                    "rounds, with the sites present, make up for that."
+                )
+
+
+def _unscored_warnings(results: Mapping[str, Any], simulated: bool) -> Iterator[str]:
+    if not (unscored := results.get(coverage.UNSCORED)):
+        return
+    warning = f"These sites were not scored: {choose_from(unscored)}. No pooled score covers them."
+    if (accuracy := results[coverage.PARTIAL].get("test_accuracy")) is not None:
+        warning += f" The others alone have a test accuracy of {accuracy:.2%}."
+    if not simulated:
+        warning += f" To score them and give them their model, {HOW_TO_CATCH_UP}."
+    yield warning
 
 
 def write(folder: Path, ended: Ended, results: dict[str, Any]) -> None:
@@ -111,13 +163,16 @@ def write(folder: Path, ended: Ended, results: dict[str, Any]) -> None:
     write_json(folder / stored.RESULTS, results)  # last: it marks the run as finished
 
 
-def _clients_and_networks(plan: Plan, stage: Federated, own_scores: Any) -> dict[str, Any]:
+def _clients_and_networks(
+    plan: Plan, stage: Federated, state: State, own_scores: Any
+) -> dict[str, Any]:
     """Where clients' networks differ, the run's sizes are their means."""
     clients, costs = [], []
     for index, member in enumerate(plan.roster.clients):
         train, val, test = member.sizes
         client: dict[str, Any] = {"id": member.id, "train": train, "val": val, "test": test}
         client |= {"unseen": True} if index in plan.unseen else {}
+        client |= {} if stage.serves(member) else {"unserved": True}
         client |= own_scores[index] if own_scores else {}
         cost = stage.cost(index).known()
         cost["macs"] = client.get("macs", cost["macs"])  # its own, where that depends on its α
@@ -127,6 +182,8 @@ def _clients_and_networks(plan: Plan, stage: Federated, own_scores: Any) -> dict
         genotype = stage.blueprints[index].network.genotype
         if genotype and (plan.recipe.budgets or plan.settings.mode.name == "transfer"):
             client |= cost | {"genotype": genotype}
+        elif stage.chooses and not member.train and (common := stage.findings(state)["genotype"]):
+            client["genotype"] = common  # for mode=transfer, which needs every client's
         clients.append(client)
         costs.append(cost)
     means = {name: round(fmean(each[name] for each in costs)) for name in ("parameters", "macs")}

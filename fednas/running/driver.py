@@ -70,34 +70,52 @@ class Driver:
             log.info("%s ended the %s phase after round %d.", reason, stage.name, state.round)
         return state
 
-    def adopt(self, stage: Stage, state: State, results: dict[str, Any]) -> None:
-        """Have each site make the model that it scored in the selected round its own."""
+    def score_latecomers(self, stage: Stage, state: State) -> State:
+        """Give real sites that missed the selected round's scoring another chance."""
+        if self.plan.roster.simulated or not isinstance(stage, Federated):
+            return state
+        completed = stage.with_late_scores(state, self._channel())
+        if completed is not state:
+            self.folder.checkpoints(stage.folder).save_final(completed)
+        return completed
+
+    def adopt(self, stage: Stage, state: State, results: dict[str, Any]) -> list[str]:
+        """Have each site make the model that it scored in the selected round its own.
+
+        Returns:
+            The ids of the sites that have not confirmed it.
+        """
         if not (isinstance(stage, Federated) and state.selected):
-            return
+            return []
         snapshot, roster, by = state.selected.snapshot, self.plan.roster, f"val_{stage.select}"
         snapshot = stage.completed(snapshot, self._channel())
         holders = {client.index for client in stage.common_model_holders(snapshot)}
         clients = [client for client in roster.clients if stage.stores or client.index in holders]
+        clients = list(filter(stage.serves, clients))
         # A longer run forgets the last round's extra score, and may select among the others.
         rows = [row for row in state.history[stage.eval_every - 1 :: stage.eval_every] if by in row]
         spare = max(rows, key=lambda row: row[by])["round"] if rows else None
 
         def adopting(client: Member) -> Request:
-            about = stage.blueprints[client.index], roster, results
+            about = stage.blueprints[client.index], roster, results, client.index
             task = Adopt(
                 site=client.index,
                 stage=stage.folder,
                 round=snapshot.round,
-                card=client_card(*about, client.index).stored() if stage.stores else None,
+                card=client_card(*about).stored() if stage.stores else None,
                 common_card=common_card(*about).stored() if client.index in holders else None,
                 spare=spare,
             )
             return Request(task)
 
+        unconfirmed = []
         for client, receipt in zip(clients, self._ask(map(adopting, clients)), strict=True):
             if receipt and not receipt.found:  # it was lost, or the site was absent
                 self._ask([stage.scoring_again(client, snapshot, results["clients"][client.index])])
-                self._ask([adopting(client)])
+                (receipt,) = self._ask([adopting(client)])
+            if not (receipt and receipt.found):
+                unconfirmed.append(client.id)
+        return unconfirmed
 
     def _channel(self, bar: RoundBar | None = None) -> Channel:
         def on_answer(_: object) -> None:

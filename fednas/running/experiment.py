@@ -23,9 +23,10 @@ from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation, Sites
 from fednas.planning.soundness import require_sound
-from fednas.report import ensure_report
+from fednas.report import PAGE, ensure_report
 from fednas.running import conclusions, preview, privacy, provenance
 from fednas.running.driver import Driver
+from fednas.searches.setup import without_absent_budgets
 from fednas.stopping import stop_on_signals
 from fednas.store.folder import RunFolder
 from fednas.store.identity import Identity, folder_name
@@ -64,15 +65,20 @@ def run_experiment(
         began = folder.identity() if folder.has_progress and not settings.overwrite else None
         with _naming_resume(settings, folder, began):
             sites = sites_of(settings)
-        plan = Plan(settings, sites.roster)
+        plan = Plan(without_absent_budgets(settings, sites.roster), sites.roster)
         identity = _vetted(identity, began, plan, sites, device)
-        if began and folder.reuse(identity):
-            log.info("%s is finished already. overwrite=true starts it over.", folder.path)
-        else:
+        if not (began and folder.reuse(identity)):
             with folder.locked():
                 identity = folder.claim(identity, settings.overwrite)
                 if not folder.finished:  # another process may just have finished it
                     _carry_out(plan, sites, folder, identity, device, check_stop)
+        elif sites.await_latecomers(StoredRun(folder.path).results):
+            # Its results stay until the new ones replace them, so a kill leaves it finished.
+            with folder.locked():
+                (folder.path / PAGE).unlink(missing_ok=True)
+                _carry_out(plan, sites, folder, identity.continuing(began), device, check_stop)
+        else:
+            log.info("%s is finished already. overwrite=true starts it over.", folder.path)
         if settings.report:
             with activity(lambda: "Writing the report"):
                 ensure_report(StoredRun(folder.path))
@@ -107,9 +113,14 @@ def _carry_out(
                 if stage.narrows:
                     plan.foresee(previous)
                     preview.show_time_ahead(plan, device, folder)
+            ended[-1] = stage, driver.score_latecomers(stage, state)
             with activity(lambda: "Writing the results"):
                 results = conclusions.results_of(plan, ended, folder, identity, sites.origins())
-                driver.adopt(stage, state, results)
+                unconfirmed = driver.adopt(*ended[-1], results)
+        if folder.finished:  # it has waited for latecomers only, and the others have their model
+            owed = StoredRun(folder.path).results.get(conclusions.WITHOUT_MODEL, ())
+            unconfirmed = [site for site in unconfirmed if site in owed]
+        results = conclusions.with_deliveries(results, unconfirmed)
         conclusions.write(folder.path, ended, results)
         tracker.log_result(StoredRun(folder.path))
 

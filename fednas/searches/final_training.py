@@ -1,7 +1,8 @@
 """The last stages of most runs: closed-form heads, if wanted, and then federated training."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -77,6 +78,7 @@ class FinalTraining:
 
     def _training(self, previous: StageResult) -> Stage:
         setup, settings, retraining = self.setup, self.setup.settings, self.setup.retrains
+        previous = self._with_trained_networks(previous)
         training = settings.training(retraining)
         of_darts = retraining and settings.in_darts
         options = settings.retrain.model_dump(include=FOR_TRAINING, exclude_defaults=True)
@@ -102,6 +104,16 @@ class FinalTraining:
             stretched=settings.schedules(searching=False, retraining=retraining),
         )
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
+
+    def _with_trained_networks(self, previous: StageResult) -> StageResult:
+        """A client with only test images cannot adapt a network, so it gets a trained one."""
+        trained = Counter(previous.genotypes[client.index] for client in self.setup.members)
+        commonest = trained.most_common(1)[0][0]
+        genotypes = [
+            genotype if client.train or genotype in trained else commonest
+            for client, genotype in zip(self.setup.roster.clients, previous.genotypes, strict=True)
+        ]
+        return replace(previous, genotypes=genotypes)
 
     def _in_words(self, blueprint: Blueprint, networks: int) -> str:
         settings, network = self.setup.settings, blueprint.network

@@ -4,18 +4,22 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 from fednas.config.settings import Settings
+from fednas.data.images import natural_order
 from fednas.errors import FedNASError, choose_from
 from fednas.federation.accounting import noise_for
 from fednas.federation.privacy import PrivateServer
+from fednas.federation.roster import Roster
 from fednas.federation.server import Server
 from fednas.federation.stage import StageResult
 from fednas.learners.training import Training
 from fednas.searches.blueprints import Blueprints
 from fednas.seeding import stream
 from fednas.site.blueprint import Blueprint
+from fednas.spaces.budget import Cost, budgets_of
 from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_settings
 
 
@@ -34,8 +38,9 @@ class Setup:
             blueprints,
             given,
         )
-        self.unseen = unseen_clients(settings, [client.id for client in roster.clients])
-        self.members = [client for client in roster.clients if client.index not in self.unseen]
+        has_training_images = {client.id: client.train > 0 for client in roster.clients}
+        self.unseen = unseen_clients(settings, has_training_images, roster.absentees)
+        self.members = roster.training_clients(self.unseen)
         self.clients_per_round = settings.clients_per_round or len(self.members)
         self.sampling_rate = self.clients_per_round / len(self.members)
         # The Hub's revisions of pretrained weights, by architecture, if a stored run names them.
@@ -130,7 +135,7 @@ class Setup:
     def _require_enough_clients(self) -> None:
         settings, clients = self.settings, len(self.members)
         if self.clients_per_round > clients:
-            which = "clients that train" if self.unseen else "clients"
+            which = "clients that train" if clients < len(self.roster.clients) else "clients"
             raise FedNASError(
                 f"clients_per_round={self.clients_per_round}, but there are {clients} {which}. "
                 f"Use clients_per_round={clients} or fewer."
@@ -146,25 +151,56 @@ class Setup:
             )
 
 
-def unseen_clients(settings: Settings, ids: Sequence[str]) -> frozenset[int]:
-    """Give the numbers of the clients that never train, which are the same for every method."""
-    wanted = settings.unseen_clients
+def unseen_clients(
+    settings: Settings, has_training_images: Mapping[str, bool], absentees: Sequence[str] = ()
+) -> frozenset[int]:
+    """Give the numbers of the clients that are scored apart, which are the same for every method.
+
+    A client with only test images is among them in a personalized run. In a global one, its images
+    join the others' test images.
+
+    Args:
+        has_training_images: By id, for all clients in their order.
+        absentees: Real sites that the study began without, which the settings may still name.
+    """
+    ids, wanted = list(has_training_images), settings.unseen_clients
+    able = [index for index, name in enumerate(ids) if has_training_images[name]]
     if isinstance(wanted, tuple):
-        if unknown := [name for name in wanted if name not in ids]:
+        if unknown := [name for name in wanted if name not in (*ids, *absentees)]:
             raise FedNASError(
                 f"unseen_clients names {unknown[0]!r}, which is no client. Choose from "
                 f"{choose_from(ids)}."
             )
-        unseen, shown = [ids.index(name) for name in wanted], f"[{','.join(wanted)}]"
+        unseen = {ids.index(name) for name in wanted if name in ids}
+        shown = f"[{','.join(wanted)}]"
     else:
-        count = max(1, round(wanted * len(ids))) if wanted else 0
-        unseen = stream(settings.seed, "unseen").permutation(len(ids))[:count].tolist()
+        count = max(1, round(wanted * len(able))) if wanted else 0
+        order = stream(settings.seed, "unseen").permutation(len(able))
+        unseen = {able[place] for place in order[:count]}
         shown = f"{wanted:g}"
-    if len(set(unseen)) == len(ids):
+    if unseen >= set(able):
         raise FedNASError(
-            f"unseen_clients={shown} leaves none of the {len(ids)} clients to train. Lower it."
+            f"unseen_clients={shown} leaves none of the {len(able)} clients to train. Lower it."
         )
+    if settings.mode.personalized:
+        unseen |= set(range(len(ids))) - set(able)
     return frozenset(unseen)
+
+
+def without_absent_budgets(settings: Settings, roster: Roster) -> Settings:
+    """Drop the budgets of the sites that a study began without. The others keep their own."""
+    written = settings.search.budgets
+    if not (roster.absentees and written):
+        return settings
+    if not isinstance(written, Mapping):
+        invited = sorted([*(x.id for x in roster.clients), *roster.absentees], key=natural_order)
+        whole = 10**9  # any number of MACs, as only the order matters here
+        if budgets_of(written, invited, whole)[0] != Cost.parsed(written[0], whole):
+            return settings  # the list is one budget, for all sites
+        written = dict(zip(invited, cycle(written)))
+    budgets = {site: written[site] for site in written if site not in roster.absentees}
+    search = settings.search.model_copy(update={"budgets": budgets})
+    return settings.model_copy(update={"search": search})
 
 
 def networks_checksum(genotypes: Sequence[Any]) -> str:

@@ -43,6 +43,10 @@ def _study(settings: Settings) -> Iterator[str]:
         f"its splits, a share of {settings.get('val_share')} validates and "
         f"{settings.get('test_share')} tests."
     )
+    if rename := settings.get("dataset.rename"):
+        yield f"It renames classes, each from the first name to the second: {rename}."
+    if unseen := settings.get("unseen_clients"):
+        yield f"These sites, or this share of them, never train, and are only scored: {unseen}."
     if local := settings.get("keep_local"):
         yield f"These tensors stay local: {local}."
     if settings.get("privacy.name") == "dp":

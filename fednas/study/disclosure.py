@@ -17,8 +17,9 @@ class Disclosure(NamedTuple):
 
 PROFILE = Disclosure(
     "Its name, class names, and numbers of images by class and split; the images' size, channels "
-    "and intensity scale; its --min-images; and its versions of FedNAS and PyTorch.",
-    ("version", "torch", "classes", "shape", "decoding", "counts", "min_images"),
+    "and intensity scale, and which frame of a clip it reads; its --min-images; and its versions "
+    "of FedNAS and PyTorch.",
+    ("version", "torch", "classes", "shape", "decoding", "counts", "only_tests", "min_images"),
 )
 CHECKSUMS = Disclosure(
     "Checksums of its data, under a key that stays on this machine, and whether given weights or "
@@ -101,10 +102,16 @@ def coordinator_learns(settings: Settings, min_images: int) -> Iterator[str]:
 
 
 def other_sites_learn(settings: Settings) -> str:
-    text = "The study's settings and class names, the number of sites, and the common model"
+    text = (
+        "The study's settings and class names, the number of sites and how many answered, their "
+        "keyed checksums, and the common model with its test accuracy"
+    )
     if solves_heads(settings):
-        text += ", with all sites' validation losses and numbers of images by class, pooled"
-    return f"{text}. With two sites, each can work out the other's part of that."
+        text += "; also all sites' validation losses and numbers of images by class, pooled"
+    return (
+        f"{text}. With two sites, each can work out the other's part of that. If the sites' class "
+        "names or images do not match, the study ends before it begins, and all hear who has what."
+    )
 
 
 def what_remains(settings: Settings) -> Iterator[str]:

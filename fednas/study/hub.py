@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +21,6 @@ from fednas.study.mailbox import Mailbox, Pending
 from fednas.study.progress import Reminder
 from fednas.study.responder import Responder
 
-SILENT_SECONDS = 10  # after which a site counts as not connected
 LINGER_SECONDS = 600  # for a site that is connected, but neither receives nor sends
 
 log = logging.getLogger(__name__)
@@ -58,6 +57,7 @@ class Hub:
         envelopes: Iterable[Envelope],
         deadline: float | None,
         linger: bool = False,
+        excused: Collection[str] = (),
     ) -> Iterator[Message | None]:
         """Send all envelopes at once, and give their answers in the same order.
 
@@ -69,12 +69,15 @@ class Hub:
             deadline: The seconds to wait for all answers, or None for no limit.
             linger: Whether to wait past the deadline for a site that is still busy. The deadline
                 then counts from the site's last sign of life.
+            excused: Sites that are waited for only while they are connected.
         """
         posted = self.post(sites, envelopes)
         started = time.monotonic()
         reminder = Reminder()
 
         def is_late(mailbox: Mailbox) -> bool:
+            if mailbox.site in excused and not mailbox.is_connected:
+                return True
             if not deadline:
                 return False
             now = time.monotonic()
@@ -91,17 +94,13 @@ class Hub:
                     if mailbox.site not in self.enrolment.users or is_late(mailbox):
                         break
                     if reminder.is_due():
-                        _say_who_is_missing(posted)
-                    wait([pending.done, self._responder.failure], WAKE_SECONDS, FIRST_COMPLETED)
-                    self.raise_failure()
+                        say_who_is_missing([x for x in posted if not is_late(x.mailbox)])
+                    self.wait_for_any([Posted(mailbox, pending)])
                 self._submit(_withdraw([Posted(mailbox, pending)])).result()
                 yield None if pending.done.cancelled() else pending.answer()
                 pending.file.unlink(missing_ok=True)
         finally:
-            if not all(pending.done.done() for _, pending in posted):
-                self._submit(_withdraw(posted)).result()
-            for _, pending in posted:
-                pending.file.unlink(missing_ok=True)
+            self.withdraw(posted)
 
     def post(self, sites: Sequence[str], envelopes: Iterable[Envelope]) -> list[Posted]:
         """Put envelopes into their sites' mailboxes, without waiting for answers."""
@@ -112,6 +111,23 @@ class Hub:
             posted.append(Posted(mailbox, Pending.of(envelope, mailbox.terms, self._spool)))
         self._submit(self._deliver(posted)).result()
         return posted
+
+    def wait_for_any(self, posted: Sequence[Posted]) -> None:
+        """Wait until one of those envelopes is answered, but only for a moment."""
+        answers = [pending.done for _, pending in posted]
+        wait([*answers, self._responder.failure], WAKE_SECONDS, FIRST_COMPLETED)
+        self.raise_failure()
+
+    def withdraw(self, posted: list[Posted]) -> None:
+        """Take back the envelopes that have no answer yet, and delete the answers of the others."""
+        if not all(pending.done.done() for _, pending in posted):
+            self._submit(_withdraw(posted)).result()
+        for _, pending in posted:
+            pending.file.unlink(missing_ok=True)
+
+    def turn_away_all_but(self, members: Collection[str], reason: str) -> None:
+        """From now on, tell any other site that calls why it is not in the study."""
+        self._submit(self._responder.turn_away_all_but(frozenset(members), reason)).result()
 
     def raise_failure(self) -> None:
         """Raise the error that has stopped the network's thread, if any. Call it while you wait."""
@@ -133,12 +149,13 @@ async def _withdraw(posted: list[Posted]) -> None:
         mailbox.current()
 
 
-def _say_who_is_missing(posted: list[Posted]) -> None:
+def say_who_is_missing(posted: Sequence[Posted]) -> None:
+    """Log the sites that have not answered, each with how far it has come."""
     states: dict[str, str] = {}
     for mailbox, pending in posted:
         if not pending.done.done():
-            is_silent = time.monotonic() - mailbox.last_alive > SILENT_SECONDS
-            states.setdefault(mailbox.site, "is not connected" if is_silent else pending.progress())
+            state = pending.progress() if mailbox.is_connected else "is not connected"
+            states.setdefault(mailbox.site, state)
     if states:
         described = [f"{site!r} ({state})" for site, state in states.items()]
         log.info("Waiting for %s.", some_of(described))

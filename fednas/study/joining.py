@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from rich.prompt import Confirm
 
 import fednas
-from fednas.console import console
+from fednas.console import console, printable
 from fednas.errors import FedNASError, Refusal
 from fednas.study.banner import banner
 from fednas.study.chunks import TAG_BYTES
@@ -23,6 +23,8 @@ from fednas.study.records import MESSAGES, Records
 from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Rules, StudyConfig
 
 MALFORMED = "The coordinator sent a message that this site cannot read. Tell its operator."
+REASON_LENGTH = 2000  # of a farewell, as it is shown
+FAREWELL_SECONDS = 5  # for each step after it, as the coordinator may have gone by then
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +42,14 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
         except Unreachable:
             if not records.has_model:
                 raise
-            log.info("The coordinator has gone.")
+            log.info("The coordinator has gone. The study had ended when it last spoke.")
         finally:
             submit(link.close()).result()
     if not records.has_model:
-        raise FedNASError("The study has ended without a model for this site. Ask its coordinator.")
+        raise FedNASError(
+            f"The study has ended, and its model is not in {out}. If this site took part, look in "
+            "the out= that it joined with, or restore that folder."
+        )
     console.print(f"This site's model is in {out}, ready for `fednas export` and `fednas predict`.")
 
 
@@ -53,9 +58,9 @@ def preview(kit: Path, rules: Rules, wait: float) -> None:
     link = Link(kit, wait)
     with background_loop() as submit:
         try:
-            id, header, _ = submit(link.next_envelope()).result()
+            id, header, payload = submit(link.next_envelope()).result()
             if header == FAREWELL:
-                raise FedNASError("The study has ended. Ask its coordinator.")
+                raise FedNASError(_reason(payload) or "The study has ended. Ask its coordinator.")
             config = StudyConfig.model_validate_json(
                 submit(link.terms(id)).result(), extra="ignore"
             )
@@ -74,6 +79,7 @@ class _Session:
         self._link, self._submit, self._records = link, submit, records
         self._site = Participant(link.kit.site, records.folder, records.rules, records.joined)
         self._tag, self._profile = b"", Profile(version=fednas.__version__)
+        self._config: StudyConfig | None = None  # the terms with that tag
         self._shown_settings: dict[str, Any] | None = None
         self._last: tuple[Any, tuple[bytes, bytes]] = None, (b"", b"")
 
@@ -87,24 +93,43 @@ class _Session:
                 answer = self._answer(id, header, payload)
                 self._records.note_sent(header, *answer)
                 self._submit(self._link.answer(id, *answer)).result()
-        self._records.note_sent(header, b"{}")
+        self._leave(id, _reason(payload))
+
+    def _leave(self, id: bytes, reason: str) -> None:
+        """Answer a farewell. It has a reason if this site has not got the study's model."""
+        records, config = self._records, None
+        with suppress(Gone, TimeoutError, ValidationError):
+            if id[:TAG_BYTES] == self._tag:
+                config = self._config
+            elif records.has_begun:  # it may be another study's farewell
+                config = self._fetch_terms(id, FAREWELL_SECONDS)
+        records.note_sent(FAREWELL, b"{}")
         with suppress(Gone, TimeoutError):
-            self._submit(self._link.answer(id, b"{}", b"")).result(timeout=5)
-        if payload:
-            raise FedNASError(f"The coordinator gave up: {payload.decode(errors='replace'):.600}")
+            self._submit(self._link.answer(id, b"{}", b"")).result(FAREWELL_SECONDS)
+        if config and config.has_begun:
+            records.require_same_study(config)
+            records.note_model(is_current=not reason)
+        if reason:
+            raise FedNASError(reason)
+
+    def _fetch_terms(self, id: bytes, timeout: float | None = None) -> StudyConfig:
+        written = self._submit(self._link.terms(id)).result(timeout)
+        self._records.note_received(b'{"kind":"terms"}', len(written))
+        return StudyConfig.model_validate_json(written, extra="ignore")
 
     def _answer(self, id: bytes, header: bytes, payload: bytes) -> tuple[bytes, bytes]:
         if id[:TAG_BYTES] != self._tag:
-            written = self._submit(self._link.terms(id)).result()
-            self._records.note_received(b'{"kind":"terms"}', len(written))
             with self._reporting(b"data"):
-                self._accept(StudyConfig.model_validate_json(written, extra="ignore"), header)
+                self._config = self._fetch_terms(id)
+                self._accept(self._config, header)
             self._tag, self._last = id[:TAG_BYTES], (None, (b"", b""))
         if header == DESCRIBE:
             return self._profile.model_dump_json(exclude_defaults=True).encode(), b""
         if (header, payload) != self._last[0]:  # or the line broke before the answer had arrived
             with self._reporting(b"task"):
                 self._last = (header, payload), self._site.perform(header, payload)
+            if json.loads(header)["kind"] == "adopt":
+                self._records.note_model(is_current=json.loads(self._last[1][0])["found"])
         return self._last[1]
 
     def _accept(self, config: StudyConfig, header: bytes) -> None:
@@ -134,6 +159,8 @@ class _Session:
         """The coordinator hears one word of an error, and waits for the site to come back."""
         try:
             yield
+        except Gone:
+            raise
         except Exception as error:
             word = b"refusal" if isinstance(error, Refusal) else trouble
             sent = json.dumps({"trouble": word.decode()}).encode()
@@ -142,6 +169,11 @@ class _Session:
             if isinstance(error, ValidationError | KeyError):
                 raise FedNASError(MALFORMED) from error
             raise
+
+
+def _reason(farewell_payload: bytes) -> str:
+    text = farewell_payload.decode(errors="replace")[:REASON_LENGTH]
+    return "\n".join(map(printable, text.splitlines()))
 
 
 def _ask_consent() -> None:

@@ -28,6 +28,8 @@ def exchange_keys(folder: Path, config: StudyConfig, has_joined: bool) -> dict[s
 
     public_keys = assignment.public_keys
     if public_keys[assignment.index : assignment.index + 1] != (keys.public_key,):
+        if not config.has_begun:  # it has come back with another folder, and gets a new place
+            return profile
         raise Refusal(
             f"The coordinator has another key for this site than {folder / KEYS_FILE}. Join with "
             "the out= that this site began the study with."

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import secrets
+import time
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from fednas.study.chunks import DIGEST_BYTES, GONE, OK, TAG_BYTES, Chunk, Span
 from fednas.study.wire import TROUBLES
 
 MAX_HEADER_BYTES = 2**23  # JSON takes many times its size to read
+SILENT_SECONDS = 10  # after which a site counts as not connected
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +105,10 @@ class Mailbox:
     # By time.monotonic(). A site that computes still sends signs of life, but asks for nothing.
     last_alive: float = float("-inf")
     last_request: float = float("-inf")
+
+    @property
+    def is_connected(self) -> bool:
+        return time.monotonic() - self.last_alive <= SILENT_SECONDS
 
     def current(self) -> Pending | None:
         """Drop the envelopes that are answered or withdrawn, and give the next one."""

@@ -16,8 +16,9 @@ import fednas.planning.plan  # its searches define the kinds of task
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.data.images import ImageSet, Shard
-from fednas.data.labels.spelling import merge_classes
-from fednas.data.splits import Federation, split_site
+from fednas.data.labels.class_names import Renames
+from fednas.data.labels.spelling import merge_classes, plain
+from fednas.data.splits import Client, Federation, split_site
 from fednas.errors import FedNASError, Refusal, Untrusted
 from fednas.federation.executors.devices import choose_device
 from fednas.heads.tasks import SumFeatures
@@ -72,9 +73,13 @@ class Participant:
             shape=self.pixels.open().shape[1:],
             decoding=self.pixels.decoding and asdict(self.pixels.decoding),
             min_images=self.rules.min_images,
+            only_tests=not len(images.train),
         )
         if config.assignment is None:
             return profile
+        classes, _ = merge_classes([config.assignment.classes, images.classes])
+        if classes != config.assignment.classes and not config.has_begun:
+            return profile  # it has come back with other classes, and gets a new place
         return profile.model_copy(update=self._take_place(config.assignment, images, settings))
 
     def perform(self, header: bytes, payload: bytes) -> Message:
@@ -92,7 +97,11 @@ class Participant:
                 config["dataset"][key] = study.get(f"dataset.{key}")
         if self.joined:  # a study keeps the splits that it began with
             config["dataset"]["decoding"] = self.joined.decoding
-        return Settings.checked(config | {"mode": {"name": study["mode.name"]}})
+        config |= {"mode": {"name": study["mode.name"]}}
+        if study.get("dataset.rename") and "rename" in config["dataset"]:
+            site_rename = getattr(Settings.checked(config).dataset, "rename", None)
+            config["dataset"]["rename"] = _one_after_another(site_rename, study["dataset.rename"])
+        return Settings.checked(config)
 
     def _take_place(
         self, assignment: Assignment, own_images: ImageSet, settings: Settings
@@ -130,7 +139,10 @@ class Participant:
         self._worker = Worker(holdings, choose_device(settings.device))
 
         unseen = [assignment.index] if assignment.unseen else []
-        origin = Origin.of(federation, unseen, settings.dataset, split_in_words(settings))
+        # An origin needs a client that is not unseen, and the study's others are not here.
+        others = Client(-1, "other sites", Shard.empty(), Shard.empty(), Shard.empty())
+        with_others = replace(federation, clients=(self.client, others))
+        origin = Origin.of(with_others, unseen, settings.dataset, split_in_words(settings))
         sent_origin = origin.shareable(key, of_real_site=True)
         given = map(Origin.model_validate, self._config.origins)
         leaks = [at for at, x in enumerate(given) if x.may_have_met_tests(origin, federation, key)]
@@ -171,3 +183,12 @@ class Participant:
         for name in names:
             if str(name).removesuffix(".network") not in self._imports:
                 raise Refusal(str(Untrusted(name)))
+
+
+def _one_after_another(first: Renames | None, second: Renames) -> dict[str, str]:
+    """The study's names for classes apply to those that the site has reported, after its own."""
+    study_names, site_names = dict(second), {}
+    by_spelling = {plain(old): new for old, new in second}
+    for old, new in first or ():
+        site_names[old] = study_names.get(new, by_spelling.get(plain(new), new))
+    return study_names | site_names

@@ -37,6 +37,7 @@ class JoinedStudy(Options):
     working_folder: str  # that the site's relative paths start from
     decoding: int  # the version of the rules by which it read and split its images
     checksum_key: str | None = None  # a copy, so that the folder can move to another machine
+    awaits_model: bool = False  # whether the study has gone on since the model in this folder
 
     @classmethod
     def of(cls, folder: Path) -> Self:
@@ -65,7 +66,9 @@ class Records:
 
     @property
     def has_model(self) -> bool:
-        return self.has_begun and (self.folder / CARD).exists()
+        """Whether the folder holds the study's model, and not one from before an extension."""
+        joined = self.joined
+        return bool(joined and not joined.awaits_model and (self.folder / CARD).exists())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -96,11 +99,7 @@ class Records:
             )
         if (joined := self.joined) is None:
             return
-        if config.study_id != joined.config.study_id:
-            raise Refusal(
-                f"{self.folder} belongs to another study, and keeps that one's model. For this "
-                "one, choose another out=."
-            )
+        self.require_same_study(config)
         before, now = joined.config.settings, config.settings
         for key in sorted((before.keys() & now.keys()) - {*EXTENDABLE}):
             if before[key] != now[key]:
@@ -114,15 +113,36 @@ class Records:
                 "coordinator plans its sums by. Give that again."
             )
 
+    def require_same_study(self, config: StudyConfig) -> None:
+        if (joined := self.joined) and config.study_id != joined.config.study_id:
+            raise Refusal(
+                f"{self.folder} belongs to another study, and keeps that one's model. For this "
+                "one, choose another out=."
+            )
+
     def begin(self, config: StudyConfig, decoding: int, checksum_key: bytes) -> None:
         """Tie this folder to that study."""
+        awaits_model = True
+        if before := self.joined:
+            old, new = before.config.settings, config.settings
+            is_extended = any(old.get(key) != new.get(key) for key in EXTENDABLE)
+            awaits_model = before.awaits_model or is_extended
         joined = JoinedStudy(
             config=config,
             rules=self.rules,
             working_folder=os.getcwd(),
             decoding=decoding,
             checksum_key=checksum_key.hex(),
+            awaits_model=awaits_model,
         )
+        self._save(joined)
+
+    def note_model(self, is_current: bool) -> None:
+        """Record whether the folder's model is the one that the study has ended with."""
+        if (joined := self.joined) and joined.awaits_model == is_current:
+            self._save(joined.model_copy(update={"awaits_model": not is_current}))
+
+    def _save(self, joined: JoinedStudy) -> None:
         content = json.dumps({"format": FORMAT} | joined.model_dump(mode="json"), indent=1)
         write_bytes(self.folder / STUDY, content.encode(), private=True)
 

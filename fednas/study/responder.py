@@ -73,6 +73,8 @@ class Responder:
         self._callers: dict[str, Caller] = {}  # by user
         self._upkeep: asyncio.Task[None] | None = None
         self._warned: set[str] = set()
+        self._members: frozenset[str] | None = None  # of the study, once that is settled
+        self._to_outsiders = ""
 
     def mailbox(self, site: str) -> Mailbox:
         return self.mailboxes.setdefault(site, Mailbox(site))
@@ -96,9 +98,21 @@ class Responder:
     async def answer_poll(self, mailbox: Mailbox) -> None:
         """Send a site its next envelope, if it has one and is waiting for it."""
         caller = self._callers.get(self.enrolment.users.get(mailbox.site, ""))
-        if caller and caller.poll and (reply := mailbox.serve("poll", caller.poll.data)):
+        if caller and caller.poll and (reply := self._poll(mailbox, caller.poll.data)):
             poll, caller.poll = caller.poll, None
             await self._reply(poll, reply)
+
+    async def turn_away_all_but(self, members: frozenset[str], reason: str) -> None:
+        """Answer every poll of another site with a farewell that gives that reason."""
+        self._members, self._to_outsiders = members, reason
+        for site in self.enrolment.users.keys() - members:
+            await self.answer_poll(self.mailbox(site))
+
+    def _poll(self, mailbox: Mailbox, request: bytes) -> bytes | None:
+        if self._members is None or mailbox.site in self._members:
+            return mailbox.serve("poll", request)
+        self._warn_once(f"Site {mailbox.site!r} has called, but the study began without it.")
+        return _farewell(self._to_outsiders)
 
     async def _on_request(self, site: str, user: str, request: Msg) -> None:
         # The server does not check where a reply goes, which may be another site's inbox.
@@ -124,9 +138,10 @@ class Responder:
         if verb == "alive":
             return OK
         mailbox.last_request = time.monotonic()
-        reply = mailbox.serve(verb, request.data)
-        if verb == "poll":
-            caller.poll = request if reply is None else None
+        if verb != "poll":
+            return mailbox.serve(verb, request.data)
+        reply = self._poll(mailbox, request.data)
+        caller.poll = request if reply is None else None
         return reply
 
     async def _greet(self, mailbox: Mailbox, user: str, caller: Caller) -> bytes:
@@ -154,8 +169,7 @@ class Responder:
     def _turn_away(self, site: str) -> bytes:
         remedy = f"Install the same version as the coordinator, which has {fednas.__version__}."
         self._warn_once(f"Site {site!r} has another version of FedNAS. {remedy}")
-        reason = f"This site has another version of FedNAS. {remedy}".encode()
-        return Chunk.of(Span(b"", 0, MAX_CHUNK_BYTES), OTHER_VERSION_HEADER, reason).framed()
+        return _farewell(f"This site has another version of FedNAS. {remedy}")
 
     async def _reply(self, request: Msg, reply: bytes) -> None:
         with suppress(nats.errors.ConnectionClosedError):  # the site asks again once we are back
@@ -262,3 +276,8 @@ class Responder:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _farewell(reason: str) -> bytes:
+    """A whole message in one chunk, outside any mailbox."""
+    return Chunk.of(Span(b"", 0, MAX_CHUNK_BYTES), OTHER_VERSION_HEADER, reason.encode()).framed()

@@ -7,7 +7,7 @@ from pydantic import Field
 from fednas.options import Count, CountOrZero, Options
 from fednas.secure import MIN_IMAGES
 
-# Headers of the two messages that are no tasks. A farewell's payload says any trouble.
+# Headers of the two messages that are no tasks. A farewell's payload says why a site has no model.
 DESCRIBE, FAREWELL = b'{"kind":"describe"}', b'{"kind":"farewell"}'
 # All that a site says of an error. The rest may name its files, and stays in its own log.
 TROUBLES = {
@@ -70,6 +70,7 @@ class Profile(Options):
     shape: tuple[Images, Images, Images] = (0, 0, 0)  # channels, height, width
     decoding: dict[str, Any] | None = None
     min_images: Count = MIN_IMAGES
+    only_tests: bool = False  # whether it has no training images
     public_key: PublicKey | None = None
     # Those that need an assignment:
     counts: tuple[tuple[Images, ...], ...] = ()  # by split and class

@@ -174,9 +174,10 @@ def test_a_site_that_answers_only_nonsense_is_as_good_as_absent(run, overrides):
         spoiled = run(*overrides, out="spoiled")
     with crossings(lambda task, answer: None if task.site == 1 else answer):
         absent = run(*overrides, out="absent")
-    for key in ("status", "state_sha256", "test_accuracy", "auroc", "clients"):
+    for key in ("status", "state_sha256", "test_accuracy", "sites", "clients"):
         assert spoiled.results[key] == absent.results[key]
-    assert (absent.results["status"], len(absent.results["sites"])) == ("finished", 2)
+    assert (absent.results["status"], absent.results["unscored"]) == ("finished", ["1"])
+    assert absent.results["partial_scores"] == spoiled.results["partial_scores"] != {}
     for done, column in (spoiled, "left_out"), (absent, "absent"):
         rows = list(csv.DictReader((done.folder / "metrics.csv").read_text().splitlines()))
         assert {row[column] for row in rows} == {rows[-1]["unscored"]} == {'["1"]'}

@@ -2,12 +2,10 @@ import numpy as np
 
 from fednas.data.images import Shard
 from fednas.data.splits import Client
-from fednas.federation import evaluate
-from fednas.federation.total import Total
+from fednas.federation import coverage, evaluate
 from fednas.planning.simulation import member
 from fednas.site.metrics import Accuracies, FinalMetrics, Metrics, Predictions
 from fednas.site.scoring import Scores
-from fednas.tensors import Layout
 from tests.federation.bench import Bench
 from tests.runs import SMALL_SEARCH
 
@@ -35,7 +33,7 @@ def answer(client, personalized, min_images):
 def scores(clients, personalized=False, absent=(), min_images=1):
     sites = [answer(x, personalized, min_images) for x in clients if x.id not in absent]
     members = [member(client, 2, min_images) for client in clients if client.is_real]
-    evaluation = evaluate.Evaluation(sites, Total.empty(Layout()))
+    evaluation = evaluate.Evaluation(sites, {})
     return evaluate.all_scores(evaluation, members, frozenset(), personalized)
 
 
@@ -53,7 +51,8 @@ def test_global_scores_count_every_image_once():
 
 def test_a_test_set_of_several_pieces_is_scored_whole():
     clients = [Client(0, "only", shard(3), shard(1), shard(0))]
-    clients += [Client(1, "test set", shard(0), shard(0), x) for x in (shard(2048), shard(0, 1))]
+    for piece in shard(2048), shard(0, 1):
+        clients.append(Client(1, "test set", shard(0), shard(0), piece, is_real=False))
     result = scores(clients)
     assert (result["test_accuracy"], result["sites"]) == (2048 / 2049, [])
 
@@ -76,7 +75,7 @@ def test_personalized_scores_are_means_over_clients():
 def test_an_absent_site_counts_in_no_score():
     result = scores(CLIENTS, personalized=True, absent={"small"})
     assert (result["test_accuracy"], result["clients"][0]) == (0.75, {})
-    assert scores(CLIENTS, absent={"small", "large"}) is None
+    assert scores(CLIENTS, absent={"small", "large"})["test_accuracy"] is None
 
 
 def test_a_site_that_withholds_its_figures_is_named_and_counts_in_none():
@@ -95,6 +94,9 @@ def test_a_rare_class_still_counts_in_the_balanced_accuracy_when_its_row_is_with
 def test_a_search_that_will_be_retrained_never_sees_test_images(tmp_path):
     bench = Bench(tmp_path, *SMALL_SEARCH, "rounds=1")
     (state,) = bench.states()
-    assert set(state.selected.scores) == {"val_accuracy", "val_balanced_accuracy"}
+    assert set(coverage.published(state.selected.scores)) == {
+        "val_accuracy",
+        "val_balanced_accuracy",
+    }
     answers = [Scores.model_validate_json(each.up.header) for each in bench.crossed[3:]]
     assert [each.test for each in answers] == [None] * 3

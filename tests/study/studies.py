@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import os
+import signal
 import socket
+import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +15,8 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from fednas.cli import main
+from fednas.study import farewells
+from fednas.study.participant import Participant
 
 QUIET = ("logger=none", "report=false")
 SMALL = ("dataset.image_size=8", "dataset.augment.shift=1", "mode=personalized", *QUIET)
@@ -46,8 +50,27 @@ def wait_until(condition, seconds=180):
         time.sleep(0.02)
 
 
+def _stop_at(kind, round, signal_name):
+    """Have this site kill or suspend itself as it first gets that task."""
+    perform = Participant.perform
+
+    def stopping(site, header, payload):
+        task = json.loads(header)
+        if (task["kind"], task["round"]) == (kind, int(round)):
+            Participant.perform = perform
+            os.kill(os.getpid(), signal.Signals[signal_name])
+        return perform(site, header, payload)
+
+    Participant.perform = stopping
+
+
 def _carry_out(arguments, log, environment):
     os.environ.update(environment)
+    farewells.FAREWELL_SECONDS = 4  # for which a finished `serve` waits for a site that has gone
+    if "STOP_AT" in environment:
+        _stop_at(*environment["STOP_AT"].split())
+    if "TERMINAL" in environment:
+        sys.stdin = open(environment["TERMINAL"])  # noqa: SIM115
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -116,6 +139,9 @@ class Study:
             payload = path.with_suffix(".safetensors")
             arrays = load_file(payload) if payload.exists() else {}
             yield path.stem.split("-")[1], json.loads(path.read_bytes()), arrays
+
+    def card(self, site):
+        return json.loads((self.folder / site / "model.json").read_bytes())
 
     def simulated(self, *settings):
         own = f"dataset.root={self.scans}", f"out={self.folder / 'simulated'}"

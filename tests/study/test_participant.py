@@ -14,9 +14,10 @@ from fednas.errors import FedNASError, Refusal
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
 from fednas.site.messages import unpacked
-from fednas.study.coordinator import Disagreement, config_of, require_agreement
+from fednas.study.agreement import Disagreement, require_agreement
 from fednas.study.participant import Participant
 from fednas.study.records import Records
+from fednas.study.terms import Terms
 from fednas.study.wire import Assignment, Rules
 from tests.study.studies import SMALL
 from tests.support import REPOSITORY
@@ -46,7 +47,7 @@ def site(scans, tmp_path):
 
 
 def told(settings, origins, assignment, study_id="first"):
-    return config_of(settings, origins, assignment, study_id)
+    return Terms(settings, origins, study_id).config(assignment)
 
 
 def changed(model, key, value):

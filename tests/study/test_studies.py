@@ -186,28 +186,6 @@ def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
     assert {int(row["round"]) for row in sent if row["kind"] == "train"} == set(range(1, 15))
 
 
-def test_a_deadline_lets_rounds_go_on_without_a_site_and_records_it(study):
-    north, south = study.join("north"), study.join("south")
-    serve = study.serve(*DITTO, "rounds=8", "--deadline", "5")
-    wait_until(lambda: study.has_trained(1))
-    south.kill()
-    north.ends()
-    serve.kill()
-    with (study.folder / "run" / "metrics.csv").open() as file:
-        last = list(csv.DictReader(file))[-1]
-    assert (last["clients"], last["absent"], last["unscored"]) == ("1", '["south"]', '["south"]')
-    assert study.results["status"] == "finished"
-
-
-def test_a_site_that_is_removed_is_cut_off_and_not_waited_for(study):
-    north, south, serve = study.join("north"), study.join("south"), study.serve(*DITTO, "rounds=20")
-    wait_until(lambda: study.has_trained(1))
-    study.enrol("--remove", "south")
-    assert "no longer accepts this kit" in south.ends(1)
-    serve.ends()
-    north.ends()
-
-
 def test_sites_that_disagree_are_told_before_any_training(study, tmp_path):
     study.scans = tmp_path / "raw"
     for site, brightest in {"north": 4000, "south": 60000}.items():

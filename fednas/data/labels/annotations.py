@@ -89,6 +89,7 @@ class Annotations:
     owners: np.ndarray | None
     groups: np.ndarray | None
     declared: bool  # the data lists its classes itself, once for all sites
+    only_tests: bool = False  # as a real site may, that takes part without training
 
     @classmethod
     def of(cls, reader: Reader, entries: Sequence[Entry], declared: bool = False) -> Self:
@@ -97,7 +98,8 @@ class Annotations:
         facts = np.array([entry[1:] for entry in entries], dtype=object).reshape(-1, 4)
         names, owners, groups, splits = facts.T
         splits[splits == ""] = "train"
-        if "train" not in splits:
+        only_tests = "train" not in splits
+        if only_tests and not (reading_one_site.get() and entries):
             raise FedNASError("The data has no training images. Put some in the train split.")
         if declared or reader.legacy:
             classes = tuple(sorted(set(names), key=natural_order))
@@ -112,7 +114,8 @@ class Annotations:
         refuse_torn(groups, splits)
         labels = np.array([index[name] for name in names], dtype=np.int64)
         sites = owners if any(owners[splits == "train"]) else None
-        return cls(classes, labels, splits, sites, groups if any(groups) else None, declared)
+        named_groups = groups if any(groups) else None
+        return cls(classes, labels, splits, sites, named_groups, declared, only_tests)
 
     def __getitem__(self, which: np.ndarray) -> Self:
         """Some of the images. The classes keep their indices."""
@@ -146,6 +149,8 @@ class Annotations:
 
     def check(self, reader: Reader, advice: Advice) -> None:
         """Whether the training images can teach what the others are scored on."""
+        if self.only_tests:  # other sites teach its classes
+            return
         train, classes = np.flatnonzero(self.splits == "train"), self.classes
         if not len(train):
             raise FedNASError("No training image can be read. Restore them.")

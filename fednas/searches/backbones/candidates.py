@@ -1,7 +1,7 @@
 """What the stages of this search share: who can run which network, and on how many images."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -72,6 +72,20 @@ class Candidates:
         """List the clients that will be served by that network, unseen ones too."""
         clients = self.setup.roster.clients
         return [client for client in clients if findings.genotypes[client.index] == genotype]
+
+    def serving_test_sites(self, findings: Findings) -> Findings:
+        """Move a site with only test images to another's winner, if its own gets no common head."""
+        fewest_sites = 2 if self.setup.settings.secure_aggregation else 1
+        genotypes = list(findings.genotypes)
+        winners = [genotypes[site.index] for site in self.members]
+        winners.sort(key=self.space.macs, reverse=True)
+        for client in self.setup.roster.clients:
+            for genotype in () if client.train else (genotypes[client.index], *winners):
+                has_head = len(self.helpers(genotype, findings)) >= fewest_sites
+                if has_head and findings.affords(client, genotype):
+                    genotypes[client.index] = genotype
+                    break
+        return replace(findings, genotypes=genotypes)
 
     def cost(self, client: int, findings: Findings) -> Cost:
         genotype = findings.genotypes[client]

@@ -127,6 +127,7 @@ class BackboneRecipe(Recipe):
                 return 0
             return self._halving(findings).cached_images(genotype, sites)
 
+        findings = self.candidates.serving_test_sites(findings)
         return CommonHeads(
             **self.candidates.stage_fields("head", 1, findings),
             folder=HEADS_FOLDER,
@@ -160,15 +161,15 @@ class BackboneRecipe(Recipe):
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
 
     def _starting_heads(self, findings: Findings) -> Stage:
-        by_genotype = {}
+        findings, by_genotype = self.candidates.serving_test_sites(findings), {}
         for genotype in dict.fromkeys(findings.genotypes):
             solver = self.candidates.solver(genotype, findings, "head", 1, self.search.head_images)
             sites = self.candidates.helpers(genotype, findings)
-            if not solver.can_pool(sites):
-                sites = self.candidates.owners(genotype, findings)[:1]
-                by_genotype[genotype] = NetworkSites(solver, sites, keeps_head=True)
-            else:
+            owners = [site for site in self.candidates.owners(genotype, findings) if site.train]
+            if solver.can_pool(sites):
                 by_genotype[genotype] = NetworkSites(solver, sites)
+            elif owners:
+                by_genotype[genotype] = NetworkSites(solver, owners[:1], keeps_head=True)
         return StartingHeads(
             **self.candidates.stage_fields("head", 1, findings),
             networks=networks_checksum(findings.genotypes),

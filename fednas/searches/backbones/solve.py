@@ -74,7 +74,7 @@ class SolvedHeads:
         """Describe how that site arrives at its head, from what that solver has solved."""
         return solver.spec(
             site,
-            personal=self.candidates.personalized,
+            personal=self.candidates.personalized and site.train > 0,
             validation=self._validation,
             rotation=solver.rotation,
         )

@@ -12,15 +12,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from fednas.federation import evaluate
-from fednas.federation.channel import Channel
+from fednas.federation import coverage, evaluate
+from fednas.federation.channel import Channel, Request
 from fednas.federation.federated import Federated
 from fednas.federation.roster import Member, largest_first
 from fednas.federation.stage import HEADLINE_SCORES, Passes
 from fednas.federation.state import MACS, SCORING_TRAFFIC, Row, Selection, Snapshot, State
 from fednas.federation.sums import add_up, vector_term
 from fednas.federation.total import Term
-from fednas.heads.at_site import HEAD
+from fednas.heads.at_site import HEAD, POOLED_LOSSES
 from fednas.heads.solver import HeadSolver
 from fednas.models.size import WITH_GRADIENTS
 from fednas.searches.backbones.candidates import Findings, network_name
@@ -76,6 +76,23 @@ class Tuning(Federated):
             channel.macs += int(solver.passes(sites).images) * solver.macs
         return replace(snapshot, solved=self.heads.solve(channel, solvers))
 
+    def has_common_model_for(self, client: Member) -> bool:
+        return HEAD in self.more_arrays(client, Snapshot(0, self.previous.first_heads))
+
+    def scoring(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
+        if client.train:
+            return super().scoring(client, snapshot, **changes)
+        # It has only test images, and gets the common model. Where the tuning of its network
+        # stays at another site, that is the frozen one.
+        changes["round"] = snapshot.round
+        if not (self.shares_all(client) and HEAD in self.more_arrays(client, snapshot)):
+            snapshot = replace(snapshot, round=0)
+        request = super().scoring(client, snapshot, **changes)
+        arrays = unpacked(request.payload)
+        if POOLED_LOSSES in arrays:  # of the common head alone
+            arrays[POOLED_LOSSES] = arrays[POOLED_LOSSES][:, :1]
+        return request._replace(payload=packed(arrays))
+
     def train_task(self, client: Member, snapshot: Snapshot, **fields: Any) -> TrainBackbone:
         return TrainBackbone(**self.task_fields(client, snapshot) | fields)
 
@@ -111,8 +128,7 @@ class Tuning(Federated):
         scores = None
         if self.personalized or HEAD in self.more_arrays(clients[0], snapshot):
             requests = (self.scoring(x, snapshot, images="val", stores=False) for x in clients)
-            evaluation = evaluate.evaluate(channel, requests, self.unseen)
-            scores = evaluate.validation_scores(evaluation, self.unseen)
+            scores = self.pooled(evaluate.evaluate(channel, requests, self.unseen), tested=False)
         if scores is None:
             return {EVIDENCE: 0.0} if self.on_evidence and channel.left_out else None
         return scores | {EVIDENCE: self._evidence(snapshot, channel) if snapshot.round else 0.0}
@@ -138,8 +154,9 @@ class Tuning(Federated):
         spent = zip((*SCORING_TRAFFIC, MACS), (channel.up, channel.down, macs), strict=True)
         for name, amount in spent:
             row[name] = row.get(name, 0) + amount
-        if unscored := channel.absent + channel.left_out:
-            row["unscored"] = unscored
+        unscored = scores.get(coverage.UNSCORED) if scores else channel.absent + channel.left_out
+        if unscored:
+            row[coverage.UNSCORED] = unscored
         selected = Selection(snapshot, scores) if scores else None
         return replace(state, selected=selected, history=(*state.history[:-1], row))
 
