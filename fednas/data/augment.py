@@ -34,7 +34,7 @@ class Augmentation(Options):
     def normalise(self, pixels: Tensor) -> Tensor:
         """From pixel values of 0 to 255 to what a network takes."""
         mean, std = (constant(each, pixels.device) * 255 for each in (self.mean, self.std))
-        return (pixels - mean[:, None, None]) / std[:, None, None]
+        return (pixels - mean[:, None, None]).div_(std[:, None, None])
 
     def __call__(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
         if self.resized_crop:

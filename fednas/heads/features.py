@@ -1,10 +1,11 @@
 """A network's features of a site's images. They are computed once, and stay at the site."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,17 @@ from fednas.atomic import write_bytes
 from fednas.data.images import Shard
 from fednas.errors import FedNASError
 from fednas.heads.ridge import Features
-from fednas.heads.sampling import Sample
+from fednas.heads.sampling import SMALLEST_SAMPLE, Sample
 from fednas.learners.features import features, features_while_measuring
 from fednas.learners.norms import statistics
-from fednas.models.backbone import EXITS
+from fednas.models.backbone import EXITS, Backbone
+from fednas.models.inference import for_inference
 from fednas.on_device import without_tf32
 from fednas.seeding import stream
 from fednas.site.messages import START, Arrays, Work, packed, unpacked
 from fednas.site.worker import Worker
 
-# Fixed batches: a feature's rounding depends on its batch, so cached and fresh ones use the same.
-BATCH = 8
+BATCH = 16
 NORMS = "norms:"  # marks BN's statistics, as they were measured along with the features
 CHECKSUM = "checksum"  # in a cache's file: of the weights behind its features
 
@@ -127,9 +128,11 @@ class BackboneFeatures(SiteFeatures):
         )
         path = self._path(hashlib.sha256(repr(about).encode() + shard.rows.tobytes()).hexdigest())
         cached = _read_cache(path, self._weights_checksum)
-        done = len(cached.get(exit, ()))
-        if done < images:
-            by_exit = self._compute(shard[done : images + -images % BATCH])
+        cached_images = len(cached.get(exit, ()))
+        if cached_images < images:
+            batches = _batches_between(cached_images, images)
+            done = batches[0].start
+            by_exit = self._compute([shard[batch] for batch in batches])
             for name, rows in zip(EXITS[EXITS.index(exit) :: -1], by_exit[::-1], strict=False):
                 cached[name] = np.concatenate([cached[name][:done], rows]) if done else rows
             _write_cache(path, self._weights_checksum, cached)
@@ -139,16 +142,28 @@ class BackboneFeatures(SiteFeatures):
 
     @torch.no_grad()
     @without_tf32()
-    def _compute(self, shard: Shard) -> list[np.ndarray]:
-        network = self._network()
-        feed = replace(self.worker.feed(self.task), shard=shard, batch_size=BATCH)
-        # On a CPU, convolutions are quicker with the channels last.
-        inputs = (x.images.contiguous(memory_format=torch.channels_last) for x in feed.in_order())
-        batches = list(map(network.exits, inputs))
-        by_exit = [torch.cat(rows).cpu().numpy() for rows in zip(*batches, strict=True)]
+    def _compute(self, batches: Sequence[Shard]) -> list[np.ndarray]:
+        """Compute the features of those images, as one array for each exit."""
+        task = self.task
+        owner = task.site if task.personal or task.site_start else None
+        key = task.blueprint.key, self._weights_checksum, owner
+        network = self.worker.remember(key, self._inference_network)
+        feed = replace(self.worker.feed(task), batch_size=BATCH)
+        outputs = []
+        for shard in batches:
+            (batch,) = replace(feed, shard=shard).in_order()
+            images = batch.images.contiguous(memory_format=torch.channels_last)
+            outputs.append(network.exits(images))
+        by_exit = [torch.cat(rows).cpu().numpy() for rows in zip(*outputs, strict=True)]
         for rows in by_exit:
             self._require_finite(rows)
         return by_exit
+
+    def _inference_network(self) -> Backbone:
+        spec = self.task.blueprint.spec
+        shape = 1, spec.in_channels, *spec.image_size
+        noise = stream(0, "example").standard_normal(shape, np.float32)
+        return for_inference(self._network(), torch.from_numpy(noise).to(self.worker.device))
 
 
 @dataclass(frozen=True)
@@ -194,6 +209,15 @@ class NetworkFeatures(SiteFeatures):
         for values in arrays.values():
             self._require_finite(values)
         return arrays
+
+
+def _batches_between(start: int, stop: int) -> list[slice]:
+    """List the batches that hold images `start` to `stop`.
+
+    A feature's rounding depends on its batch, so cached and fresh features use the same batches.
+    """
+    edges = [0, SMALLEST_SAMPLE, *range(BATCH, stop + BATCH, BATCH)]
+    return [slice(first, end) for first, end in pairwise(edges) if first < stop and end > start]
 
 
 def _read_cache(path: Path, checksum: bytes) -> dict[str, np.ndarray]:

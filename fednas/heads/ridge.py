@@ -78,7 +78,9 @@ class FeatureSums:
 
     @property
     def covariance(self) -> np.ndarray:
-        return self.products / self.total_weight - np.outer(self.mean, self.mean)
+        covariance = self.products / self.total_weight
+        covariance -= np.outer(self.mean, self.mean)  # in place, as it can take 100 MB
+        return covariance
 
 
 def outputs(head: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -152,16 +151,21 @@ def backbone(
             f"{path} is damaged, or no safetensors file ({error}). Fetch it again, or write one "
             "with safetensors.torch.save_file."
         ) from None
-    if isinstance(build, str):
-        build = partial(timm_models.timm_network, architecture=build, revision=2)
     try:
         with torch.random.fork_rng([]):
-            return _fitted(found, spec, build(spec), strict)
+            return _fitted(found, spec, _network_to_fit(spec, build), strict)
     except _Misfit as cause:
         raise FedNASError(
             f"{path} does not fit this network: {cause}. Give this network's weights alone, "
             "under the names of its state_dict."
         ) from None
+
+
+def _network_to_fit(spec: NetworkSpec, build: Builder | str) -> nn.Module:
+    if not isinstance(build, str):
+        return build(spec)
+    with torch.device("meta"):  # only its tensors' names and shapes are needed
+        return timm_models.timm_network(spec, build, revision=2)
 
 
 def _fitted(
@@ -200,7 +204,7 @@ def _without_prefix(found: dict[str, Tensor], own: Collection[str]) -> dict[str,
 def _tensor(found: dict[str, Tensor], name: str, own: Tensor) -> Tensor:
     if name not in found:
         if name.endswith(COUNTER):
-            return own
+            return torch.zeros_like(own, device="cpu")
         raise _Misfit(f"it has no tensor {name}")
     if found[name].shape != own.shape:
         raise _Misfit(f"its {name} is {[*found[name].shape]}, not {[*own.shape]}")

@@ -1,10 +1,10 @@
 """Where a task is carried out. The answer depends on the task and the site's own files alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -29,6 +29,8 @@ from fednas.tensors import Tensors
 
 FEWEST_KEPT, MOST_KEPT, KEPT_WEIGHTS = 3, 16, 2_000_000  # learners, where networks differ
 
+Built = TypeVar("Built")
+
 
 class Job(NamedTuple):
     """All that a task needs to train or score at one site."""
@@ -51,6 +53,7 @@ class Worker:
         self._macs: dict[tuple[str, str], int] = {}  # for one image
         self._firsts: dict[tuple[str, str], Tensors | None] = {}
         self._payload: tuple[bytes, Arrays] = b"", {}
+        self._remembered: dict[Hashable, Any] = {}
 
     def perform(self, message: Message) -> Message:
         """Carry out a task, and give the answer as it leaves the site."""
@@ -94,6 +97,13 @@ class Worker:
             # Now, as the cost of a sampled supernet would later depend on the tasks before.
             self._macs[key] = count_macs(learners[key].network, task.blueprint.spec)
         return learners[key]
+
+    def remember(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Give what `build` makes. Only the latest result is kept, for tasks with the same key."""
+        if key not in self._remembered:
+            self._remembered.clear()
+            self._remembered[key] = build()
+        return self._remembered[key]
 
     @contextmanager
     def counting(self, task: Work) -> Iterator[Callable[[], int]]:

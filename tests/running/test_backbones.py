@@ -25,6 +25,7 @@ from fednas.errors import FedNASError
 from fednas.heads.ridge import PENALTIES
 from fednas.models import onnx_runtime
 from fednas.models.backbone import Backbone
+from fednas.models.inference import for_inference
 from fednas.planning import simulation
 from fednas.running import preview
 from fednas.site.messages import unpacked
@@ -54,8 +55,12 @@ def searched(tmp_path_factory, backbones):
             met.update((network.body.timm_name, each.numpy().tobytes()) for each in images)
         return exits(network, images)
 
+    def checked_on_a_blank_image(network, image):
+        return for_inference(network, torch.zeros_like(image))
+
     with pytest.MonkeyPatch.context() as patch, tasks_performed() as tasks:
         patch.setattr(Backbone, "exits", counting)
+        patch.setattr("fednas.heads.features.for_inference", checked_on_a_blank_image)
         patch.setattr(preview, "show_time_ahead", lambda *_: 0)
         overrides = *backbones, *FROZEN, BUDGETS, "search.images=64"
         return support.run(tmp_path_factory.mktemp("searched"), *overrides), tasks, met
