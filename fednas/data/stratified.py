@@ -84,5 +84,13 @@ def _hold_out(split: str, groups: list[Group], share: float, split_of: dict[str,
         split_of[group.name] = split
         held += group.size
         trainable[group.label] -= 1
-    if not held and queue:  # every class has just one group
-        split_of[queue[0].name] = split
+
+    # Where most classes have just one group, sparing them all would leave too few to score on.
+    if held < wanted / 2:
+        spared = [group for group in queue if group.name not in split_of]
+        for group in spared:
+            is_last = group is spared[-1]  # one group must be left to train on
+            if held and (is_last or held + group.size / 2 >= wanted):
+                break
+            split_of[group.name] = split
+            held += group.size

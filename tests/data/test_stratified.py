@@ -89,3 +89,8 @@ def test_a_real_site_splits_as_its_simulation_and_keeps_that_when_it_gains_an_im
     grown = load("folder", write_images(root / "west", "a/00.png"), {})
     after = names_by_split(grown, split_site(grown, 2, "west", 5))
     assert sum(len(old - new) for old, new in zip(alone, after, strict=True)) <= 4
+
+
+def test_a_site_with_mostly_one_image_of_a_class_still_holds_out_its_shares():
+    labels = np.append(np.arange(97), [0, 1, 2])
+    assert np.bincount(split(labels)).tolist() == [70, 10, 20]

@@ -109,7 +109,8 @@ class Halving(Stage):
     @cached_property
     def _classes(self) -> tuple[int, ...] | None:
         """Those that the search uses, or None for all. Classes with enough images come first."""
-        counts = np.sum([site.counts[0] for site in self.candidates.members], 0)
+        train, val, _ = np.sum([site.counts for site in self.candidates.members], 0)
+        counts = np.where(val > 0, train, 0)  # a class without validation images ranks nothing
         wanted = max(FEWEST_CLASSES, self.images[0] // IMAGES_PER_CLASS)
         if len(counts) <= wanted:
             return None
