@@ -81,7 +81,9 @@ def classes(pacs: Path, folder: Path) -> Iterator[tuple[str, list[str]]]:
     pixels = rng.integers(256, size=(images, 32, 32, 3), dtype=np.uint8)
     sites = rng.permutation(images) % 50
     np.savez(path, images=pixels, labels=np.arange(images) % 700, site=sites)
-    network = ["space.architectures=[mobilenetv3_small_100.lamb_in1k]", "space.sizes=[64]"]
+    # On noise a search would pick by chance, so both checkouts are given one network.
+    architecture = "space.architectures=[mobilenetv3_large_100.ra_in1k]"
+    network = [architecture, "space.sizes=[64]", "search.pick=largest"]
     settings = [
         "dataset=npz",
         f"dataset.root={path}",

@@ -57,10 +57,11 @@ class Passes(NamedTuple):
     sent: float = 0.0  # bytes
     operations: float = 0.0  # multiply-adds of linear algebra beside those passes
     exports: int = 0  # of the network to ONNX
+    builds: bool = True  # whether work with `operations` also has to build the network
 
     def times(self, count: float) -> "Passes":
         amounts = count * self.images, count * self.sent, count * self.operations
-        return Passes(self.blueprint, *amounts, self.exports)
+        return Passes(self.blueprint, *amounts, self.exports, self.builds)
 
 
 @dataclass(kw_only=True)

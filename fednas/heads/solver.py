@@ -23,6 +23,7 @@ from fednas.site.blueprint import Blueprint
 from fednas.site.messages import Answer, Arrays, checked_array, packed
 from fednas.tensors import Layout
 
+ELEMENT_COST = 200  # multiply-adds of a matrix product, for a few elementwise steps on one value
 LARGEST_STATISTIC = float(np.finfo(np.float32).max)
 
 
@@ -158,6 +159,14 @@ class HeadSolver:
         # Products of the features, copies of the sums, and a decomposition.
         operations = self.width**2 * (train + 600 * len(sites) + 10 * min(train, self.width))
         return Passes(self.blueprint, images, len(sites) * self._bytes_per_site(), operations)
+
+    def own_head_work(self, site: Member) -> Passes:
+        """Estimate the work of fitting a site's own heads, and of choosing among them."""
+        sample, heads = self.sample_of(site), 1 + len(personal.PULLS)
+        classes = self.blueprint.spec.classes
+        fitting = heads * self.width * classes * (sample.train + sample.val + ELEMENT_COST)
+        choosing = heads * len(personal.SCALES) * classes * sample.val * ELEMENT_COST
+        return Passes(self.blueprint, 0, operations=fitting + choosing, builds=False)
 
     def _bytes_per_site(self) -> int:
         """Estimate a site's sums, and the head that it gets back."""

@@ -80,7 +80,9 @@ class _Pace:
         if name not in self._by_network:
             self._by_network[name] = self._timed(blueprint)
         per_pixel, building = self._by_network[name]
-        fixed = building * (BUILDS + load.exports * BUILDS_PER_EXPORT) if load.operations else 0
+        fixed = 0.0
+        if load.operations and load.builds:
+            fixed = building * (BUILDS + load.exports * BUILDS_PER_EXPORT)
         return load.images * pixels * per_pixel + load.operations * self._per_operation + fixed
 
     @torch.no_grad()

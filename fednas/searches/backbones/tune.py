@@ -124,6 +124,8 @@ class Tuning(Federated):
 
     def scores(self, state: State, channel: Channel) -> dict[str, Any] | None:
         """Score on validation images only, and weigh the evidence for the tuning so far."""
+        if not self.rounds:  # there is nothing to choose, and `concluded` validates too
+            return None
         snapshot, clients = self.completed(state.latest, channel), largest_first(self.members)
         scores = None
         if self.personalized or HEAD in self.more_arrays(clients[0], snapshot):
@@ -157,6 +159,9 @@ class Tuning(Federated):
         unscored = scores.get(coverage.UNSCORED) if scores else channel.absent + channel.left_out
         if unscored:
             row[coverage.UNSCORED] = unscored
+        if scores and not self.rounds:
+            validation = [name for name in self.score_columns if name.startswith("val_")]
+            row |= coverage.columns(scores, validation)
         selected = Selection(snapshot, scores) if scores else None
         return replace(state, selected=selected, history=(*state.history[:-1], row))
 
@@ -170,6 +175,8 @@ class Tuning(Federated):
         for client in self.scored_clients:
             solver = self._solver(self.genotype_of(client.index), first)
             yield Passes(solver.blueprint, client.sizes[2])
+            if self.personalized:  # once for the pooled losses, and once for the test
+                yield solver.own_head_work(client).times(2)
         # A trial that shows no gain ends after one round.
         rounds = min(self.rounds, self.eval_every) if self.on_evidence else self.rounds
         for client in self.trained:
