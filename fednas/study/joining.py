@@ -23,6 +23,10 @@ from fednas.study.records import MESSAGES, Records
 from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Rules, StudyConfig
 
 MALFORMED = "The coordinator sent a message that this site cannot read. Tell its operator."
+RETURNING = (
+    "This site goes on with its study, and waits for the coordinator without limit. If the study "
+    "has ended meanwhile, ask the coordinator to repeat its `fednas serve`."
+)
 REASON_LENGTH = 2000  # of a farewell, as it is shown
 FAREWELL_SECONDS = 5  # for each step after it, as the coordinator may have gone by then
 
@@ -34,6 +38,8 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
     records = Records(out, rules)
     link = Link(kit, None if records.has_begun and not records.has_model else wait)
     with records.locked(), background_loop() as submit:
+        if records.has_begun and not records.has_model:
+            log.info(RETURNING)
         try:
             # Before the slow imports, so that a wrong address or kit shows at once.
             submit(link.connect()).result()

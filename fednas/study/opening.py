@@ -91,10 +91,19 @@ class Opening:
                 if all(self._is_late(request, enough_since) for request in missing):
                     return profiles
                 if reminder.is_due():
-                    say_who_is_missing(missing)
+                    self._explain_wait(missing, has_enough=enough_since is not None)
                 self.hub.wait_for_any(missing)
         finally:
             self.hub.withdraw(list(posted.values()))
+
+    def _explain_wait(self, missing: list[Posted], has_enough: bool) -> None:
+        say_who_is_missing(missing)
+        if all(request.mailbox.is_connected for request in missing):
+            return
+        if has_enough and self.deadline is None:
+            log.info("`fednas enrol KITS --remove SITE` lets the study begin without a site.")
+        elif not has_enough and self.deadline is not None:
+            log.info("--deadline does not count yet, as too few sites for a study have answered.")
 
     def _ask(self, site: str, place: Assignment | None) -> Posted:
         self._asked.add(site)

@@ -12,7 +12,7 @@ DESCRIBE, FAREWELL = b'{"kind":"describe"}', b'{"kind":"farewell"}'
 # All that a site says of an error. The rest may name its files, and stays in its own log.
 TROUBLES = {
     b"data": "cannot read its data, or its data has changed",
-    b"refusal": "refuses a task",
+    b"refusal": "refuses a task, or the study",
     b"task": "failed at a task",
 }
 

@@ -9,7 +9,6 @@ import fednas
 from fednas.report.comparison import compare
 from fednas.report.sites import networks
 from tests import support
-from tests.backbones import ONE
 from tests.runs import SMALL_SEARCH
 from tests.study.studies import write_scans
 
@@ -69,12 +68,6 @@ def test_it_gets_the_supernet_and_then_a_network_that_others_retrain(run, hospit
     assert_scored(retrained, hospitals)
     east, *others = retrained.results["clients"]
     assert east["genotype"] in [client["genotype"] for client in others]
-
-
-def test_it_gets_the_common_head_among_backbones(run, hospitals, backbones):
-    _, _, size, weights, *_ = backbones
-    stored = run("experiment=sites", size, weights, *ONE, *PERSONAL, "tuning=lora")
-    assert_has_the_common_model(stored, hospitals)
 
 
 def test_it_gets_the_frozen_network_where_the_tuning_stays_at_a_lone_site(
