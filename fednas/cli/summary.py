@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fednas.console import console, duration, printable, size
-from fednas.errors import FedNASError, some_of
+from fednas.errors import FedNASError, choose_from, some_of
 from fednas.models.space import CELL_KINDS, NODES
 from fednas.spaces import genotype_text
 from fednas.spaces.budget import UNITS
@@ -31,8 +31,12 @@ def conclude(run: StoredRun) -> int:
         _print_budgets(results["clients"], unsearched)
     elif results["genotype"]:
         _print_network(results["genotype"], unsearched)
-    if "alone_test_accuracy" in results and run.config["baseline"]["name"] != "local":
-        _print_sites(results)
+    compares = run.config["baseline"]["name"] != "local" and any(
+        "alone_test_accuracy" in client for client in results["clients"]
+    )
+    has_testing_site = not all(client["train"] for client in results["clients"])
+    if "sites" in results and (compares or has_testing_site or "unscored" in results):
+        _print_sites(results, compares)
     for label, value in _facts(run):
         console.print(Text.assemble((f"{label:16}", "bold"), value))
     if failure := FAILED.get(results["status"]):
@@ -54,19 +58,26 @@ def _print_budgets(clients: Sequence[Mapping[str, Any]], unsearched: Sequence[st
         for name in filter(its[0].get, UNITS):
             most = f" of {budget[name]:,}" if budget.get(name) else ""
             facts.append(f"{round(its[0][name], 2):,}{most} {UNITS[name]}")
-        facts += [f"test accuracy {fmean(scores):.2%}"] if scores else []
+        if scores:
+            at_some = "" if len(scores) == len(its) else f" at {len(scores)} of these {len(its)}"
+            facts.append(f"test accuracy {fmean(scores):.2%}{at_some}")
         console.print(f"  {', '.join(facts)}")
         _print_network(its[0]["genotype"], unsearched)
 
 
-def _print_sites(results: Mapping[str, Any]) -> None:
-    """By the measure that selects."""
+def _print_sites(results: Mapping[str, Any], compares: bool) -> None:
+    """Print each site's score by the measure that selects, and if it `compares`, its gain."""
     measure = "balanced_accuracy" if results["selected_by"] == "balanced_accuracy" else "accuracy"
-    table = Table("Site", f"Test {measure.replace('_', ' ')}", "Alone", "Gain", box=None)
-    for client in [each for each in results["clients"] if "alone_test_accuracy" in each][:LISTED]:
-        joined, alone = client[f"test_{measure}"], client[f"alone_test_{measure}"]
-        scores = f"{joined:.2%}", f"{alone:.2%}", f"{100 * (joined - alone):+.2f}"
-        table.add_row(printable(client["id"]), *scores)
+    headings = ["Site", f"Test {measure.replace('_', ' ')}"]
+    table = Table(*headings, *(["Alone", "Gain"] if compares else []), box=None)
+    clients = {client["id"]: client for client in results["clients"]}
+    for site in results["sites"][:LISTED]:
+        joined = site[f"test_{measure}"]
+        alone = clients[site["id"]].get(f"alone_test_{measure}")
+        cells = ["not scored" if joined is None else f"{joined:.2%}"]
+        if compares and alone is not None:
+            cells += [f"{alone:.2%}", f"{100 * (joined - alone):+.2f}"]
+        table.add_row(printable(site["id"]), *cells)
     console.print(table)
 
 
@@ -91,6 +102,8 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
         yield "Diverged", f"in round {results['rounds']}"
     if results["test_accuracy"] is not None:
         yield from _scores(results)
+    elif "unscored" in results:
+        yield "Test accuracy", f"incomplete: {choose_from(results['unscored'])} missed the scoring"
     yield "Model", f"{results['model']}, {results['parameters']:,} parameters"
     if "alpha" in results:
         yield "α moved", _alpha_movement(results["alpha"])

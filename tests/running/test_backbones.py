@@ -319,7 +319,7 @@ def test_a_site_that_answers_only_nonsense_is_left_out_of_every_stage(run, backb
         results = run(*backbones, *DATA, *ONE[:2], "rounds=1").results
     assert ["test_accuracy" in each for each in results["clients"]] == [True, False, True]
     assert all(results["phases"][each]["updates_left_out"] for each in ("halving", "head", "train"))
-    assert results["test_accuracy"] > 0.4  # chance is 0.1
+    assert results["partial_scores"]["test_accuracy"] > 0.4  # chance is 0.1
 
 
 @pytest.mark.parametrize("budget", ["0.1MMAC", "0.01MB"])

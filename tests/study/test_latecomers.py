@@ -28,7 +28,7 @@ def test_a_site_that_misses_the_scoring_is_scored_when_it_returns(study):
     south.ends(KILLED)
     study.enrol("--remove", "south")
     assert "These sites were not scored: 'south'" in words(serve.ends())
-    assert "Test accuracy" not in serve.output
+    assert "south not scored Test accuracy incomplete" in words(serve.output)
     north.ends()
 
     results = study.results
