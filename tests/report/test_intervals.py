@@ -72,7 +72,7 @@ def study(world, rng):
                 {"id": f"site-{site}-{part + 1}"} | scores_of(right[site, part], world.images)
                 for site, part in np.ndindex(shape[:2])
             ]
-            results = scores_of(right, world.images) | {"clients": clients}
+            results = scores_of(right, world.images) | {"clients": clients, "status": "finished"}
             settings = {"mode.name": world.mode, "partition.name": world.partition}
             trials[-1].append(Trial(SimpleNamespace(results=results, metrics=[]), settings, {}))
     return [paired(*pair, world.measure) for pair in zip(*trials, strict=True)]

@@ -73,7 +73,7 @@ def test_other_datasets_stay_until_they_are_gone_themselves(tmp_path, empty_cach
 
 @pytest.mark.parametrize(
     ("setting", "side"),
-    [("seed=0", 224), ("space.sizes=[96,64]", 96), ("space=resnet", 64), ("baseline=fedavg", 64)],
+    [("seed=0", 224), ("space.sizes=[96,64]", 96), ("space=resnet", 64), ("baseline=fedavg", 224)],
 )
 def test_images_are_stored_as_large_as_the_largest_candidate_takes_them(setting, side):
     assert support.composed("experiment=sites", setting)["dataset"]["image_size"] == side
