@@ -92,6 +92,7 @@ precision: float32 # or bfloat16: mixed precision
 compile: false
 threads: 1
 out: null # runs/<dataset>-<mode>-<baseline>-<checksum of the settings>
+label: null # the name of this run's row in reports
 overwrite: false
 dry_run: false
 report: true # report.html and its figures, when the run ends

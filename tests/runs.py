@@ -14,7 +14,7 @@ from fednas.site.worker import Worker
 # Three candidates and one cell make a search step several times cheaper.
 SMALL_SEARCH = ("search.candidates=[none,skip_connect,dil_conv_3x3]", "dataset.limit=60")
 FEDAVG = ("baseline=fedavg", "dataset.limit=60")
-TIMES = ("seconds", "latency_ms")
+TIMES = ("seconds", "cpu_seconds", "latency_ms")
 KEYED = ("data",)  # an origin's checksums, which depend on a secret in the cache
 
 

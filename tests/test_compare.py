@@ -48,8 +48,8 @@ def test_the_seeds_repeat_the_setting_that_is_best_by_the_measure_that_selects(
         )
 
     monkeypatch.setattr("fednas.run", run)
-    without = {*script.METHODS, *script.VARIANTS} - {"fednas", "fedavg"}
-    script.compare(tmp_path, ["select=balanced_accuracy"], without, tries=3)
+    names, starts = ["fednas", "fedavg"], {"lr": 0.3}
+    script.compare(tmp_path, ["select=balanced_accuracy"], names, tries=3, starts=starts)
     (comparison,) = compare(find_runs([tmp_path]).runs)
     rows = [(len(row.grid), row.chosen, len(row.scored)) for row in comparison.methods]
-    assert rows == [(3, (0.05,), 3)] * 2
+    assert rows == [(3, (0.1,), 3)] * 2

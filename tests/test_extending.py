@@ -12,6 +12,7 @@ from torch import nn
 
 from fednas import FedNASError, load_model
 from fednas.cli import main
+from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.models.operations import Separable
 from fednas.planning.plan import Plan
@@ -51,13 +52,35 @@ def test_the_pages_command_runs(folder):
     stored = StoredRun(folder / "runs/fedprox")
     assert stored.results["status"] == "finished"
     assert stored.config["baseline"] == {
-        "name": "fedprox",
-        "_target_": "fedprox.FedProx",
+        "name": "my_fedprox",
+        "_target_": "my_fedprox.FedProx",
         "mu": 0.1,
     }
     image = folder / "digit.png"
     image.write_bytes(encoded("digit"))
     assert main(["predict", "runs/fedprox", str(image), "--client=0"]) == 0
+
+
+@pytest.mark.parametrize(
+    "choice", ["baseline=fedprox", "baseline=ditto,fedprox", "experiment=mine"]
+)
+def test_a_choice_of_the_users_with_a_built_in_name_is_not_passed_over(folder, capsys, choice):
+    own = folder / "methods/baseline"
+    (own / "my_fedprox.yaml").rename(own / "fedprox.yaml")
+    assert composed(["baseline=topk"], own.parent)["baseline"]["name"] == "topk"
+    if choice == "experiment=mine":
+        (folder / "methods/experiment").mkdir()
+        preset = "# @package _global_\ndefaults:\n  - override /baseline: fedprox\n"
+        (folder / "methods/experiment/mine.yaml").write_text(preset)
+    assert main(["--config-dir", "methods", "-m", choice]) == 1
+    assert "baseline=my_fedprox" in capsys.readouterr().err
+
+
+def test_the_pages_class_means_travel_beside_the_weights(folder):
+    assert main([*command("means"), *support.tiny("dataset.limit=60")]) == 0
+    shared = Checkpoints(folder / "runs/means/checkpoint/train").load().latest.shared
+    assert all(shared[f"mean/{label}"].any() for label in range(10))
+    assert len(load_model(folder / "runs/means").predict(np.zeros((2, 8, 8)))) == 2
 
 
 def test_the_pages_top_k_is_counted_at_its_size(folder):
@@ -151,7 +174,7 @@ def test_the_pages_space_is_searched_and_exported(folder):
 
 
 def test_the_pages_learner_is_fedprox(folder):
-    fedprox = runpy.run_path(folder / "fedprox.py")["FedProx"]
+    fedprox = runpy.run_path(folder / "my_fedprox.py")["FedProx"]
     problem, start = Problem(0), np.linspace(-1, 1, FEATURES)
     learner = on_a_line(fedprox, start * 0, plain_sgd(local_epochs=3, lr=0.05), mu=0.7)
     w = start

@@ -25,7 +25,7 @@ HOME = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF, EXPERIMENTS = HOME / "conf", HOME / "experiments"
 GLOBAL = "@package _global_"
 TEXT_KEYS = (
-    "pretrained",
+    *("pretrained", "label"),
     *("out", "genotype", "dataset.root", "dataset.splits_url", "dataset.images_url"),
     *(f"dataset.columns.{name}" for name in ("path", "label", "client", "group", "split")),
     *(f"dataset.{name}" for name in ("columns.image", "images", "ignore", "url", "sheet")),
@@ -76,8 +76,28 @@ def for_hydra(overrides: Sequence[str], folder: Path | None, sweeping: bool = Fa
     """`folder` holds choices of the user's own."""
     if folder and not folder.is_dir():
         raise FedNASError(f"There is no folder {folder} of your own choices. Check the path.")
+    if folder:
+        _refuse_hidden_choices(overrides, folder)
     search = [f"hydra.searchpath=[{literal(f'file://{folder.absolute()}')}]"] if folder else []
     return [*(quoted(each, sweeping) for each in overrides), *search]
+
+
+def _refuse_hidden_choices(overrides: Sequence[str], folder: Path) -> None:
+    """Where a user's choice has the name of one of ours, Hydra would silently take ours."""
+    files = {path: path.read_text("utf-8", errors="replace") for path in folder.glob("*/*.yaml")}
+    for path, content in files.items():
+        group, name = path.parent.name, path.stem
+        built_in = CONF / group / path.name
+        if not built_in.is_file() or built_in.read_text("utf-8") == content:
+            continue
+        # It is chosen as group=a,b, or by another of the user's files, such as a preset.
+        choosing = rf"(?m)(^|[\s/+]){re.escape(group)}(@\S+)?[=:].*\b{re.escape(name)}\b"
+        places = [*overrides, *(files[other] for other in files if other != path)]
+        if any(re.search(choosing, place) for place in places):
+            raise FedNASError(
+                f"{group}={name} is built in, and would be used in place of {path}. Rename that "
+                f"file, such as to my_{path.name}, and use {group}=my_{name}."
+            )
 
 
 def parsed(written: Sequence[str]) -> list[Override]:
@@ -106,7 +126,7 @@ def quoted(argument: str, sweeping: bool = False) -> str:
     if (form := LISTS.get(key.lstrip("+"))) and re.fullmatch(form, value):
         lists = re.split(r"(?<=\]),(?=\[)", value)  # a sweep may have several
         return f"{key}={','.join(map(_texts, lists))}"
-    is_list = sweeping and key != "out" and not re.search(r"Genotype|^\s*\{", value)
+    is_list = sweeping and key not in ("out", "label") and not re.search(r"Genotype|^\s*\{", value)
     values = value.split(",") if is_list and not Path(value).expanduser().exists() else [value]
     return f"{key}={','.join(map(literal, values))}"
 

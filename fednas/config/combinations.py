@@ -52,7 +52,7 @@ def _backbone_problems(settings: Settings) -> Iterator[str]:
     learner = settings.baseline.learner_class
     if settings.keep_local and issubclass(learner, SearchLearner):
         yield "Among backbones, heads are sites' own and BN is frozen already. Remove keep_local."
-    if getattr(search, "lend", False) and not settings.baseline.learner_class.has_global_model:
+    if getattr(search, "lend", False) and learner.trains_alone():
         yield "Under baseline=local no site shares its sums. Remove search.lend."
 
 
@@ -229,9 +229,11 @@ def _privacy_problems(settings: Settings) -> Iterator[str]:
             "privacy=dp cannot cover mode=transfer: the tensors that a client sends reveal its "
             "genotype. Use mode=personalized, or privacy=none."
         )
-    if privacy.private and not learner.has_global_model:
+    if privacy.private and learner.trains_alone():
         yield f"baseline={settings.baseline.name} sends nothing to protect. Use privacy=none."
-    if privacy.private and not learner.allows_privacy:
+    # A private round gives every client's whole update one weight.
+    weighs_tensors = learner.images_behind is not Learner.images_behind
+    if privacy.private and (weighs_tensors or not learner.allows_privacy):
         yield (
             f"privacy=dp does not cover all that baseline={settings.baseline.name} sends. "
             "Use another baseline, or privacy=none."
@@ -255,6 +257,11 @@ def _masking_problems(settings: Settings) -> Iterator[str]:
                 f"baseline={baseline.name} has a `{hook}` hook, and only whole updates can be "
                 f"masked. Remove the hook, or use {plain}."
             )
+    if baseline.learner_class.sends_features and settings.clients_per_round == 1:
+        yield (
+            "secure_aggregation hides a site's mean features in a sum of two or more. Raise "
+            f"clients_per_round, or use {plain}."
+        )
     evolves = settings.picks_networks and search.pick == "best"
     if evolves and isinstance(search, Evolving) and search.trial_epochs_of(settings):
         yield (

@@ -39,6 +39,7 @@ class PlainSettings(Training):
     device: str
     threads: Annotated[Count, Field(le=4096)]
     out: Annotated[str, Field(min_length=1)] | None
+    label: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     overwrite: bool
     dry_run: bool
     report: bool

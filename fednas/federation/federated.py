@@ -17,7 +17,16 @@ from fednas.federation.roster import Member, Roster, largest_first
 from fednas.federation.server import Server
 from fednas.federation.server_rules import FEDAVG, ServerRule
 from fednas.federation.stage import HEADLINE_SCORES, Load, Passes, Stage, StageResult
-from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
+from fednas.federation.state import (
+    CPU_SECONDS,
+    MACS,
+    SCORING_TRAFFIC,
+    SECONDS,
+    Row,
+    Selection,
+    Snapshot,
+    State,
+)
 from fednas.federation.sums import add_up
 from fednas.federation.total import Term
 from fednas.learners import hooks
@@ -28,14 +37,14 @@ from fednas.site.addend import Addend
 from fednas.site.blueprint import Blueprint
 from fednas.site.messages import Arrays, Criterion, packed
 from fednas.site.scoring import Score
-from fednas.site.training import Train, Update, update_weights
+from fednas.site.training import Train, Update, images_by_tensor, update_weights
 from fednas.spaces.budget import Cost
 from fednas.tensors import Tensors
 
 PATIENCE = 3  # rounds in a row without one good update, before a sampled run gives up
 TIMED_NETWORKS, KEPT_PAYLOADS = 3, 4
 COLUMNS = {*HEADLINE_SCORES, *SCORING_TRAFFIC, SECONDS, MACS, "phase", "round", "left_out"}
-COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored", "clients"}
+COLUMNS |= {"bytes_up", "bytes_down", "dropped", "absent", "unscored", "clients", CPU_SECONDS}
 COLUMNS |= {coverage.PARTIAL_PREFIX + name for name in HEADLINE_SCORES}
 
 
@@ -316,8 +325,9 @@ class Federated(Stage):
         if clipping:  # here, as no site's own word for it can be checked
             change = clipping.clipped_change(part.received(shared), trained)
             return Addend.of(part.on_the_server(change), client.train)
-        weights = update_weights(self.learner, trained.layout, client.train)
-        return Addend.of(part.on_the_server(trained), client.train, weights)
+        images = images_by_tensor(self.learner, trained.layout, client.counts[0])
+        weights = update_weights(self.learner, trained.layout, images)
+        return Addend.of(part.on_the_server(trained), images, weights)
 
     def _columns(self, shared: Tensors, updates: dict[int, Update]) -> Row:
         """The loss, what the learner says of the global model, and what its clients have logged."""

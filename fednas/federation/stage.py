@@ -9,8 +9,18 @@ from typing import Any, ClassVar, NamedTuple
 
 from fednas.federation import coverage
 from fednas.federation.channel import Channel, Request
+from fednas.federation.cpu_time import cpu_seconds
 from fednas.federation.roster import Member
-from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, Row, Selection, Snapshot, State
+from fednas.federation.state import (
+    CPU_SECONDS,
+    MACS,
+    SCORING_TRAFFIC,
+    SECONDS,
+    Row,
+    Selection,
+    Snapshot,
+    State,
+)
 from fednas.site.blueprint import Blueprint, Start, Weights
 from fednas.site.messages import Criterion, SiteStart
 from fednas.tensors import Tensors
@@ -147,8 +157,9 @@ def fold(stage: Stage, state: State, connect: Callable[[], Channel]) -> Iterator
     So a round is stored before any site sees its result, and a kill never draws its noise twice.
     """
     while (owes := stage.owes_scores(state)) or not stage.ended_by(state):
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), cpu_seconds()
         state = (_scored if owes else _advanced)(stage, state, connect())
+        state = _with_cpu_time(state, cpu_started)
         seconds = time.perf_counter() - started
         state = _noted(state, {SECONDS: state.history[-1].get(SECONDS, 0) + seconds})
         yield (state := replace(state, seconds=state.seconds + seconds))
@@ -158,18 +169,24 @@ def conclude(stage: Stage, state: State, channel: Channel) -> State:
     """Score the last round too. Kept out of the fold, so a run that is extended forgets it."""
     if not stage.eval_every or stage.ended_by(state) in FAILURES:
         return state
-    started = time.perf_counter()
-    untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0, MACS: 0}
+    started, cpu_started = time.perf_counter(), cpu_seconds()
+    untrained = {"round": 0, "clients": 0, "left_out": [], "bytes_up": 0, "bytes_down": 0}
+    untrained |= {MACS: 0, CPU_SECONDS: 0.0}
     if not _is_scored(state):
         state = _scored(stage, replace(state, history=state.history or (untrained,)), channel)
-    state = stage.concluded(state, channel.renewed())
+    state = _with_cpu_time(stage.concluded(state, channel.renewed()), cpu_started)
     return replace(state, seconds=state.seconds + time.perf_counter() - started)
 
 
 def _advanced(stage: Stage, state: State, channel: Channel) -> State:
     latest, own = stage.round(state, channel)
     row = {"round": latest.round, "clients": own["clients"], "left_out": channel.left_out} | own
-    row |= {"bytes_up": channel.up, "bytes_down": channel.down, MACS: channel.macs}
+    row |= {
+        "bytes_up": channel.up,
+        "bytes_down": channel.down,
+        MACS: channel.macs,
+        CPU_SECONDS: 0.0,
+    }
     history = (*state.history, row | ({"absent": channel.absent} if channel.absent else {}))
     return replace(state, latest=latest, history=history, diverged=stage.is_stuck(history))
 
@@ -192,6 +209,13 @@ def _scored(stage: Stage, state: State, channel: Channel) -> State:
 
 def _is_scored(state: State) -> bool:
     return any(row.keys() & {"val_accuracy", *SCORING_TRAFFIC} for row in state.history[-1:])
+
+
+def _with_cpu_time(state: State, started: float) -> State:
+    row = state.history[-1]
+    if CPU_SECONDS not in row:  # an earlier release ran this round, and did not measure it
+        return state
+    return _noted(state, {CPU_SECONDS: row[CPU_SECONDS] + cpu_seconds() - started})
 
 
 def _noted(state: State, columns: Row) -> State:

@@ -9,6 +9,7 @@ from fednas.tensors import Tensors
 
 Row = dict[str, Any]  # one round's line of metrics.csv
 SECONDS = "round_seconds"  # in a row too, but not in that file, which is equal for equal runs
+CPU_SECONDS = "round_cpu_seconds"  # likewise: of the run's own process and its workers
 MACS = "round_macs"  # likewise: what the clients computed, which times.csv has beside the seconds
 CANDIDATES = "candidates"  # likewise: those that a generation of a search has scored
 DECIDED = "decided"  # likewise: what a stage has measured or chosen, to hand it over

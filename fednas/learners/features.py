@@ -21,7 +21,7 @@ Features = tuple[np.ndarray, np.ndarray]  # a row for each image, and the labels
 @without_tf32()
 def features(network: nn.Module, feed: Feed) -> Features:
     """By the network's running statistics."""
-    with _head_inputs(network.eval()) as rows:
+    with head_inputs(network.eval()) as rows:
         for batch in feed.in_order():
             network(batch.images)
     return torch.cat(rows).cpu().numpy(), feed.shard.labels
@@ -33,7 +33,7 @@ def features_while_measuring(network: nn.Module, feed: Feed) -> Features:
     size = max(2, math.ceil(count / len(feed)))  # even batches
     # Mixed, or a batch might hold one class. BN needs two images, so a lone one gets company.
     order = np.resize(feed.rng("features").permutation(count), count + (count % size == 1))
-    with _head_inputs(network) as rows:
+    with head_inputs(network) as rows:
         batches = replace(feed, shard=feed.shard[order], batch_size=size).in_order()
         measure_norms(network, batches)
     if not rows:  # it has no BN
@@ -42,7 +42,8 @@ def features_while_measuring(network: nn.Module, feed: Feed) -> Features:
 
 
 @contextmanager
-def _head_inputs(network: nn.Module) -> Iterator[list[Tensor]]:
+def head_inputs(network: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield a list that gains the features of each forward pass, as images × width."""
     rows: list[Tensor] = []
     _, layer = last_linear(network)  # a convolution takes maps of one pixel
     with layer.register_forward_pre_hook(lambda _, given: rows.append(given[0].flatten(1))):

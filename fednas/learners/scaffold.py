@@ -39,9 +39,6 @@ class Scaffold(Learner):
     def is_increment(self, name: str) -> bool:
         return name.startswith(CONTROL)
 
-    def receive(self, visit: Visit) -> None:
-        self.load(visit.shared.select(self.port.layout))
-
     def train_round(self, visit: Visit) -> Outcome:
         self.receive(visit)
         c = {name: visit.shared[CONTROL + name] for name in self.names}

@@ -4,6 +4,7 @@ A learner never sees the difference: it receives and gives whole models, and its
 splits them.
 """
 
+import glob
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
@@ -43,6 +44,11 @@ RULES: dict[str, Rule] = {"norms": norms, "head": head, "alpha": alpha}
 def is_code(entry: str) -> bool:
     """An entry of `keep_local` may name a rule of the user's own, as `module:function`."""
     return ":" in entry
+
+
+def entry_for(name: str) -> str:
+    """Give the entry of `keep_local` that names this one tensor. A colon would make it code."""
+    return glob.escape(name).replace(":", "?")
 
 
 def matched(network: nn.Module, entry: str) -> list[str]:

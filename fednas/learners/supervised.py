@@ -1,7 +1,7 @@
 """FedAvg's client, on which every other method builds."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -13,14 +13,16 @@ from torch.nn import functional as F
 
 from fednas.collector import collector_paused
 from fednas.data.batches import Batch, Feed
+from fednas.errors import FedNASError
 from fednas.learners import callbacks, hooks
+from fednas.learners.features import features, head_inputs
 from fednas.learners.module import ClassifierModule
 from fednas.learners.norms import measure_norms
-from fednas.learners.sharing import Sharing, matched
+from fednas.learners.sharing import Sharing, entry_for, head, matched
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
 from fednas.models.adapters import add_adapters
-from fednas.models.heads import freeze_backbone
+from fednas.models.heads import LinearHead, freeze_backbone
 from fednas.on_device import sent, without_tf32
 from fednas.seeding import seeded_torch
 from fednas.tensors import Layout, Port, Tensors
@@ -62,6 +64,7 @@ class Learner(ClassifierModule):
     only_personalized: ClassVar[bool] = False
     serves_new_clients: ClassVar[bool] = True  # whether one that never trained gets a model
     allows_privacy: ClassVar[bool] = True
+    sends_features: ClassVar[bool] = False  # whether it sends means of its images' features
     always_local: ClassVar[tuple[str, ...]] = ()  # as in `keep_local`
 
     def __init__(self, network: nn.Module, settings: Training) -> None:
@@ -133,6 +136,13 @@ class Learner(ClassifierModule):
         """Whether clients send changes to this tensor. It gains their sum, over all K clients."""
         return False
 
+    def images_behind(self, name: str, class_counts: np.ndarray) -> int:
+        """Count the images that a tensor describes, from a client's training images by class.
+
+        That is the tensor's weight in the average, and `--min-images` applies to it.
+        """
+        return int(class_counts.sum())
+
     def describe_shared(self, shared: Tensors) -> dict[str, float]:
         """Further columns for the round's row in metrics.csv."""
         return {}
@@ -142,6 +152,11 @@ class Learner(ClassifierModule):
         return {}
 
     # What all methods share.
+
+    @classmethod
+    def trains_alone(cls) -> bool:
+        """Tell whether clients share nothing at all."""
+        return not (cls.has_global_model or cls.sends_features)
 
     @cached_property
     def port(self) -> Port:
@@ -153,13 +168,50 @@ class Learner(ClassifierModule):
         return [weight for weight in self.network.parameters() if weight.requires_grad]
 
     @cached_property
+    def head_weights(self) -> list[nn.Parameter]:
+        """The trainable weights of the head, which is what `keep_local=[head]` names."""
+        names = set(head(self.network))
+        parameters = self.network.named_parameters()
+        return [weight for name, weight in parameters if name in names and weight.requires_grad]
+
+    @cached_property
+    def body_weights(self) -> list[nn.Parameter]:
+        """The network's other trainable weights."""
+        in_head = set(self.head_weights)
+        parameters = self.network.parameters()
+        return [weight for weight in parameters if weight.requires_grad and weight not in in_head]
+
+    @cached_property
+    def linear_head(self) -> LinearHead:
+        return LinearHead(self.network)
+
+    @contextmanager
+    def training_only(self, weights: Sequence[nn.Parameter]) -> Iterator[None]:
+        """Have `fit` train just these weights, which may include the learner's own parameters."""
+        _ = self.head_weights, self.body_weights  # now, while no weight is paused
+        usual, trained = self.weights, set(weights)
+        paused = [weight for weight in usual if weight not in trained]
+        self.weights = list(weights)
+        for weight in paused:
+            weight.requires_grad = False
+        try:
+            yield
+        finally:
+            self.weights = usual
+            for weight in paused:
+                weight.requires_grad = True
+
+    @cached_property
     def sharing(self) -> Sharing:
         """First asked of a new learner, whose tensors are still the initial ones."""
         network, entries = self.network, (*self.settings.keep_local, *self.always_local)
         local = [name for entry in entries for name in matched(network, entry)]
         frozen = [name for name, each in network.named_parameters() if not each.requires_grad]
         frozen += [name for name, _ in network.named_buffers() if self.settings.frozen_body]
-        return Sharing(hooks.tensors(self.initial_shared, self.initial_shared()), local, frozen)
+        initial = hooks.tensors(self.initial_shared, self.initial_shared())
+        # A pattern matches the network's tensors. A learner's own stays only if it is named.
+        local += [name for name in initial if entry_for(name) in entries]
+        return Sharing(initial, local, frozen)
 
     @property
     def travelling(self) -> Layout:
@@ -194,7 +246,17 @@ class Learner(ClassifierModule):
         return torch.autocast(self.device.type, torch.bfloat16)
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        self.port.load(tensors if isinstance(tensors, Tensors) else Tensors.of(tensors))
+        """Put the network's tensors into it. Any others among them are ignored."""
+        if not isinstance(tensors, Tensors):
+            tensors = Tensors.of(tensors)
+        if tensors.layout != self.port.layout:
+            tensors = tensors.only(self.port.layout.order)
+            if missing := [name for name in self.port.layout.names if name not in tensors]:
+                raise FedNASError(
+                    f"{type(self).__name__}.load needs all of the network's tensors, and lacks "
+                    f"{missing[0]!r}. Start initial_shared from self.dump()."
+                )
+        self.port.load(tensors)
 
     def dump(self) -> Tensors:
         return self.port.dump()
@@ -217,8 +279,9 @@ class Learner(ClassifierModule):
     def _shared_weights_and_starts(self) -> list[tuple[nn.Parameter, Tensor]]:
         if not (self.settings.proximal and self.trains_global_model()):
             return []
-        local = {x for name, x in self.network.named_parameters() if name in self.sharing.local}
-        return [(weight, weight.detach().clone()) for weight in self.weights if weight not in local]
+        local = self.sharing.local
+        shared = {x for name, x in self.network.named_parameters() if name not in local}
+        return [(weight, weight.detach().clone()) for weight in self.weights if weight in shared]
 
     def refresh_norms(self, visit: Visit) -> None:
         """After a client's few steps, BN's running statistics still describe earlier weights."""
@@ -278,6 +341,24 @@ class Learner(ClassifierModule):
             self.log("train_loss", loss, prog_bar=True)
         else:
             self._losses.append(loss.detach())
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Pass a training batch through the network. Any auxiliary head's output is dropped.
+
+        Returns:
+            What the last layer takes in, images × width, and what it gives, images × classes.
+        """
+        if self.settings.compile:  # compiled code does not notice a new hook
+            raise FedNASError("This baseline reads the network's features. Remove compile=true.")
+        with self.precision(), head_inputs(self.network) as rows:
+            output = self.network(images)
+        logits = output[0] if isinstance(output, tuple) else output
+        dtype = self.linear_head.layer.weight.dtype
+        return rows[0].to(dtype), logits.to(dtype)
+
+    def features_of(self, feed: Feed) -> Tensor:
+        """Give the loaded model's features as it is scored: images × width, on the CPU."""
+        return torch.from_numpy(features(self.network, feed)[0])
 
     @torch.no_grad()
     @without_tf32()

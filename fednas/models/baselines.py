@@ -1,35 +1,52 @@
 """Fixed networks for the baselines."""
 
 import math
+from typing import Annotated, Literal
 
+from pydantic import Field
 from torch import nn
 
 from fednas.models.dense_convolution import with_quick_convolutions
 from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.resnet import stem
 from fednas.models.spec import NetworkSpec, make_norm
+from fednas.options import Count
 
 CNN_LARGEST_MAP = 8
 STEM_CHANNELS = 64
 
 
-def cnn(spec: NetworkSpec) -> nn.Module:
-    """The two-convolution network of the FedAvg paper (McMahan et al., 2017)."""
+def cnn(
+    spec: NetworkSpec,
+    filters: Annotated[Count, Field(le=256)] = 32,
+    kernel: Literal[3, 5] = 5,
+    hidden: Annotated[Count, Field(le=2048)] = 512,
+    norms: bool = False,
+) -> nn.Module:
+    """Build two convolutions and a hidden layer, by default as McMahan et al. (2017) have them.
+
+    Args:
+        filters: Of the first convolution. The second has twice as many.
+        kernel: The side of both convolutions' windows.
+        hidden: The hidden layer's units.
+        norms: Whether a norm follows each convolution.
+    """
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((spec.in_channels, filters), (filters, 2 * filters)):
+        layers.append(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2))
+        if norms:
+            layers.append(make_norm(spec.norm, outputs))
+        layers += [nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True)]
     pooled = [math.ceil(side / 4) for side in spec.image_size]
     # Without a cap, the hidden layer of a 224 px image would hold 100 million weights.
     height, width = (min(side, CNN_LARGEST_MAP) for side in pooled)
     return nn.Sequential(
-        nn.Conv2d(spec.in_channels, 32, 5, padding=2),
-        nn.ReLU(),
-        nn.MaxPool2d(2, ceil_mode=True),
-        nn.Conv2d(32, 64, 5, padding=2),
-        nn.ReLU(),
-        nn.MaxPool2d(2, ceil_mode=True),
+        *layers,
         nn.Identity() if [height, width] == pooled else AdaptiveAveragePool((height, width)),
         nn.Flatten(),
-        nn.Linear(64 * height * width, 512),
+        nn.Linear(2 * filters * height * width, hidden),
         nn.ReLU(),
-        nn.Linear(512, spec.classes),
+        nn.Linear(hidden, spec.classes),
     )
 
 

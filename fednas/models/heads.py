@@ -30,8 +30,8 @@ def last_linear(network: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
         if layer.bias is not None:
             return name, layer
     raise FedNASError(
-        "closed_form_head and search=evolution need a network that ends in an nn.Linear with a "
-        "bias. Use another model."
+        "closed_form_head, search=evolution and methods that use features need a network that "
+        "ends in an nn.Linear with a bias. Use another model."
     )
 
 
@@ -45,6 +45,37 @@ def head_tensors(network: nn.Module, weight: Tensor, bias: Tensor) -> dict[str, 
     }
     weight = weight.reshape(layer.weight.shape)
     return silent | {f"{name}.weight": len(layers) * weight, f"{name}.bias": len(layers) * bias}
+
+
+class LinearHead:
+    """A network's last layer, seen as logits = weight @ features + bias.
+
+    A method that writes its own classifier into this layer leaves an ordinary network, which is
+    scored and exported as any other.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network, self._layers = network, len(classifiers(network))
+        _, self.layer = last_linear(network)
+        self.classes, self.width = self.layer.weight.flatten(1).shape
+
+    @property
+    def weight(self) -> Tensor:
+        """The live weights, classes × width, with their gradient."""
+        return self.layer.weight.flatten(1) / self._layers
+
+    @torch.no_grad()
+    def add(self, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
+        """Add `weight @ features + bias` to the network's logits."""
+        for live, change in ((self.layer.weight, weight), (self.layer.bias, bias)):
+            if live is not None and change is not None:
+                live.add_(change.to(live).view_as(live), alpha=self._layers)
+
+    @torch.no_grad()
+    def replace(self, weight: Tensor, bias: Tensor) -> None:
+        """Make the network's logits `weight @ features + bias`."""
+        for name, tensor in head_tensors(self._network, weight, bias).items():
+            self._network.get_parameter(name).copy_(tensor)
 
 
 def freeze_backbone(network: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """What a run had spent by each of its scores, and the rows' scores at equal cost."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -16,6 +17,18 @@ COSTS = (
     Column("macs", "compute", count),
     Column("bytes", "bytes", size),
 )
+CPU_TIME = Column("cpu_seconds", "CPU time", duration)
+
+
+def time_measure(trials: Sequence[Trial]) -> str:
+    """Give the key of the results by which those runs' times compare.
+
+    On a CPU that is CPU time, which does not grow while other programs have the cores.
+    """
+    all_results = [trial.results for trial in trials]
+    if all(x.get("device") == "cpu" and x.get(CPU_TIME.key) is not None for x in all_results):
+        return CPU_TIME.key
+    return "seconds"
 
 
 def spending(trial: Trial, cost: str) -> list[tuple[float, dict[str, Any]]]:
@@ -54,7 +67,10 @@ def table(comparison: Comparison) -> Table:
     methods = comparison.scored if len(comparison.scored) > 1 else []
     records: list[dict[str, Any]] = [{"method": method.label} for method in methods]
     columns, score = [Column("method", "Method")], comparison.score
-    for cost, name, show in COSTS:
+    time, *others = COSTS
+    if time_measure([trial for method in methods for trial in method.scored]) == CPU_TIME.key:
+        time = CPU_TIME
+    for cost, name, show in (time, *others):
         key = f"{score}_within_{cost}"
         columns += [Column(key, f"Within its {name}", percent), Column(cost, "Used", show)]
         limits = [spending(trial, cost) for trial in comparison.reference.scored]

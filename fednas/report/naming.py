@@ -13,14 +13,24 @@ from fednas.store.identity import NEUTRAL, checksum
 BASELINES = {  # in the order of their rows
     "fednas": "FedNAS",
     "fedavg": "FedAvg",
+    "fedprox": "FedProx",
+    "fedper": "FedPer",
+    "fedbn": "FedBN",
     "ditto": "Ditto",
     "perfedavg": "Per-FedAvg",
     "maml": "MAML",
     "scaffold": "SCAFFOLD",
     "fedrep": "FedRep",
+    "fedbabu": "FedBABU",
+    "fedrod": "FedRoD",
+    "fedproto": "FedProto",
+    "fedala": "FedALA",
+    "feddbe": "FedDBE",
     "local": "Local",
     "random": "Random genotype",
 }
+# Fine-tuning is no part of these methods, so a row says where it was added.
+WITHOUT_ADAPTATION = ("fedavg", "fedprox", "fedper", "fedbn")
 DATASETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "digits": "Digits"} | dict.fromkeys(
     ("folder", "table", "npz"), "Own data"
 )
@@ -42,7 +52,7 @@ def name(trial: Trial) -> str:
         genotype = _genotype_name(trial)
         searcher = settings["model.name"] == "supernet"
         base = f"{genotype} retrained" if searcher else f"{base} on {genotype}"
-    elif baseline == "fedavg" and trial.personalized and settings.get("adapt_epochs"):
+    elif baseline in WITHOUT_ADAPTATION and trial.personalized and settings.get("adapt_epochs"):
         base += " + adaptation"
     details = ", ".join(_details(trial))
     return f"{base} ({details})" if details else base
@@ -65,7 +75,7 @@ def _details(trial: Trial) -> Iterator[str]:
     for key in ("space.name", "server.name", "keep_local"):
         if key in settings and (key != "space.name" or trial.results["model"] == "derived"):
             yield _assignment(key, settings)
-    if settings.get("proximal"):
+    if settings.get("proximal") and settings["baseline.name"] != "fedprox":
         yield "proximal"
     if settings.get("baseline.hessian_free"):
         yield "Hessian-free"
@@ -84,12 +94,18 @@ def label_and_sort(tables: Sequence[list[Method]]) -> None:
     for table in tables:
         table.sort(key=place)
     homes, methods = zip(*((n, m) for n, table in enumerate(tables) for m in table), strict=True)
-    names = [name(each.typical) + _epsilon(each) for each in methods]
+    names = [(_users_label(each) or name(each.typical)) + _epsilon(each) for each in methods]
     facts = [
         m.first.method_settings | {"data": m.first.results["data_sha256"][:8]} for m in methods
     ]
     for method, label in zip(methods, told_apart(names, facts, homes), strict=True):
         method.label = label
+
+
+def _users_label(method: Method) -> str:
+    """What `label` calls the row's runs, or nothing if none has one."""
+    labels = (trial.run.config.get("label") for trial in method.trials)
+    return " / ".join(dict.fromkeys(str(label) for label in labels if label is not None))
 
 
 def _epsilon(method: Method) -> str:

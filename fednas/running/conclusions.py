@@ -16,7 +16,7 @@ from fednas.errors import choose_from
 from fednas.federation import coverage
 from fednas.federation.federated import Federated
 from fednas.federation.stage import FAILURES, Stage
-from fednas.federation.state import MACS, SCORING_TRAFFIC, SECONDS, State
+from fednas.federation.state import CPU_SECONDS, MACS, SCORING_TRAFFIC, SECONDS, State
 from fednas.inference.card import common_card, licence_warnings
 from fednas.models import pretrained
 from fednas.planning.origin import ORIGINS, unsearched_cells
@@ -71,6 +71,8 @@ def results_of(
         "image_size": list(roster.image_size),
         **_clients_and_networks(plan, stage, state, scores.get("clients")),
         **{cost: sum(each[cost] for each in phases.values()) for cost in TOTALS},
+        "cpu_seconds": _cpu_seconds(plan, ended),
+        "device": began.environment["device"],
         "phases": phases,
         "state_sha256": state.latest.sha256(),
         **roster.facts,
@@ -155,9 +157,15 @@ def _unscored_warnings(results: Mapping[str, Any], simulated: bool) -> Iterator[
 
 
 def write(folder: Path, ended: Ended, results: dict[str, Any]) -> None:
-    rows = ((stage.name, row) for stage, state in ended for row in state.history)
-    times = ([phase, row["round"], row.get(SECONDS), row.get(MACS)] for phase, row in rows)
-    write_csv(folder / stored.TIMES, [["phase", "round", "seconds", "macs"], *times])
+    columns = {"round": "round", "seconds": SECONDS, "macs": MACS}
+    if results["cpu_seconds"] is not None:
+        columns["cpu_seconds"] = CPU_SECONDS
+    times = (
+        [stage.name, *map(row.get, columns.values())]
+        for stage, state in ended
+        for row in state.history
+    )
+    write_csv(folder / stored.TIMES, [["phase", *columns], *times])
     if results["genotype"]:
         write_json(folder / stored.GENOTYPE, results["genotype"])
     write_json(folder / stored.RESULTS, results)  # last: it marks the run as finished
@@ -224,6 +232,14 @@ def _costs(stage: Stage, state: State) -> dict[str, Any]:
         "updates_left_out": sum(len(row["left_out"]) for row in state.history),
         "ended_by": stage.ended_by(state),
     }
+
+
+def _cpu_seconds(plan: Plan, ended: Ended) -> float | None:
+    """None unless all of it is known. Real sites do not tell theirs."""
+    rows = [row for _, state in ended for row in state.history]
+    if plan.roster.simulated and all(CPU_SECONDS in row for row in rows):
+        return sum(row[CPU_SECONDS] for row in rows)
+    return None
 
 
 def _versions() -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Tensors that only one site trains. They have no sum to hide in, so they stay at that site."""
 
-import glob
 from collections import Counter, defaultdict
 from dataclasses import replace
 from operator import ge
@@ -8,6 +7,8 @@ from typing import TypeVar
 
 from fednas.errors import FedNASError
 from fednas.federation.federated import Federated
+from fednas.learners.sharing import entry_for
+from fednas.learners.supervised import Learner
 from fednas.site.blueprint import Blueprint
 
 Training = TypeVar("Training", bound=Federated)
@@ -31,7 +32,7 @@ def keeping_unshared_local(stage: Training) -> Training:
         part = stage.part(client.index)
         pairs = zip(part.on_client.names, part.on_server.names, strict=True)
         if names := [name for name, on_server in pairs if client.index in unshared[on_server]]:
-            if not set(names) <= part.network_tensors:
+            if not _can_stay(stage.learner, set(names) - part.network_tensors):
                 raise FedNASError(
                     f"Client {client.id!r} alone has its network, and this baseline cannot keep "
                     "all its tensors there, as secure_aggregation needs. Give more sites that "
@@ -40,6 +41,12 @@ def keeping_unshared_local(stage: Training) -> Training:
             changed[stage.genotype_of(client.index)] = _keeping(part.blueprint, names)
     by_client = zip(stage.previous.genotypes, stage.blueprints, strict=True)
     return replace(stage, blueprints=[changed.get(genotype, old) for genotype, old in by_client])
+
+
+def _can_stay(learner: Learner, extra_names: set[str]) -> bool:
+    """One site's average is its own value, unless the server does more with that tensor."""
+    steps = type(learner).server_step is not Learner.server_step
+    return not any(steps or learner.is_increment(name) for name in extra_names)
 
 
 def _without_partner(shapes: dict[int, tuple[int, ...]]) -> set[int]:
@@ -57,6 +64,6 @@ def _without_partner(shapes: dict[int, tuple[int, ...]]) -> set[int]:
 
 
 def _keeping(blueprint: Blueprint, names: list[str]) -> Blueprint:
-    keep_local = (*blueprint.training.keep_local, *map(glob.escape, names))
+    keep_local = (*blueprint.training.keep_local, *map(entry_for, names))
     training = blueprint.training.model_copy(update={"keep_local": keep_local})
     return blueprint.model_copy(update={"training": training})

@@ -69,7 +69,7 @@ class Train(Work):
 
     def perform(self, worker: "Worker", arrays: Arrays) -> Result:
         job = self.job(worker, arrays)
-        images = len(job.client.train)
+        min_images = worker.holdings.min_images_of(self.site)
         if not self.sampled:
             return Update(), self._masked_addend(job, job.received)
         learner = job.learner
@@ -82,18 +82,23 @@ class Train(Work):
             return Update(macs=macs(), finite=False), {}
 
         update = Update(macs=macs(), personal=self._keep(job, personal))
-        has_enough = images >= worker.holdings.min_images_of(self.site)
+        has_enough = len(job.client.train) >= min_images
         if has_enough:
             update = update.model_copy(update={"loss": loss, "logged": learner.take_logged()})
         if self.masked_as:
             return update, self._masked_addend(job, sent)
         if not has_enough:
             return update.model_copy(update={"withheld": True}), {}
-        return update, _compressed(learner, sent, job.received)
+        images = images_by_tensor(learner, sent.layout, self._class_counts(job))
+        covered = {name for name, count in zip(sent, images, strict=True) if count >= min_images}
+        return update, _compressed(learner, sent.only(covered), job.received)
 
     def job(self, worker: "Worker", arrays: Arrays) -> "Job":
         """Put together the model that training starts from."""
         return worker.visit(self, arrays)
+
+    def _class_counts(self, job: "Job") -> np.ndarray:
+        return np.bincount(job.client.train.labels, minlength=self.blueprint.spec.classes)
 
     def _keep(self, job: "Job", personal: Tensors | None) -> str | None:
         if not personal or self.max_images:
@@ -106,10 +111,10 @@ class Train(Work):
 
     def _masked_addend(self, job: "Job", sent: Tensors) -> Addend:
         """Changes from the global tensors are small, and so become integers with little loss."""
-        received, images = job.received, len(job.client.train)
+        received = job.received
         if self.clipping:
             change = self.clipping.clipped_change(received, sent)
-            return Addend.of(change, images, expected=self.clipping.norm)
+            return Addend.of(change, len(job.client.train), expected=self.clipping.norm)
         layout = received.layout
         values = received.updated(sent).flat.clone()
         weighted = {name for name in layout.names if not job.learner.is_increment(name)}
@@ -121,13 +126,30 @@ class Train(Work):
         is_sent = np.array([name in sent for name in layout.names], bool)
         is_float = np.array([dtype.is_floating_point for dtype in layout.dtypes], bool)
         expected = np.where(is_float, 2 * received.largest().clip(1), EXPECTED_COUNT)
+        images = images_by_tensor(job.learner, layout, self._class_counts(job))
         weights = np.where(is_sent, update_weights(job.learner, layout, images), 0)
         return Addend.of(Tensors(layout, values), images, weights, expected)
 
 
-def update_weights(learner: Learner, layout: Layout, images: int) -> np.ndarray:
-    """Give each tensor of an update its weight: the site's images, or 1 for an increment."""
-    return np.array([1 if learner.is_increment(name) else images for name in layout.names], float)
+def images_by_tensor(learner: Learner, layout: Layout, class_counts: np.ndarray) -> np.ndarray:
+    """Count the images behind each tensor of an update, from the site's training images by class.
+
+    The coordinator knows those counts too, so nothing more has to travel.
+    """
+    if type(learner).images_behind is Learner.images_behind:  # a supernet has thousands of tensors
+        return np.full(len(layout.names), class_counts.sum())
+    images = [learner.images_behind(name, class_counts.copy()) for name in layout.names]
+    for count in images:
+        if not (isinstance(count, int | np.integer) and 0 <= count <= class_counts.sum()):
+            wanted = "a whole number from 0 to the client's training images"
+            raise hooks.mistake(learner.images_behind, wanted, count)
+    return np.array(images, int)
+
+
+def update_weights(learner: Learner, layout: Layout, images: np.ndarray) -> np.ndarray:
+    """Give each tensor of an update its weight: the images behind it, or 1 for an increment."""
+    is_increment = np.array([learner.is_increment(name) for name in layout.names], bool)
+    return np.where(is_increment, np.minimum(images, 1), images).astype(float)
 
 
 def _outcome(learner: Learner, visit: Visit) -> Outcome:

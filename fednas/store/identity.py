@@ -10,8 +10,8 @@ from typing import Any, Self
 from fednas.store.migrate import FIRST_NAMES
 from fednas.store.migrate import NEUTRAL as NEUTRAL
 
-# These say where and how a run is carried out, not what it computes.
-FREE = ("out", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
+# These say where and how a run is carried out and what it is called, not what it computes.
+FREE = ("out", "label", "overwrite", "dry_run", "report", "device", "threads", "executor", "logger")
 # These say where files lie, or how they are read. What comes of them is compared instead.
 BY_CONTENT = (
     *("dataset.root", "dataset.images", "dataset.url", "dataset.splits_url", "dataset.images_url"),
@@ -108,6 +108,8 @@ class Identity:
         for name, now in self.environment.items():
             if (was := before.environment.get(name, now)) != now and name != "decoding":
                 yield f"This run began with {name} {was} and now has {now}, so its bits may differ."
+        if self.config.get("label") not in (None, before.config.get("label")):
+            yield "A run that has finished keeps its label. To change it, edit its config.yaml."
         raised = self._raised(before)
         for key in (each for each in raised if each not in self.totals):
             yield f"Raising {key} changes nothing: this run goes by {' and '.join(self.totals)}."

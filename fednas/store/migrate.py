@@ -53,6 +53,7 @@ NEUTRAL: dict[str, Any] = {
     "privacy.repeatable": False,
     "tuning": "full",
     "secure_aggregation": False,
+    "label": None,
 }
 MOVED = {
     "fednas.data.tensors.OwnTensors": "fednas.data.own_tensors.OwnTensors",

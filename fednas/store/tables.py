@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fednas.federation.roster import Roster
-from fednas.federation.state import CANDIDATES, DECIDED, MACS, SECONDS, Row
+from fednas.federation.state import CANDIDATES, CPU_SECONDS, DECIDED, MACS, SECONDS, Row
 from fednas.store import stored
 from fednas.store.files import append_csv, write_csv
 
@@ -50,5 +50,5 @@ def flat_row(row: Row) -> Row:
     return {
         name: (json.dumps(x, ensure_ascii=False) if x else None) if isinstance(x, list) else x
         for name, x in row.items()
-        if name not in (SECONDS, MACS, CANDIDATES, DECIDED)
+        if name not in (SECONDS, CPU_SECONDS, MACS, CANDIDATES, DECIDED)
     }

@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any
@@ -40,7 +41,9 @@ def serve() -> None:
         to_driver.flush()
         while True:
             header, new = received.get()
-            send(to_driver, answer_or_error(worker, Message(header, payload := new or payload)))
+            started = time.process_time()
+            answer = answer_or_error(worker, Message(header, payload := new or payload))
+            send(to_driver, (answer, time.process_time() - started))
     os._exit(0)
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ from pydantic import model_validator
 
 from fednas.errors import FedNASError
 from fednas.federation.channel import Envelope, Execute
+from fednas.federation.cpu_time import count_worker
 from fednas.federation.executors import base
 from fednas.federation.executors.base import Executor, Workload
 from fednas.federation.executors.devices import choose_device, find_device, worker_devices
@@ -102,8 +104,10 @@ def _execute(
         return client.submit(perform, *arguments, pure=False, priority=next(priorities))
 
     try:
-        for answer in base.in_order(submit, envelopes, max(1, len(client.nthreads()))):
-            if isinstance(answer := pickle.loads(answer), FedNASError):
+        for result in base.in_order(submit, envelopes, max(1, len(client.nthreads()))):
+            answer, cpu_seconds = pickle.loads(result)
+            count_worker(cpu_seconds)
+            if isinstance(answer, FedNASError):
                 raise answer
             unanswered.pop(0)
             yield answer
@@ -133,8 +137,10 @@ def _perform(header: bytes, payload: bytes, setup: bytes, devices: list[str]) ->
                 device = choose_device(devices[name % len(devices) if isinstance(name, int) else 0])
                 _latest[setup] = _seeing_its_files(base.worker_from(setup, device))
         except FedNASError as error:
-            return pickle.dumps(error)
-        return pickle.dumps(base.answer_or_error(_latest[setup], Message(header, payload)))
+            return pickle.dumps((error, 0.0))
+        started = time.process_time()
+        answer = base.answer_or_error(_latest[setup], Message(header, payload))
+        return pickle.dumps((answer, time.process_time() - started))
 
 
 def _seeing_its_files(worker: Worker) -> Worker:

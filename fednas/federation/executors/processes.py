@@ -21,6 +21,7 @@ import torch
 
 from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.channel import Envelope, Execute
+from fednas.federation.cpu_time import count_worker
 from fednas.federation.executors import child
 from fednas.federation.executors.base import Executor, Workload, in_order, workers_died
 from fednas.federation.executors.devices import worker_devices
@@ -145,7 +146,9 @@ class _Process:
         """A round's tasks share their payload, which a worker then gets only once."""
         is_new, self._payload = message.payload is not self._payload, message.payload
         child.send(self._process.stdin, (message.header, message.payload if is_new else None))
-        if isinstance(answer := pickle.load(self._process.stdout), FedNASError):
+        answer, cpu_seconds = pickle.load(self._process.stdout)
+        count_worker(cpu_seconds)
+        if isinstance(answer, FedNASError):
             raise answer
         return answer
 

@@ -54,7 +54,7 @@ class Candidates:
     @property
     def alone(self) -> bool:
         """Whether each site keeps its sums to itself, as under baseline=local."""
-        return not self.setup.settings.baseline.learner_class.has_global_model
+        return self.setup.settings.baseline.learner_class.trains_alone()
 
     def blueprint(self, genotype: Choices, findings: Findings) -> Blueprint:
         """Describe that network, frozen."""

@@ -182,7 +182,10 @@ class BackboneRecipe(Recipe):
         blueprints = self._trainable(
             findings, settings.training(), method=self._method, for_training={"trains_head": True}
         )
-        stage = Federated(**self._training_fields(findings, blueprints))
+        fields = self._training_fields(findings, blueprints)
+        if not settings.baseline.learner_class.has_global_model:
+            fields["keep_better"] = None
+        stage = Federated(**fields)
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
 
     def _trainable(self, findings: Findings, training: Training, **changes: Any) -> list[Blueprint]:

@@ -74,8 +74,10 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
             ditto = *SMALL_NETWORK, "mode=personalized", workers.in_script(monkeypatch, Ditto)
             ditto += "clients_per_round=2", "server=fedadam", "keep_local=[head]"
             ditto += "proximal=0.1", "client_dropout=0.2"
+            workers.stop_own_cpu_clock(monkeypatch)
             here, there = run(*ditto, out="here"), run(*ditto, *remote, out="there")
             assert outcome(there) == outcome(here)
+            assert there.results["cpu_seconds"] > here.results["cpu_seconds"] == 0
             assert contents(there.folder / "sites") == contents(here.folder / "sites") != {}
 
         with (

@@ -44,9 +44,15 @@ def processes_of(answers):
     [(*SMALL_SEARCH, "keep_local=[alpha]"), (*SMALL_NETWORK, "baseline=ditto")],
     ids=["search", "ditto"],
 )
-def test_a_worker_gives_the_bits_and_the_sites_files_of_one_process(run, tmp_path, method):
+def test_a_worker_gives_the_bits_and_the_sites_files_of_one_process(
+    run, tmp_path, monkeypatch, method
+):
+    workers.stop_own_cpu_clock(monkeypatch)
     here, there = run(*workers.SITES, *method), workers.run_on_worker(tmp_path / "there", *method)
     assert outcome(there) == outcome(here)
+    assert there.results["cpu_seconds"] > here.results["cpu_seconds"] == 0
+    by_round = [row["cpu_seconds"] for row in there.times.values()]
+    assert sum(by_round) == pytest.approx(there.results["cpu_seconds"])
     files = contents(here.folder / "sites")
     assert contents(there.folder / "sites") == files
     assert any("personal-" in name for name in files)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,3 +53,8 @@ def in_script(monkeypatch, base):
     own = type("Own", (base,), {"__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "Own", own, raising=False)
     return "baseline._target_=__main__.Own"
+
+
+def stop_own_cpu_clock(monkeypatch):
+    """Any CPU time that a run then records is its workers'."""
+    monkeypatch.setattr("fednas.federation.cpu_time.time", SimpleNamespace(process_time=float))

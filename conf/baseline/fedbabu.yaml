@@ -1,0 +1,5 @@
+# @package _global_
+baseline:
+  name: fedbabu
+  _target_: fednas.learners.fedbabu.FedBabu
+adapt_epochs: 5 # as its authors fine-tune

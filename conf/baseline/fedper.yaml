@@ -1,0 +1,2 @@
+name: fedper
+_target_: fednas.learners.named.FedPer

@@ -1,0 +1,5 @@
+# @package _global_
+baseline:
+  name: fedprox
+  _target_: fednas.learners.named.FedProx
+proximal: 0.01 # μ

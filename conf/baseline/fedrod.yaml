@@ -1,0 +1,2 @@
+name: fedrod
+_target_: fednas.learners.fedrod.FedRod
