@@ -1,1 +1,1 @@
-"""One run, from checked settings to a complete folder."""
+"""Carry out one run: take its checked settings, train, and leave a complete output folder."""

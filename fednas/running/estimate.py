@@ -1,10 +1,18 @@
-"""What a run will cost, from real tasks on a few images of noise, timed on this machine."""
+"""Estimate a run's time and traffic, by timing its work on a few images of random noise.
+
+A run's `Plan` lists its stages, which users call phases. Each stage announces its work as:
+
+- a `Load`: a training or scoring task, the clients that get it, and how often. The task is really
+  performed on a small made-up client, and its time is extrapolated.
+- `Passes`: a number of images that go forward through a network, plus some linear algebra.
+
+A `Blueprint` describes a client's network and how it is trained. A `Worker` performs tasks.
+"""
 
 import math
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,175 +21,193 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fednas.console import size
 from fednas.data.images import Pixels, Shard
 from fednas.data.splits import Client
-from fednas.errors import OUT_OF_MEMORY, FedNASError
-from fednas.federation.executors import resources
-from fednas.federation.federated import Federated
 from fednas.federation.stage import Load, Passes, Stage
-from fednas.models.skeleton import Cell
-from fednas.on_device import numbered, one_numpy_thread
+from fednas.on_device import one_numpy_thread
 from fednas.planning.plan import Plan
+from fednas.running.memory_check import refuse_oversized
 from fednas.seeding import seeded_torch, stream
 from fednas.site.blueprint import Blueprint
 from fednas.site.scoring import Score
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
 
-NOISE_IMAGES, PASSED_IMAGES = 64, 8
-# Loading a pretrained network, and exporting it, take about so many times as long as building it.
-BUILDS, BUILDS_PER_EXPORT = 3, 10
+NOISE_IMAGES = 64
+FORWARD_BATCH_SIZE = 8
+# Loading a pretrained network, and exporting it, take about this many times as long as building it.
+BUILDS_PER_LOAD = 3
+BUILDS_PER_EXPORT = 10
 FEWEST_IMAGES = 16  # each half of a search's images then fills a vector of the fused kernels
 ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
-SLOW_SECONDS = 1.5  # beside which a task's fixed part is small, and a second timing is dear
-# Copies of the weights. A client also has their gradients, and the server two sums in float64.
-ON_CLIENT, ON_SERVER = 3, 8
-FUSED_SHARE = 0.2  # of level 1's activations: less than level 2 was ever measured to keep
+SLOW_SECONDS = 1.5  # above this, a task's fixed overhead is negligible, so one timing is enough
 
 
 class Estimate(NamedTuple):
+    """The expected cost of one stage."""
+
     stage: Stage
     bytes_per_round: float  # up and down together, without scoring
-    seconds: float  # on one worker
+    seconds: float  # for all rounds, on one worker
 
 
-def estimates(plan: Plan, device: torch.device) -> Iterator[Estimate]:
-    for trained in plan.training_stages:
-        _refuse_oversized(trained, device)
-    pace = _Pace(device)
+def estimate_stages(plan: Plan, device: torch.device) -> Iterator[Estimate]:
+    """Yield the expected traffic and time of each stage of a run, in order.
+
+    Args:
+        plan: The run's settings, clients and stages.
+        device: The device to time the work on.
+
+    Raises:
+        FedNASError: If a stage cannot fit in memory.
+    """
+    for training_stage in plan.training_stages:
+        refuse_oversized(training_stage, device)
+    timer = _PassTimer(device)
     shape = NOISE_IMAGES, plan.roster.channels, *plan.roster.image_size
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        np.save(path := Path(folder, "noise.npy"), stream(0).integers(256, size=shape, dtype="u1"))
-        worker = Worker(Holdings(Pixels(path, ""), {}, Path(folder)), device)
+        noise_file = Path(folder, "noise.npy")
+        np.save(noise_file, stream(0).integers(256, size=shape, dtype="u1"))
+        worker = Worker(Holdings(Pixels(noise_file, ""), {}, Path(folder)), device)
         for stage in plan.stages:
             costs = [(0.0, 0.0)]
             for load in stage.loads():
                 if isinstance(load, Passes):
-                    costs.append((load.sent, pace.seconds(load)))
+                    costs.append((load.sent, timer.estimate_seconds(load)))
                 elif load.times and load.sites:
-                    costs.append(_cost(load, stage, worker))
-            sent, seconds = np.sum(costs, 0)
-            yield Estimate(stage, sent / max(1, stage.rounds), seconds)
+                    costs.append(_estimate_load(load, stage, worker))
+            sent_bytes, seconds = np.sum(costs, 0)
+            yield Estimate(stage, sent_bytes / max(1, stage.rounds), seconds)
 
 
-class _Pace:
-    """How quickly this machine does the work of `Passes`."""
+class _PassTimer:
+    """Estimates the time of `Passes` on a device. It times each architecture only once."""
 
     def __init__(self, device: torch.device) -> None:
+        """Start without any timing. Networks will be timed on `device`."""
         self._device = device
-        self._by_network: dict[str, tuple[float, float]] = {}
+        self._timings: dict[str, tuple[float, float]] = {}
 
-    def seconds(self, load: Passes) -> float:
-        blueprint, pixels = load.blueprint, math.prod(load.blueprint.spec.image_size)
-        # An architecture's first size and exit stand for its others.
+    def estimate_seconds(self, passes: Passes) -> float:
+        """Add up the time of the forward passes, the linear algebra, and loading and exporting."""
+        blueprint = passes.blueprint
+        # The first input size and depth that is timed stands for all others of its architecture.
         choices = (blueprint.network.genotype or {}).get("choices", {})
-        name = choices.get("architecture", blueprint.key)
-        if name not in self._by_network:
-            self._by_network[name] = self._timed(blueprint)
-        per_pixel, building = self._by_network[name]
-        fixed = 0.0
-        if load.operations and load.builds:
-            fixed = building * (BUILDS + load.exports * BUILDS_PER_EXPORT)
-        return load.images * pixels * per_pixel + load.operations * self._per_operation + fixed
+        architecture = choices.get("architecture", blueprint.key)
+        if architecture not in self._timings:
+            self._timings[architecture] = self._time_network(blueprint)
+        seconds_per_pixel, build_seconds = self._timings[architecture]
+
+        seconds = passes.images * math.prod(blueprint.spec.image_size) * seconds_per_pixel
+        seconds += passes.operations * self._seconds_per_multiply_add
+        if passes.operations and passes.builds:
+            seconds += build_seconds * (BUILDS_PER_LOAD + passes.exports * BUILDS_PER_EXPORT)
+        return seconds
 
     @torch.no_grad()
-    def _timed(self, blueprint: Blueprint) -> tuple[float, float]:
-        """Give the seconds for a pixel, and those for building the network."""
-        started, spec = time.perf_counter(), blueprint.spec
+    def _time_network(self, blueprint: Blueprint) -> tuple[float, float]:
+        """Return a network's seconds per input pixel in a forward pass, and to build it."""
+        spec = blueprint.spec
+        started = time.perf_counter()
         with seeded_torch(stream(0)):
             network = blueprint.new_network().to(self._device).eval()
-            images = torch.randn(PASSED_IMAGES, spec.in_channels, *spec.image_size)
-        building = time.perf_counter() - started
+            images = torch.randn(FORWARD_BATCH_SIZE, spec.in_channels, *spec.image_size)
+        build_seconds = time.perf_counter() - started
         images = images.to(self._device, memory_format=torch.channels_last)
         timings = timeit.repeat(lambda: network(images).cpu(), number=1, repeat=2)
-        return min(timings) / PASSED_IMAGES / math.prod(spec.image_size), building
+        return min(timings) / FORWARD_BATCH_SIZE / math.prod(spec.image_size), build_seconds
 
     @cached_property
-    def _per_operation(self) -> float:
+    def _seconds_per_multiply_add(self) -> float:
+        """The time of one multiply-add in a NumPy matrix product on one thread."""
         matrix = stream(0).random((512, 512))
         with one_numpy_thread():
             return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=3)) / 512**3
 
 
-def _cost(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
-    """Bytes and seconds. The timed site is a small likeness of the load's mean one."""
+def _estimate_load(load: Load, stage: Stage, worker: Worker) -> tuple[float, float]:
+    """Return the bytes and the seconds of all of a load's tasks. Scoring counts as 0 bytes.
+
+    Args:
+        load: The task, the clients that get it, and how often each does.
+        stage: The stage that the task belongs to.
+        worker: Performs the task on a made-up client, a scaled-down copy of the average one.
+    """
     task: Any = load.request.task
-    training, classes = task.blueprint.training, task.blueprint.spec.classes
-    # The images that a task meets, by split.
-    met = np.mean([np.minimum(each.sizes, task.max_images or math.inf) for each in load.sites], 0)
-    if isinstance(task, Score):
-        met *= task.personalize, 1, task.images != "val"
-    else:
-        met *= training.local_epochs, 0, 0
+    training = task.blueprint.training
+    classes = task.blueprint.spec.classes
+    images_by_split = _count_task_images(load)
+
+    # The last round is timed, because a search's warm-up rounds are cheaper.
     one_epoch = training.model_copy(update={"local_epochs": 1})
     blueprint = task.blueprint.model_copy(update={"training": one_epoch})
     changes = {"blueprint": blueprint, "round": max(1, stage.rounds), "site_start": None}
-    past_warm_up = task.model_copy(update=changes)
-    message = load.request._replace(task=past_warm_up).message
+    message = load.request._replace(task=task.model_copy(update=changes)).message
 
-    def work(images: int) -> int:
-        counts = np.maximum(np.ceil(met * images / met.sum()), (2, 0, 0)).astype(int)
-        shards = (Shard(np.arange(x) % NOISE_IMAGES, np.arange(x) % classes) for x in counts)
+    def perform(images: int) -> int:
+        """Perform the task on a client with about this many images. Return the bytes sent."""
+        scaled = np.ceil(images_by_split * images / images_by_split.sum())
+        counts = np.maximum(scaled, (2, 0, 0)).astype(int)
+        shards = (Shard(np.arange(n) % NOISE_IMAGES, np.arange(n) % classes) for n in counts)
         worker.holdings.clients[task.site] = Client(0, "noise", *shards)
         return message.nbytes + worker.perform(message).nbytes
 
-    sent, tasks = work(2), load.times * len(load.sites)  # it also builds and compiles the network
-    seconds = _seconds(work, met.sum(), 2 * training.batch_size, worker.device.type != "cpu")
-    return tasks * sent * (not isinstance(task, Score)), tasks * seconds
+    task_bytes = perform(2)  # this also builds and compiles the network, before any timing
+    warms_up = worker.device.type != "cpu"
+    seconds = _extrapolate(perform, images_by_split.sum(), 2 * training.batch_size, warms_up)
+    tasks = load.times * len(load.sites)
+    if isinstance(task, Score):
+        return 0.0, tasks * seconds
+    return tasks * task_bytes, tasks * seconds
 
 
-def _seconds(work: Callable[[int], Any], images: float, batches: int, warms_up: bool) -> float:
-    """For that many images, on the line through two timings. A GPU warms up for each size."""
+def _count_task_images(load: Load) -> np.ndarray:
+    """Count the training, validation and test images that the load's task processes.
 
-    def timed(count: int) -> float:
+    The counts are means over the load's clients, and an image counts once for each epoch.
+    """
+    task: Any = load.request.task
+    sizes = [np.minimum(client.sizes, task.max_images or math.inf) for client in load.sites]
+    train, val, test = np.mean(sizes, 0)
+    if isinstance(task, Score):
+        return np.array(
+            [train if task.personalize else 0, val, 0 if task.images == "val" else test]
+        )
+    return np.array([train * task.blueprint.training.local_epochs, 0, 0])
+
+
+def _extrapolate(
+    perform: Callable[[int], Any], images: float, trial_images: int, warms_up: bool
+) -> float:
+    """Estimate the seconds of `perform(images)` from a straight line through two smaller timings.
+
+    Args:
+        perform: Does the work on a given number of images.
+        images: The number of images to estimate the time for.
+        trial_images: The first size to try for the larger timing. It grows until that timing
+            clearly exceeds the smaller one.
+        warms_up: Whether to run each size twice and take the quicker run, as a GPU needs.
+    """
+
+    def measure(count: int) -> float:
         seconds = []
-        for _ in range(1 + warms_up):
+        for _ in range(2 if warms_up else 1):
             started = time.perf_counter()
-            work(count)
+            perform(count)
             seconds.append(time.perf_counter() - started)
         return min(seconds)
 
-    if (least := timed(FEWEST_IMAGES)) > SLOW_SECONDS:
-        return least * images / FEWEST_IMAGES
-    if least < ENOUGH_SECONDS:
-        least = min(least, timed(FEWEST_IMAGES))
-    count = max(min(batches, int(images)), 2 * FEWEST_IMAGES)
-    while (most := timed(count)) < max(ENOUGH_SECONDS, 1.5 * least) and count < images:
-        count *= 4
-    per_image = max(0, most - least) / (count - FEWEST_IMAGES)
-    return max(0, most - count * per_image) + images * per_image
+    small_seconds = measure(FEWEST_IMAGES)
+    if small_seconds > SLOW_SECONDS:
+        return small_seconds * images / FEWEST_IMAGES
+    if small_seconds < ENOUGH_SECONDS:
+        small_seconds = min(small_seconds, measure(FEWEST_IMAGES))
 
-
-def _refuse_oversized(stage: Federated, device: torch.device) -> None:
-    """A real step might get this process killed. On the `meta` device, tensors take no memory."""
-    blueprint, parameters, kept = stage.blueprints[0], 0, {}
-    # A search takes its batches from half of a client's images.
-    images = min(blueprint.training.batch_size, max(client.train for client in stage.members) // 2)
-    shape, share = (max(2, images), blueprint.spec.in_channels, *blueprint.spec.image_size), 1.0
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        whole = tensor if tensor._base is None else tensor._base
-        kept[id(whole)] = whole
-        return tensor
-
-    with suppress(Exception), seeded_torch(stream(0)):  # if it cannot be sized, its steps will tell
-        with torch.device("meta"):
-            network = blueprint.new_network()
-        parameters = sum(weight.numel() for weight in network.parameters())
-        if device.type == "cpu" and any(isinstance(each, Cell) for each in network.modules()):
-            share = FUSED_SHARE
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            network(torch.empty(shape, device="meta"))
-    activations = sum(x.nbytes for x in kept.values() if not isinstance(x, torch.nn.Parameter))
-    client, server = 4 * ON_CLIENT * parameters + share * activations, 4 * ON_SERVER * parameters
-    needs = [("memory", max(server, client * (device.type != "cuda")), resources.free_memory())]
-    if (gpu := numbered(device)).type == "cuda":
-        free = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
-        needs.append(("GPU memory", client, free))
-    for kind, needed, free in needs:
-        if needed > free:
-            raise FedNASError(
-                f"This run will not fit. Its {stage.name} phase has {parameters:,} parameters, and "
-                f"needs at least {size(needed)} of {kind}; {size(free)} is free. {OUT_OF_MEMORY}"
-            )
+    large_count = max(min(trial_images, int(images)), 2 * FEWEST_IMAGES)
+    large_seconds = measure(large_count)
+    while large_seconds < max(ENOUGH_SECONDS, 1.5 * small_seconds) and large_count < images:
+        large_count *= 4
+        large_seconds = measure(large_count)
+    seconds_per_image = max(0, large_seconds - small_seconds) / (large_count - FEWEST_IMAGES)
+    overhead = max(0, large_seconds - large_count * seconds_per_image)
+    return overhead + images * seconds_per_image

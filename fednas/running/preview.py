@@ -1,4 +1,9 @@
-"""What a run says before it trains: where, on what, and for how long."""
+"""Print what a run will do before it trains: its device, data and model, and the expected cost.
+
+A `Plan` holds a run's settings, its stages (phases, such as search and retrain), and its roster:
+the clients with their image counts. The roster's "testers" hold the dataset's own test set.
+A `Forecast` describes a dataset that has not been downloaded yet.
+"""
 
 import gc
 import logging
@@ -21,61 +26,75 @@ from fednas.federation.roster import Member, Roster
 from fednas.heartbeat import activity
 from fednas.on_device import numbered
 from fednas.planning.plan import Plan
-from fednas.running.estimate import Estimate, estimates
+from fednas.running.estimate import Estimate, estimate_stages
 from fednas.site.drivers import device_name, each_of
 from fednas.store.folder import RunFolder
 
-LISTED_CLIENTS = LONGEST_NAME = 30
-LONG_SECONDS = 3 * 3600
-# Pixels met in all of a run's training. Below this, its own first rounds tell the time soon enough.
-WORTH_TIMING = 10**8
+MAX_LISTED_CLIENTS = 30
+MAX_NAME_LENGTH = 30
+LONG_SECONDS = 3 * 3600  # a longer run suggests quicker settings
+# A run that trains on fewer pixels in all is not timed: its first rounds show its pace soon enough.
+MIN_PIXELS_TO_TIME = 10**8
 
 log = logging.getLogger(__name__)
 
 
 def show_opening(plan: Plan, device: torch.device, folder: RunFolder) -> None:
-    settings, roster, (height, width) = plan.settings, plan.roster, plan.roster.image_size
+    """Print a run's first lines: its device, data, classes, clients, model, rounds and folder."""
+    settings, roster = plan.settings, plan.roster
     if device.type == "cpu" and (settings.compile or settings.precision != "float32"):
         log.warning(
             "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower, "
             "except that a ResNet gains where the CPU has bfloat16 instructions."
         )
-    elsewhere = getattr(settings.executor, "device", None)
-    workers = f"; the workers use {elsewhere}" if elsewhere else ""
-    train, val, test = np.sum([each.sizes for each in (*roster.clients, *roster.testers)], 0)
+    devices = f"{device} ({', '.join(map(device_name, each_of(device)))})"
+    if worker_device := getattr(settings.executor, "device", None):
+        devices += f"; the workers use {worker_device}"
+    height, width = roster.image_size
+    train, val, test = np.sum([site.sizes for site in (*roster.clients, *roster.testers)], 0)
     images = f"{train + val + test:,} images of {height}×{width} px"
     splits = f"{train:,} training, {val:,} validation, {test:,} test"
     models = ", then ".join(stage.summary for stage in plan.stages if stage.summary)
-    rounds = ", then ".join(map(_rounds_in_words, plan.training_stages))
-    _say("Device", f"{device} ({', '.join(map(device_name, each_of(device)))}){workers}")
-    _say("Data", f"{settings.dataset.name}: {images} ({splits})")
-    _say("Classes", _listed(roster.classes))
-    _say("Clients", _listed([client.id for client in roster.clients]))
-    _say("Model", f"{models}; baseline={settings.baseline.name}, mode={settings.mode.name}")
-    _say("Rounds", f"{rounds}; {plan.clients_per_round:,} of the clients in each")
-    _say("Folder", str(folder.path))
+    rounds = ", then ".join(map(_describe_rounds, plan.training_stages))
+    _print_row("Device", devices)
+    _print_row("Data", f"{settings.dataset.name}: {images} ({splits})")
+    _print_row("Classes", _count_and_list(roster.classes))
+    _print_row("Clients", _count_and_list([client.id for client in roster.clients]))
+    _print_row("Model", f"{models}; baseline={settings.baseline.name}, mode={settings.mode.name}")
+    _print_row("Rounds", f"{rounds}; {plan.clients_per_round:,} of the clients in each")
+    _print_row("Folder", str(folder.path))
 
 
-def show_dry_run(plan: Plan, device: torch.device, decoded: int) -> None:
+def show_dry_run(plan: Plan, device: torch.device, decoded_images: int) -> None:
+    """Print a table of each client's images, and the run's expected time, traffic and memory.
+
+    Args:
+        plan: The run that would be carried out.
+        device: The device to time the work on.
+        decoded_images: How many images the dry run has read, which may be only a sample.
+    """
     clients, testers = plan.roster.clients, plan.roster.testers
     console.print("\nA dry run: nothing is trained.")
-    if decoded < sum(each.counts.sum() for each in (*clients, *testers)):
-        console.print(f"It decoded {decoded} of the images. The run itself checks them all.")
+    if decoded_images < sum(site.counts.sum() for site in (*clients, *testers)):
+        console.print(f"It decoded {decoded_images} of the images. The run itself checks them all.")
     table = Table("client", "train", "val", "test", "classes", box=None)
-    for client in clients[:LISTED_CLIENTS]:
+    for client in clients[:MAX_LISTED_CLIENTS]:
         counts = *client.sizes, np.count_nonzero(client.counts.sum(0))
         table.add_row(printable(client.id), *(f"{count:,}" for count in counts))
     console.print(table)
-    sizes, central = [client.train for client in clients], sum(x.sizes[2] for x in testers)
-    console.print(
+    sizes = [client.train for client in clients]
+    summary = (
         f"partition.csv has all {len(clients):,} clients, with {min(sizes):,} to {max(sizes):,} "
         f"training images (median {median(sizes):,.0f}) in {len(plan.roster.classes)} classes."
-        f"{f' There are {central:,} central test images.' if central else ''}\n"
     )
+    if central_images := sum(tester.sizes[2] for tester in testers):
+        summary += f" The dataset's own test set has {central_images:,} images."
+    console.print(f"{summary}\n")
     _show_costs(plan, device)
 
 
 def show_download(settings: Settings, forecast: Forecast) -> None:
+    """Print how much the run's dataset will download, and how much disk it will take."""
     console.print(
         f"dataset={settings.dataset.name} is not on this machine yet: about "
         f"{size(forecast.download_bytes)} to download, and {size(forecast.disk_bytes)} of disk.\n"
@@ -84,102 +103,148 @@ def show_download(settings: Settings, forecast: Forecast) -> None:
 
 
 def show_forecast(settings: Settings, forecast: Forecast, device: torch.device) -> None:
-    """The costs of a run whose data is still to come. Equal clients stand in for its own."""
+    """Before a dataset is downloaded, print its size and the run's expected cost on `device`."""
     show_download(settings, forecast)
-    if not settings.dry_run and settings.executor.reserves(device):  # timing would take the GPU
-        return
+    if not settings.dry_run and settings.executor.reserves(device):
+        return  # timing would take a GPU that admits one process, and the workers need it
     console.print("Timing a few steps to estimate the run itself:")
-    clients = getattr(settings.partition, "clients", None) or forecast.clients
-    counts = np.zeros((3, forecast.classes), int)
+    _show_costs(_plan_without_data(settings, forecast), device)
+
+
+def _plan_without_data(settings: Settings, forecast: Forecast) -> Plan:
+    """Plan the run for made-up clients of equal size, since the real ones are not known yet."""
+    client_count = getattr(settings.partition, "clients", None) or forecast.clients
     shares = 1 - settings.val_share - settings.test_share, settings.val_share, settings.test_share
-    counts[:, 0] = np.ceil(np.array(shares) * forecast.images / clients)
-    members = tuple(Member(index, str(index), counts) for index in range(clients))
-    roster = Roster(tuple(map(str, range(forecast.classes))), 3, settings.dataset.size, members)
-    if settings.mode.name == "transfer" and settings.genotype:  # that run's clients are not these
+    counts = np.zeros((3, forecast.classes), int)  # by split and class
+    counts[:, 0] = np.ceil(np.array(shares) * forecast.images / client_count)
+    clients = tuple(Member(index, str(index), counts) for index in range(client_count))
+    roster = Roster(tuple(map(str, range(forecast.classes))), 3, settings.dataset.size, clients)
+
+    # Genotypes and budgets that are given by client name would not match the made-up clients.
+    if settings.mode.name == "transfer" and settings.genotype:
         settings = settings.model_copy(update={"genotype": "FedNAS_V1"})
-    if isinstance(budgets := settings.search.budgets, dict):  # nor are those that it names
-        named = dict(zip((each.id for each in members), budgets.values(), strict=False))
-        search = settings.search.model_copy(update={"budgets": named})
+    if isinstance(settings.search.budgets, dict):
+        ids = [client.id for client in clients]
+        budgets = dict(zip(ids, settings.search.budgets.values(), strict=False))
+        search = settings.search.model_copy(update={"budgets": budgets})
         settings = settings.model_copy(update={"search": search})
-    _show_costs(Plan(settings, roster), device)
+    return Plan(settings, roster)
 
 
 def show_time_ahead(plan: Plan, device: torch.device, folder: RunFolder) -> float:
-    """For a large run whose clients work on this machine. Gives its seconds on one worker, or 0."""
-    images = plan.sampling_rate * sum(client.train for client in plan.members)
-    epochs = sum(x.rounds * x.blueprints[0].training.local_epochs for x in plan.training_stages)
-    is_small = images * epochs * math.prod(plan.roster.image_size) < WORTH_TIMING
-    elsewhere = any(getattr(plan.settings.executor, key, None) for key in ("address", "device"))
-    # A pretrained network takes long even on few images, and without any training.
-    if (is_small and not plan.settings.among_backbones) or elsewhere or not plan.roster.simulated:
+    """Time a few steps, and print how long the rest of a large simulated run will take.
+
+    Args:
+        plan: The run that is starting or resuming.
+        device: The device to time the work on.
+        folder: The run's folder. Rounds that have a checkpoint there are not counted.
+
+    Returns:
+        The remaining seconds on one worker, or 0 if the run was not timed.
+    """
+    if not _is_worth_timing(plan):
         return 0
-    if plan.settings.executor.reserves(device):  # timing would take the GPU
-        return 0
+    if plan.settings.executor.reserves(device):
+        return 0  # timing would take a GPU that admits one process, and the workers need it
     seconds = 0.0
     try:
-        for stage, _, its in _timed(plan, device):
-            done = folder.checkpoints(stage.folder).rounds_run()
-            seconds += its * max(0, 1 - done / max(1, stage.rounds))
-    except FedNASError as error:  # only the run itself can tell for certain, with swap space say
+        for estimate in _estimate_with_heartbeat(plan, device):
+            rounds_done = folder.checkpoints(estimate.stage.folder).rounds_run()
+            seconds += estimate.seconds * max(0, 1 - rounds_done / max(1, estimate.stage.rounds))
+    except FedNASError as error:  # the run may still fit, for example with swap space
         log.warning("The run starts without an estimate. %s", error)
         return 0
     _show_time(plan, device, seconds)
-    gc.collect()  # the trial's learners, so that the run has their memory
+    gc.collect()  # free the learners that were timed, so that the run has their memory
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return seconds
 
 
+def _is_worth_timing(plan: Plan) -> bool:
+    """Tell whether the run is large, and its clients work on this machine's own device."""
+    executor = plan.settings.executor
+    if getattr(executor, "address", None) or getattr(executor, "device", None):
+        return False
+    if not plan.roster.simulated:
+        return False
+    if plan.settings.among_backbones:  # pretrained networks are slow even without any training
+        return True
+    images_per_epoch = plan.sampling_rate * sum(client.train for client in plan.members)
+    epochs = sum(
+        stage.rounds * stage.blueprints[0].training.local_epochs for stage in plan.training_stages
+    )
+    return images_per_epoch * epochs * math.prod(plan.roster.image_size) >= MIN_PIXELS_TO_TIME
+
+
 def _show_costs(plan: Plan, device: torch.device) -> None:
-    found, stand_in = _timed(plan, device), ""
-    for stage, sent, seconds in (each for each in found if not each.stage.narrows):
-        taken = duration(seconds / _workers(plan, device))
-        _say(stage.name, f"{stage.rounds:,} rounds, {size(sent)} sent a round, about {taken}")
+    """Time a few steps, and print each stage's cost, then the run's time, memory and DP noise."""
+    estimates = _estimate_with_heartbeat(plan, device)
+    stand_in_note = ""
+    for stage, bytes_per_round, seconds in estimates:
+        if stage.narrows:  # it only measures the candidate networks
+            continue
+        traffic = f"{size(bytes_per_round)} sent a round"
+        expected = duration(seconds / _count_workers(plan, device))
+        _print_row(stage.name, f"{stage.rounds:,} rounds, {traffic}, about {expected}")
         if isinstance(stage, Federated):
-            _say("", f"{stage.summary}{stand_in}: {stage.cost(0)}")
-        which = "the largest network" if plan.settings.among_backbones else "a random genotype"
-        stand_in = f" ({which} stands in)" if stage.chooses else stand_in
-    _show_time(plan, device, sum(each.seconds for each in found))
+            _print_row("", f"{stage.summary}{stand_in_note}: {stage.cost(0)}")
+        if stage.chooses:  # the later stages train a network that this search has yet to find
+            stand_in = (
+                "the largest network" if plan.settings.among_backbones else "a random genotype"
+            )
+            stand_in_note = f" ({stand_in} stands in)"
+    _show_time(plan, device, sum(estimate.seconds for estimate in estimates))
     memory = size(resources.peak_memory())
     if device.type == "cuda":
         memory += f" and {size(torch.cuda.max_memory_reserved(numbered(device)))} of its GPU"
-    _say("Memory", f"about {memory} for each worker; {size(resources.free_memory())} is free")
+    _print_row("Memory", f"about {memory} for each worker; {size(resources.free_memory())} is free")
     if plan.settings.privacy.private:
-        _say("Privacy", f"noise multiplier {plan.noise:.3g}")
+        _print_row("Privacy", f"noise multiplier {plan.noise:.3g}")
 
 
-def _timed(plan: Plan, device: torch.device) -> list[Estimate]:
+def _estimate_with_heartbeat(plan: Plan, device: torch.device) -> list[Estimate]:
+    """Estimate each stage's cost. If that takes long, a log file gets a line now and then."""
     with activity(lambda: "Timing a few steps"):
-        return list(estimates(plan, device))
+        return list(estimate_stages(plan, device))
 
 
-def _show_time(plan: Plan, device: torch.device, seconds: float) -> None:
-    workers = _workers(plan, device)
+def _show_time(plan: Plan, device: torch.device, serial_seconds: float) -> None:
+    """Print the run's expected time: `serial_seconds` on one worker, shared among all workers."""
+    workers = _count_workers(plan, device)
+    seconds = serial_seconds / workers
     at_once = f"with {workers} of the clients at a time"
-    _say("Time", f"about {duration(seconds / workers)} on {device}, {at_once}")
-    if seconds / workers > LONG_SECONDS:
-        _say("", plan.settings.dataset.quicker())
+    _print_row("Time", f"about {duration(seconds)} on {device}, {at_once}")
+    if seconds > LONG_SECONDS:
+        _print_row("", plan.settings.dataset.quicker())
 
 
-def _workers(plan: Plan, device: torch.device) -> int:
+def _count_workers(plan: Plan, device: torch.device) -> int:
+    """Predict how many clients will work at once, from the executor, the cores and the memory."""
     executor = plan.settings.executor
     if executor.name == "inline":
         return 1
-    most = room(device, plan.settings.threads, plan.clients_per_round)
-    fitting = min(most, resources.free_memory() // resources.peak_memory())
-    wanted = executor.workers or max(1, fitting)
-    return min(wanted, plan.clients_per_round if executor.name == "dask" else most)
+    max_busy = room(device, plan.settings.threads, plan.clients_per_round)
+    max_in_memory = resources.free_memory() // resources.peak_memory()
+    workers = executor.workers or max(1, min(max_busy, max_in_memory))
+    return min(workers, plan.clients_per_round if executor.name == "dask" else max_busy)
 
 
-def _say(label: str, text: str) -> None:
+def _print_row(label: str, text: str) -> None:
+    """Print a label in a column of its own, then the text with its control characters escaped."""
     console.print(f"{label:8} {printable(text)}")
 
 
-def _rounds_in_words(stage: Federated) -> str:
+def _describe_rounds(stage: Federated) -> str:
+    """Describe a stage's length, as in "5 to search (1 local epoch)"."""
     epochs = stage.blueprints[0].training.local_epochs
-    return f"{stage.rounds:,} to {stage.name} ({epochs} local epoch{'s' * (epochs > 1)})"
+    unit = "local epochs" if epochs > 1 else "local epoch"
+    return f"{stage.rounds:,} to {stage.name} ({epochs} {unit})"
 
 
-def _listed(names: Sequence[str]) -> str:
-    shown = [x if len(x) <= LONGEST_NAME else f"{x[:LONGEST_NAME]}…" for x in names]
-    return f"{len(names):,}: {some_of(shown)}"
+def _count_and_list(names: Sequence[str]) -> str:
+    """Give the number of names and the first few, as in "3: cat, dog, fox". Long ones are cut."""
+    shortened = [
+        name if len(name) <= MAX_NAME_LENGTH else f"{name[:MAX_NAME_LENGTH]}…" for name in names
+    ]
+    return f"{len(names):,}: {some_of(shortened)}"

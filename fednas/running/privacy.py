@@ -1,6 +1,9 @@
-"""A private run's one budget: what it promises, and what all its rounds have spent.
+"""Keep track of the differential-privacy budget ε that a run has spent.
 
-A ledger counts every round whose noise was ever drawn and stored. Deleting checkpoints keeps it.
+All of a run's stages (phases, such as search and retrain) share one budget. A ledger file in the
+run's folder counts, by stage, every round whose noise was ever drawn and stored. The count survives
+the deletion of checkpoints, so ε never falls. A "repeatable" run draws its noise from the seed, and
+so has no real guarantee.
 """
 
 import json
@@ -25,51 +28,73 @@ log = logging.getLogger(__name__)
 
 
 def announce(plan: Plan) -> None:
+    """Log what ε covers in the planned run, and what it does not. Does nothing without privacy."""
     if not plan.settings.privacy.private:
         return
     if plan.settings.privacy.repeatable:
-        log.info("Privacy: the seed gives the noise and the sampling, so epsilon is only nominal.")
+        log.info(
+            "Privacy: the noise and the sampling come from the seed, so epsilon guarantees nothing."
+        )
     else:
         log.info(
-            "Privacy: noise multiplier %.3g, and the last round is the selected one. Epsilon "
-            "covers the global model and any searched genotype, and not: %s.",
-            *(plan.noise, _not_covered(plan.settings)),
+            "Privacy: the noise multiplier is %.3g, and the last round is the selected one. "
+            "Epsilon covers the global model and any searched genotype. It does not cover %s.",
+            plan.noise,
+            _describe_uncovered(plan.settings),
         )
 
 
 def refuse_extension(settings: Settings, folder: RunFolder) -> None:
-    """The noise for a target ε fits the rounds that were planned, and no more."""
+    """Raise a FedNASError if `settings` change the rounds of a stored run that has a target ε.
+
+    The noise for a target fits the rounds that were planned, so more rounds would overspend it.
+    """
     if settings.privacy.epsilon is None or settings.overwrite or not folder.has_progress:
         return
-    before, now = flattened(folder.identity().config), flattened(settings.as_config())
+    stored = flattened(folder.identity().config)
+    requested = flattened(settings.as_config())
     for key in EXTENDABLE:
-        if before[key] != now[key]:
+        if stored[key] != requested[key]:
             raise FedNASError(
                 f"{folder.path} spends all of privacy.epsilon={settings.privacy.epsilon:g} on "
-                f"{key}={before[key]}, so it cannot be extended. Choose another out=. A run begun "
+                f"{key}={stored[key]}, so it cannot be extended. Choose another out=. A run begun "
                 "with privacy.noise can be extended, and its epsilon grows."
             )
 
 
 def count_rounds(folder: RunFolder) -> dict[str, int]:
-    """Brings the ledger up to date, and gives its rounds by stage."""
-    if (path := folder.path / LEDGER).exists():
+    """Update the run's ledger from its checkpoints, and return the noisy rounds of each stage."""
+    path = folder.path / LEDGER
+    if path.exists():
         with reading(path, "Restore it, as ε needs it."):
-            migrate.is_released(ledger := json.loads(path.read_bytes()), path)
-            rounds = {name: int(count) for name, count in ledger["rounds"].items()}
+            ledger = json.loads(path.read_bytes())
+            migrate.is_released(ledger, path)  # which refuses a later release's format
+            rounds = {stage: int(count) for stage, count in ledger["rounds"].items()}
     else:
-        rounds = migrate.private_rounds([each.results for each in folder.earlier()])
-    for each in folder.all_checkpoints():
-        if each.rounds_run() > rounds.get(each.folder.name, 0):
-            rounds[each.folder.name] = each.rounds_run()
-    write_json(path, {"format": migrate.FORMAT, "rounds": rounds})
+        rounds = migrate.private_rounds([run.results for run in folder.earlier()])
+    for checkpoints in folder.all_checkpoints():
+        stage = checkpoints.folder.name
+        if checkpoints.rounds_run() > rounds.get(stage, 0):
+            rounds[stage] = checkpoints.rounds_run()
+    _write_ledger(folder, rounds)
     return rounds
 
 
 def count_redrawn(settings: Settings, folder: RunFolder, stage: str, round: int) -> None:
-    """That stage goes on with new noise after that round, so any later ones count apart."""
+    """Record the rounds that a stage has lost and will repeat, so that both draws count towards ε.
+
+    Args:
+        settings: The run's settings.
+        folder: The run's folder, which holds the ledger.
+        stage: The name of the stage's checkpoint folder.
+        round: The round after which the stage continues, with new noise.
+
+    Raises:
+        FedNASError: If rounds were lost and the run has a target ε, which it would overspend.
+    """
     rounds = count_rounds(folder)
-    if (lost := rounds.get(stage, 0) - round) <= 0:
+    lost_rounds = rounds.get(stage, 0) - round
+    if lost_rounds <= 0:
         return
     if settings.privacy.epsilon is not None:
         raise FedNASError(
@@ -77,28 +102,39 @@ def count_redrawn(settings: Settings, folder: RunFolder, stage: str, round: int)
             f"it again would overspend privacy.epsilon={settings.privacy.epsilon:g}. Restore the "
             "files, or start a run with a budget of its own in another out=."
         )
-    rounds |= {stage: round, f"{stage}, lost {len(rounds)}": lost}
-    write_json(folder.path / LEDGER, {"format": migrate.FORMAT, "rounds": rounds})
+    _write_ledger(folder, rounds | {stage: round, f"{stage}, lost {len(rounds)}": lost_rounds})
 
 
 def spent(plan: Plan, folder: RunFolder) -> dict[str, Any]:
-    """Every round ever run counts, a retraining that a longer search replaced included."""
+    """Compute the ε that the run has spent, and return the privacy fields of results.json.
+
+    Every round that was ever run in `folder` counts, even a retraining that a longer search has
+    replaced. A run without privacy has no such fields.
+    """
     privacy = plan.settings.privacy
     if not privacy.private:
         return {}
     rounds = sum(count_rounds(folder).values())
     epsilon = spent_epsilon(plan.noise, plan.sampling_rate, rounds, privacy.delta)
-    claim = {"epsilon": None, "nominal_epsilon" if privacy.repeatable else "epsilon": epsilon}
-    return claim | {
+    guarantee: dict[str, Any] = {"epsilon": epsilon}
+    if privacy.repeatable:
+        guarantee = {"epsilon": None, "nominal_epsilon": epsilon}
+    return guarantee | {
         "delta": privacy.delta,
         "noise_multiplier": plan.noise,
         "private_rounds": rounds,
-        "not_covered_by_epsilon": _not_covered(plan.settings),
+        "not_covered_by_epsilon": _describe_uncovered(plan.settings),
     }
 
 
-def _not_covered(settings: Settings) -> str:
+def _write_ledger(folder: RunFolder, rounds_by_stage: dict[str, int]) -> None:
+    write_json(folder.path / LEDGER, {"format": migrate.FORMAT, "rounds": rounds_by_stage})
+
+
+def _describe_uncovered(settings: Settings) -> str:
+    """List, in words for the user, the outputs of the run that ε does not protect."""
     if settings.privacy.repeatable:
         return "everything: the seed and run.json give the noise away, so epsilon is only nominal"
-    given = "the given genotype and the search that found it; " if settings.genotype else ""
-    return given + NOT_COVERED
+    if settings.genotype:
+        return f"the given genotype and the search that found it; {NOT_COVERED}"
+    return NOT_COVERED

@@ -1,4 +1,4 @@
-"""A stage's progress: a bar in a terminal, and lines in a log."""
+"""Show the progress of a stage (one phase of a run): as a bar in a terminal, or lines in a log."""
 
 import math
 from collections.abc import Iterator
@@ -13,36 +13,58 @@ from fednas.heartbeat import activity
 
 
 class RoundBar:
-    """Round, accuracy and time left. It also counts a round's tasks as they are answered."""
+    """A progress display with the round, the validation accuracy, the time left and tasks done."""
 
     def __init__(self, stage: Stage, done: int) -> None:
-        self._stage, self._accuracy, self._answers = stage, "-", 0
+        """Set up the bar for `stage`, of which `done` rounds were finished before this process."""
+        self._stage = stage
+        self._accuracy = "-"
+        self._tasks_done = 0
         columns = TextColumn("{task.description}", markup=False), BarColumn()
         # The pace is that of all rounds but the first, which also warms up.
         self._progress = Progress(*columns, console=console, speed_estimate_period=math.inf)
         self._task = self._progress.add_task("", total=stage.rounds, completed=done)
-        self._progress.update(self._task, description=self._line())
+        self._refresh_text()
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        with activity(self._line), self._progress if console.is_terminal else nullcontext():
+        """Display the bar inside the `with` block. A log file gets a line now and then instead."""
+        bar = self._progress if console.is_terminal else nullcontext()
+        with activity(self._status_line), bar:
             yield
 
     def answered(self) -> None:
-        self._answers += 1
-        self._progress.update(self._task, description=self._line())
+        """Count one more client task of the current round as done."""
+        self._tasks_done += 1
+        self._refresh_text()
 
     def round_ended(self, row: Row) -> None:
-        self._answers, scored = 0, "val_accuracy" in row
-        self._accuracy = f"{row['val_accuracy']:.1%}" if scored else self._accuracy
-        self._progress.update(self._task, completed=row["round"])
-        self._progress.update(self._task, description=self._line())
-        if scored and not console.is_terminal:
-            console.print(self._line())
+        """Advance the bar. Outside a terminal, print a line if the round was scored.
 
-    def _line(self) -> str:
-        (task,), stage = self._progress.tasks, self._stage
-        line = f"{stage.name:8} round {task.completed}/{stage.rounds}"
-        line += f"  val accuracy {self._accuracy}" * bool(stage.eval_every)
-        line += f"  {'?' if task.time_remaining is None else duration(task.time_remaining)} left"
-        return line + f"  tasks: {self._answers} done" * bool(self._answers)
+        Args:
+            row: The round's metrics, with its number and, if it was scored, `val_accuracy`.
+        """
+        self._tasks_done = 0
+        is_scored = "val_accuracy" in row
+        if is_scored:
+            self._accuracy = f"{row['val_accuracy']:.1%}"
+        self._progress.update(self._task, completed=row["round"])
+        self._refresh_text()
+        if is_scored and not console.is_terminal:
+            console.print(self._status_line())
+
+    def _refresh_text(self) -> None:
+        """Put the current status line beside the bar."""
+        self._progress.update(self._task, description=self._status_line())
+
+    def _status_line(self) -> str:
+        """Describe the progress, as in "search   round 6/10  val accuracy 75.0%  0:03:20 left"."""
+        (task,) = self._progress.tasks
+        parts = [f"{self._stage.name:8} round {task.completed}/{self._stage.rounds}"]
+        if self._stage.eval_every:
+            parts.append(f"val accuracy {self._accuracy}")
+        time_left = "?" if task.time_remaining is None else duration(task.time_remaining)
+        parts.append(f"{time_left} left")
+        if self._tasks_done:
+            parts.append(f"tasks: {self._tasks_done} done")
+        return "  ".join(parts)

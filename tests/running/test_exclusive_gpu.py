@@ -27,8 +27,8 @@ def gpus(monkeypatch, tmp_path):
         vetting.remember(FIRST, None)
 
     monkeypatch.setattr(Digits, "forecast", lambda _: Forecast(60, 3, 10, 1, 1))
-    monkeypatch.setattr(preview, "WORTH_TIMING", 0)
-    monkeypatch.setattr("fednas.running.estimate._seconds", lambda *_: 60.0)
+    monkeypatch.setattr(preview, "MIN_PIXELS_TO_TIME", 0)
+    monkeypatch.setattr("fednas.running.estimate._extrapolate", lambda *_: 60.0)
     monkeypatch.setattr(resources, "cores", lambda: 8)
     return pretend
 

@@ -29,7 +29,7 @@ def test_a_dry_run_foretells_the_real_one_and_writes_only_the_partition(run, cap
     for client in real.results["clients"]:
         assert re.search(r"{id} +{train} +{val} +{test} ".format(**client), printed)
     assert re.search(r"Time +about \d+:\d\d:\d\d.*Memory +about [\d.]+ [MG]B", printed, re.DOTALL)
-    first = next(estimate.estimates(support.plan(*method), CPU))
+    first = next(estimate.estimate_stages(support.plan(*method), CPU))
     sent = real.metrics[0]["bytes_up"] + real.metrics[0]["bytes_down"]
     assert first.bytes_per_round == pytest.approx(sent, abs=100)  # the digits of losses vary
     assert f"{first.stage.cost(0).parameters:,} parameters" in printed
@@ -61,7 +61,7 @@ def test_the_estimate_is_right_on_a_clock_that_counts_work(run, monkeypatch, mod
 
     monkeypatch.setattr(Worker, "answer", counted)
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock[0] / 1000))
-    (foretold,) = estimate.estimates(support.plan(*settings), CPU)
+    (foretold,) = estimate.estimate_stages(support.plan(*settings), CPU)
     clock[0] = 0
     run(*settings)
     assert foretold.seconds == pytest.approx(clock[0] / 1000, rel=0.05)  # whole images
@@ -83,7 +83,7 @@ def test_time_memory_and_disk_are_told_before_a_download(run, capsys, monkeypatc
 def test_a_slow_task_is_timed_only_once(monkeypatch):
     sizes = [0]
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: sum(sizes) / 4))
-    assert estimate._seconds(sizes.append, 100, 64, warms_up=False) == 25
+    assert estimate._extrapolate(sizes.append, 100, 64, warms_up=False) == 25
     assert sizes == [0, estimate.FEWEST_IMAGES]
 
 
@@ -151,8 +151,8 @@ def test_a_large_run_is_timed_first_and_a_resumed_one_counts_what_is_left(run, m
     def an_hour_a_round(plan, device):
         return [estimate.Estimate(stage, 0, 3600 * stage.rounds) for stage in plan.stages]
 
-    monkeypatch.setattr(preview, "WORTH_TIMING", 0)
-    monkeypatch.setattr(preview, "estimates", an_hour_a_round)
+    monkeypatch.setattr(preview, "MIN_PIXELS_TO_TIME", 0)
+    monkeypatch.setattr(preview, "estimate_stages", an_hour_a_round)
     with tasks_performed(crash_at=3), pytest.raises(Crash):
         run(*SMALL_SEARCH)
     assert re.search(r"Time +about 4:00:00 on cpu.*\n +For a first look", capsys.readouterr().out)
@@ -173,7 +173,7 @@ def test_hours_name_the_datasets_quick_preset():
 
 
 def test_a_run_that_seems_too_large_is_warned_and_may_still_try(run, monkeypatch, warnings):
-    monkeypatch.setattr(preview, "WORTH_TIMING", 0)
+    monkeypatch.setattr(preview, "MIN_PIXELS_TO_TIME", 0)
     monkeypatch.setattr(resources, "free_memory", lambda: 1)
     assert run(*FEDAVG).results["status"] == "finished"
     assert "will not fit" in warnings[0]
