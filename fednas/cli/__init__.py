@@ -17,6 +17,7 @@ SUBCOMMANDS = (
     "report",
     "export",
     "predict",
+    "evaluate",
     "check",
     "enrol",
     "serve",

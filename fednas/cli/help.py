@@ -19,6 +19,7 @@ FedNAS: federated neural architecture search.
   fednas report DIR ...          compare runs: tables, figures and report.html
   fednas export DIR              write a run's model as safetensors and ONNX
   fednas predict DIR IMAGE ...   classify images
+  fednas evaluate DIR key=value  score a model on labelled images, with intervals
   fednas check                   test and time this machine's GPU or CPU
   fednas enrol KITS SITE ...     write the certificates for a study across machines
   fednas serve KITS key=value    run that study, at its coordinator

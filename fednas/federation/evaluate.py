@@ -231,6 +231,8 @@ def _check(task: Score, site: Scored, simulated: bool) -> None:
             )
         if not fits:
             raise ValueError("its scores do not add up to its images")
+    if any(low > high for _, (low, high) in site.scores.gain or ()):
+        raise ValueError("the interval of its gain ends before it begins")
     require_description(description)
     candidates = task.blueprint.network.candidates if task.personalize else None
     if candidates or "genotype" in description:
@@ -325,7 +327,18 @@ def _accuracies(site: Scored) -> dict[str, float]:
 
 
 def _client_scores(site: Scored) -> dict[str, Any]:
-    return _accuracies(site) | site.scores.description
+    return _accuracies(site) | _gain_intervals(site.scores) | site.scores.description
+
+
+def _gain_intervals(scores: Scores) -> dict[str, float]:
+    """Name the ends of the 95% intervals of a site's gain over training alone, if it sent any."""
+    if not (scores.gain and scores.test and scores.alone_test):
+        return {}
+    ends = {}
+    for measure, (low, high) in scores.gain:
+        ends[f"gain_{measure}_low"] = low
+        ends[f"gain_{measure}_high"] = high
+    return ends
 
 
 def _majority_accuracy(sites: Sequence[Scored]) -> float:

@@ -55,11 +55,11 @@ class SiteFeatures:
         """Give BN's statistics by name, if they were measured."""
         return {}
 
-    def _train_shard(self) -> Shard:
+    def train_shard(self) -> Shard:
         client = self.worker.holdings.clients[self.task.site]
         return self.sample.by_turns(client.train, client.index, self._order())
 
-    def _val_shard(self) -> Shard:
+    def val_shard(self) -> Shard:
         client = self.worker.holdings.clients[self.task.site]
         return self.sample.shuffled(client.val, self._order())
 
@@ -102,14 +102,14 @@ class BackboneFeatures(SiteFeatures):
     """For a network whose BN is frozen. A larger sample only adds to what a smaller one cached."""
 
     def train(self) -> Features:
-        return self._first(self._train_shard(), self.sample.train)
+        return self._first(self.train_shard(), self.sample.train)
 
     def val(self) -> Features:
-        return self._first(self._val_shard(), self.sample.val)
+        return self._first(self.val_shard(), self.sample.val)
 
     def all_val(self) -> Features:
         """Give the features of all validation images, and not only of the sample."""
-        return self.whole(self._val_shard())
+        return self.whole(self.val_shard())
 
     def whole(self, shard: Shard) -> Features:
         """Give the features of all those images, in their order."""
@@ -194,11 +194,11 @@ class NetworkFeatures(SiteFeatures):
     def _compute(self) -> dict[str, np.ndarray]:
         network, feed = self._network(), self.worker.feed(self.task)
         on_train = features_while_measuring if self.measures_norms else features
-        train = self._train_shard()[: self.sample.train]
+        train = self.train_shard()[: self.sample.train]
         arrays: dict[str, np.ndarray] = {}
         for split, compute, shard in (
             ("train", on_train, train),
-            ("val", features, self._val_shard()[: self.sample.val]),
+            ("val", features, self.val_shard()[: self.sample.val]),
         ):
             rows, labels = np.empty((0, 0), np.float32), shard.labels
             if len(shard):

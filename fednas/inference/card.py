@@ -1,23 +1,27 @@
 """A model's card: all that it takes to rebuild the network and feed it, without the data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from pydantic import ValidationError, model_validator
 from torch import nn
 
 import fednas
+from fednas.data.faults import some
 from fednas.data.files.frames import Frame
 from fednas.data.files.scale import Bits, Decoding, Fit, Version, Window
 from fednas.data.reader import Side
 from fednas.errors import FedNASError, Untrusted
+from fednas.evaluation.operating_point import OperatingPoint
 from fednas.federation.coverage import PARTIAL
-from fednas.federation.roster import Roster
+from fednas.federation.roster import Member, Roster
 from fednas.models import pretrained
 from fednas.models.spec import NetworkSpec
 from fednas.options import Count, CountOrZero, Options, Positive
+from fednas.report.sites import network_text
 from fednas.seeding import seeded_torch, stream
 from fednas.spaces.network import Network
 from fednas.store import sanity
@@ -28,7 +32,18 @@ if TYPE_CHECKING:  # it brings in Lightning, which predicting does not need
 
 FORMAT = 1
 MEASURED = ("megabytes", "latency_ms")
-OPTIONAL = ("warnings", "origin", "int8", "licence", *MEASURED)
+OPTIONAL = (
+    *("warnings", "origin", "int8", "licence", *MEASURED),
+    *("not_tested", "operating_point", "private", "unfamiliar"),
+)
+# What a private model's card says in place of all that its ε does not cover.
+WITHIN_EPSILON = {
+    "private": True,
+    "test_accuracy": None,
+    "warnings": (),
+    "origin": (),
+    "not_tested": (),
+}
 
 
 class Preprocessing(Options):
@@ -75,6 +90,35 @@ class Card(Options):
     latency_ms: Positive | None = None  # of that file, for one image on one thread
     int8: bool = False
     licence: str | None = None  # of the pretrained weights that it was made from
+    not_tested: tuple[str, ...] = ()  # the classes that its test images lacked
+    operating_point: OperatingPoint | None = None
+    private: bool = False  # whether its run has an ε, so that nothing else from images may be added
+    unfamiliar: str | None = None  # in an export: how it tells such images, or why it cannot
+
+    @model_validator(mode="after")
+    def _has_its_positive_class(self) -> Self:
+        if self.operating_point and self.operating_point.positive not in self.classes:
+            raise ValueError("the operating point is for none of its classes")
+        return self
+
+    @property
+    def owner(self) -> str:
+        return "the global model" if self.client is None else f"the model of client {self.client!r}"
+
+    @property
+    def network_text(self) -> str:
+        network = self.network
+        if network.name == "backbone" and network.genotype:
+            return network_text(network.genotype)
+        return network.name
+
+    @property
+    def doubts(self) -> list[str]:
+        """Give its warnings, and one for the classes that were not tested."""
+        untested = (
+            f"These classes were not tested, as no test image has them: {some(self.not_tested)}."
+        )
+        return list(dict.fromkeys([*self.warnings, untested] if self.not_tested else self.warnings))
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:
@@ -87,6 +131,8 @@ class Card(Options):
 
     def to_json(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json", exclude={x for x in OPTIONAL if not getattr(self, x)})
+        if self.not_tested:
+            fields["warnings"] = self.doubts
         if not self.preprocessing.stored:
             del fields["preprocessing"]["stored"]
         return fields | {"network": self.network.model_dump(mode="json", exclude_none=True)}
@@ -127,7 +173,7 @@ def card_of(
     facts["preprocessing"] = Preprocessing(**steps, channels=channels, mean=mean, std=std)
     facts |= {"round": results["selected_round"], "origin": results["origin"]}
     if is_private(results):
-        facts |= {"test_accuracy": None, "warnings": (), "origin": ()}
+        facts |= WITHIN_EPSILON
     architecture = blueprint.weights.architecture if blueprint.weights else None
     if hub_weights := results.get("hub_weights", {}).get(architecture):
         facts["licence"] = hub_weights["licence"]
@@ -149,6 +195,7 @@ def client_card(blueprint: "Blueprint", roster: Roster, results: Scores, index: 
         return common_card(blueprint, roster, results, index)
     client = results["clients"][index]
     facts = {"client": client["id"], "test_accuracy": client.get("test_accuracy")}
+    facts["not_tested"] = _untested(roster, [roster.clients[index]])
     warnings = tuple(sanity.of_model(results, index))
     return card_of(blueprint, roster, results, index, **facts, warnings=warnings)
 
@@ -163,7 +210,14 @@ def common_card(
         "unadapted_test_accuracy" if is_personalized(results) else "test_accuracy"
     )
     warnings = (*sanity.of_model(results, None), *_coverage_warnings(results))
-    return card_of(blueprint, roster, results, holder, test_accuracy=accuracy, warnings=warnings)
+    seen = (x for x in roster.clients if not results["clients"][x.index].get("unseen"))
+    facts = {"test_accuracy": accuracy, "not_tested": _untested(roster, [*seen, *roster.testers])}
+    return card_of(blueprint, roster, results, holder, **facts, warnings=warnings)
+
+
+def _untested(roster: Roster, sites: Sequence[Member]) -> tuple[str, ...]:
+    tested = np.sum([site.counts[2] for site in sites], 0)
+    return tuple(name for name, images in zip(roster.classes, tested, strict=True) if not images)
 
 
 def _coverage_warnings(results: Scores) -> Iterator[str]:

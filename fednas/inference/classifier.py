@@ -1,35 +1,47 @@
 """A trained network, together with its class names and preprocessing."""
 
-import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from fednas.data.arrays import ROUNDING, as_array, as_pixels
-from fednas.data.augment import Augmentation, rescaled
-from fednas.data.files.decode import Unreadable, decode, frame_count, is_dicom, read_image, resized
-from fednas.data.files.scale import Raw, eight_bits
 from fednas.errors import FedNASError
+from fednas.evaluation.operating_point import OperatingPoint, decided
+from fednas.evaluation.unfamiliar import MIN_IMAGES, MIN_PATIENTS, Detector, head_inputs
 from fednas.inference.card import Card
+from fednas.inference.inputs import Inputs
 from fednas.models.adapters import merged
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
 from fednas.tensors import Layout, Port, Tensors
 
-BATCH_SIZE = 64
+UNFAMILIAR = "unfamiliar"
 
-log = logging.getLogger(__name__)
+
+class Outputs(NamedTuple):
+    probabilities: np.ndarray  # images × classes, in float64 so that few round to 1
+    unfamiliarity: np.ndarray | None  # above 1 for an unfamiliar image; None if it cannot tell
+
+    @classmethod
+    def of(cls, logits: np.ndarray | Tensor, unfamiliarity: Tensor | None) -> Self:
+        probabilities = torch.as_tensor(logits).double().softmax(1).numpy()
+        return cls(probabilities, None if unfamiliarity is None else unfamiliarity.numpy())
+
+    @property
+    def unfamiliar(self) -> np.ndarray | None:
+        return None if self.unfamiliarity is None else self.unfamiliarity > 1
 
 
 class Classifier:
     """Its methods take images as a file, a list of files, or one array of many images."""
+
+    detector: Detector | None = None
 
     def __init__(self, card: Card, weights: Mapping[str, Tensor], trust: bool = False) -> None:
         self.card, self.classes = card, card.classes
@@ -44,105 +56,95 @@ class Classifier:
             )
         Port(live).load(Tensors.of(used))
 
-    def predict(self, images: Any) -> list[str]:
-        """The likeliest class of each image."""
-        return [self.classes[index] for index in self.probabilities(images).argmax(1)]
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.card.preprocessing)
+
+    @property
+    def tells_unfamiliar(self) -> bool:
+        return self.detector is not None
+
+    def predict(self, images: Any, always: bool = False) -> list[str]:
+        """Name each image's class, by the card's operating point if it has one.
+
+        Args:
+            always: Whether an unfamiliar image gets a class too, in place of "unfamiliar".
+        """
+        outputs = self.outputs(self.inputs.batches(images))
+        names = np.array(self.classes, object)[self.decided(outputs.probabilities)]
+        if outputs.unfamiliar is not None and not always:
+            names[outputs.unfamiliar] = UNFAMILIAR
+        return names.tolist()
 
     def probabilities(self, images: Any) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
-        logits = list(map(self._logits, self._batches(images)))
-        return torch.cat(logits or [torch.empty(0, len(self.classes))]).softmax(1).numpy()
+        return self.outputs(self.inputs.batches(images)).probabilities.astype(np.float32)
+
+    def unfamiliarity(self, images: Any) -> np.ndarray | None:
+        """Score each image: above 1, it is unfamiliar. Gives None if the model cannot tell."""
+        return self.outputs(self.inputs.batches(images)).unfamiliarity
 
     def preprocess(self, images: Any) -> Tensor:
         """What `network` and the ONNX file take."""
         steps = self.card.preprocessing
-        return torch.cat([torch.empty(0, steps.channels, *steps.size), *self._batches(images)])
+        nothing = torch.empty(0, steps.channels, *steps.size)
+        return torch.cat([nothing, *self.inputs.batches(images)])
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write model.json, model.safetensors and model.onnx."""
         from fednas.inference.export import write_export
 
-        return write_export(self.card, self.network, Path(folder).expanduser())
+        return write_export(self, Path(folder).expanduser())
+
+    def outputs(self, batches: Iterable[Tensor]) -> Outputs:
+        """Run batches that `inputs` has prepared."""
+        logits, scores = [torch.empty(0, len(self.classes))], [torch.empty(0)]
+        for batch_logits, *batch_scores in map(self._run, batches):
+            logits.append(batch_logits)
+            scores += batch_scores
+        return Outputs.of(torch.cat(logits), torch.cat(scores) if self.tells_unfamiliar else None)
+
+    def features(self, batches: Iterable[Tensor]) -> np.ndarray:
+        """Give what the network's last layer takes in, as images × width."""
+        with head_inputs(self.network) as features:
+            self.outputs(batches)
+        return torch.cat(features).cpu().numpy()
+
+    def decided(self, probabilities: np.ndarray) -> np.ndarray:
+        """Give the number of each image's predicted class."""
+        return decided(probabilities, self.classes, self.card.operating_point)
+
+    def at(self, point: OperatingPoint) -> Self:
+        """Give the same model, deciding by that threshold."""
+        model = copy(self)
+        model.card = self.card.model_copy(update={"operating_point": point})
+        return model
 
     def __repr__(self) -> str:
         card = self.card
         owner = "global" if card.client is None else f"client {card.client!r}"
         return f"<Classifier: {card.network.name}, {owner}, {len(self.classes)} classes>"
 
-    def _logits(self, images: Tensor) -> Tensor:
-        device = next(self.network.parameters()).device
+    def _run(self, images: Tensor) -> list[Tensor]:
+        """Give the logits, and then any unfamiliarity."""
+        images = images.to(next(self.network.parameters()).device)
         # As in the ONNX file. A few images are not worth compiling kernels for.
         with torch.no_grad(), without_tf32(), forced(Termwise):
-            return self.network(images.to(device)).cpu()
+            if self.detector is None:
+                return [self.network(images).cpu()]
+            with self.detector.attached_to(self.network):
+                return [output.cpu() for output in self.network(images)]
 
-    def _batches(self, images: Any) -> Iterator[Tensor]:
-        steps = self.card.preprocessing
-        normalise = Augmentation(mean=steps.mean, std=steps.std).normalise
-        if _is_path(images):
-            images = [images]
-        are_files = isinstance(images, list | tuple) and all(map(_is_path, images))
-        fitted = self._read if are_files else self._fit
-        if not are_files:
-            images = self._checked(as_pixels(self._on_scale(images), "The images"))
-        for start in range(0, len(images), BATCH_SIZE):
-            pixels = np.stack([fitted(image) for image in images[start : start + BATCH_SIZE]])
-            yield normalise(rescaled(torch.from_numpy(pixels), steps.size).contiguous())
 
-    def _on_scale(self, images: Any) -> np.ndarray:
-        """Arrays of more than 8 bits are scaled as the model's own images were."""
-        images, decoding = as_array(images, "The images"), self.card.preprocessing.of_files
-        window = decoding.window or decoding.scale
-        if not window or images.dtype == np.uint8 or images.dtype.kind not in "biuf":
-            return images
-        # On a scale this wide, floats from 0 to 1 can only mean what they mean to every model.
-        fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
-        if fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
-            return images
-        return eight_bits(Raw(images), decoding)[0]
-
-    def _checked(self, pixels: np.ndarray) -> np.ndarray:
-        found, needed = pixels.shape[1], self.card.preprocessing.channels
-        if found != needed:
-            raise FedNASError(
-                f"The model takes images × {needed} × height × width, and these images are "
-                f"{' × '.join(map(str, pixels.shape))}. For one image, give image[None]."
-            )
-        return pixels
-
-    def _fit(self, pixels: np.ndarray) -> np.ndarray:
-        steps = self.card.preprocessing
-        return (
-            pixels
-            if pixels.shape[1:] == steps.size
-            else resized(pixels, steps.stored or steps.size, steps.fit)
+def without_detector(card: Card) -> str:
+    """Say that a model cannot tell unfamiliar images, and why."""
+    if card.private:
+        reason = "Its ε would not cover what that takes."
+    elif not card.network.pretrained:
+        reason = "That takes pretrained weights, as experiment=sites has."
+    else:
+        reason = (
+            f"That takes {MIN_IMAGES} training images of {MIN_PATIENTS} patients at its site, and "
+            "a run of FedNAS 0.4 or later."
         )
-
-    def _read(self, path: str | os.PathLike[str]) -> np.ndarray:
-        steps = self.card.preprocessing
-        if steps.channels not in (1, 3):
-            raise FedNASError(
-                f"The model takes {steps.channels} channels, which no image file gives. "
-                "Pass arrays to fednas.load_model(...).predict."
-            )
-        file, size = Path(path).expanduser(), steps.stored or steps.size
-        if steps.decoding > 3 and steps.frame is None and (frames := frame_count(file)) > 1:
-            raise Unreadable(
-                file,
-                f"it has {frames:,} frames, and the model takes single images. Save one frame, or "
-                "train with dataset.frame",
-            )
-        try:
-            colour = decode(file, size, steps.bits, steps.of_files).pixels
-        except Unreadable:
-            if steps.decoding > 1 or not is_dicom(file):
-                raise
-            colour = read_image(file, size, steps.bits)  # decoding 1 knew no DICOM
-        if (window := steps.window or steps.scale) and np.ptp(colour) <= 1:
-            log.warning("%s is blank on the model's scale, from %g to %g.", file, *window)
-        if steps.channels == 3:
-            return colour
-        return np.asarray(Image.fromarray(colour.transpose(1, 2, 0)).convert("L"))[None]
-
-
-def _is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
+    return f"This model cannot tell unfamiliar images, and gives any image a class. {reason}"

@@ -2,21 +2,21 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
-from fednas.data.images import Shard
-from fednas.data.splits import Client
 from fednas.errors import FedNASError
+from fednas.evaluation.operating_point import OperatingPoint
 from fednas.inference import export
 from fednas.inference.card import Card
-from fednas.inference.classifier import BATCH_SIZE, Classifier
-from fednas.models.onnx_file import INPUT, to_onnx, with_card
+from fednas.inference.classifier import Classifier
+from fednas.inference.site_images import SiteImages
+from fednas.models.onnx_file import INPUT, with_card
 from fednas.models.onnx_runtime import latency_ms, session
 from fednas.models.quantising import quantised
 from fednas.seeding import stream
@@ -32,39 +32,58 @@ class Int8Classifier(Classifier):
         steps = card.preprocessing
         try:
             self._session = session(content, torch.get_num_threads())
-            fits = self._logits(torch.zeros(1, steps.channels, *steps.size)).shape
+            fits = self._run(torch.zeros(1, steps.channels, *steps.size))[0].shape
         except Exception:  # ONNX Runtime's errors have no common base
             fits = None
         if fits != (1, len(self.classes)):
             raise FedNASError(f"{export.ONNX} is not the network of its card. Export it again.")
+
+    @classmethod
+    def of_graph(cls, card: Card, graph: onnx.ModelProto) -> Self:
+        content = graph.SerializeToString()
+        for _ in range(3):  # the file holds its card, and so its own size
+            card = card.model_copy(update={"megabytes": len(content) / 1e6})
+            content = with_card(graph, json.dumps(card.stored()))
+        return cls(card, content)
+
+    @property
+    def tells_unfamiliar(self) -> bool:
+        return len(self._session.get_outputs()) > 1
+
+    def at(self, point: OperatingPoint) -> Self:
+        return self.of_graph(super().at(point).card, onnx.load_from_string(self._content))
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         return export.write_files(
             self.card, {export.ONNX: self._content}, Path(folder).expanduser()
         )
 
-    def _logits(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self._session.run(None, {INPUT: images.numpy()})[0])
+    def _run(self, images: Tensor) -> list[Tensor]:
+        return list(map(torch.from_numpy, self._session.run(None, {INPUT: images.numpy()})))
 
 
-def as_int8(
-    model: Classifier, pixels: np.ndarray, clients: Sequence[Client], test: Shard
-) -> tuple[Int8Classifier, float]:
-    """Calibrated on those clients' training images. With the float model's accuracy on `test`."""
-    steps, rows = model.card.preprocessing, np.concatenate([each.train.rows for each in clients])
-    rows = stream(0, "calibration").permutation(rows)[:CALIBRATION_IMAGES]
-    graph = to_onnx(model.network, steps.channels, steps.size)
-    graph = quantised(graph, model.preprocess(pixels[rows]).numpy())
+def as_int8(model: Classifier, own: SiteImages) -> Int8Classifier:
+    """Quantise a model on its training images, and note the result's test accuracy in its card."""
+    card, steps, rng = (
+        export.card_to_share(model),
+        model.card.preprocessing,
+        stream(0, "calibration"),
+    )
+    if card.private:  # its ε covers no further use of any image
+        images = rng.integers(
+            256, size=(CALIBRATION_IMAGES, steps.channels, *steps.size), dtype="u1"
+        )
+    else:
+        rows = own.train.rows if len(own.train) else own.test.rows
+        images = own.images.pixels.open()[rng.permutation(rows)[:CALIBRATION_IMAGES]]
+    graph = quantised(export.graph_of(model), model.preprocess(images).numpy())
     content = graph.SerializeToString()
     facts: dict[str, Any] = {"int8": True, "latency_ms": latency_ms(content)}
-    facts["test_accuracy"] = _accuracy(Int8Classifier(model.card, content), pixels, test)
-    for _ in range(3):  # the file holds its card, and so its own size
-        card = model.card.model_copy(update=facts | {"megabytes": len(content) / 1e6})
-        content = with_card(graph, json.dumps(card.stored()))
-    return Int8Classifier(card, content), _accuracy(model, pixels, test)
+    if not card.private:
+        facts["test_accuracy"] = accuracy_on_test(Int8Classifier(card, content), own)
+    return Int8Classifier.of_graph(card.model_copy(update=facts), graph)
 
 
-def _accuracy(model: Classifier, pixels: np.ndarray, test: Shard) -> float:
-    parts = (test.rows[at : at + BATCH_SIZE] for at in range(0, len(test), BATCH_SIZE))
-    named = np.concatenate([model.probabilities(pixels[rows]).argmax(1) for rows in parts])
-    return float(np.mean(named == test.labels))
+def accuracy_on_test(model: Classifier, own: SiteImages) -> float:
+    outputs = model.outputs(model.inputs.batches_of_rows(own.images.pixels.open(), own.test.rows))
+    return float(np.mean(outputs.probabilities.argmax(1) == own.test.labels))

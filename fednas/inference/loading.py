@@ -2,14 +2,16 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fednas.errors import Damaged, FedNASError, choose_from, some_of
 from fednas.inference import export
 from fednas.inference.card import Card, is_personalized, is_private
 from fednas.inference.classifier import Classifier
-from fednas.site.storage import COMMON, simulated_folder
+from fednas.site.storage import COMMON, SITES, simulated_folder
 from fednas.store import sanity, stored
 from fednas.store.files import reading
 from fednas.store.folder import RunFolder
@@ -35,7 +37,10 @@ def load_model(
     if folder.is_file() and folder.name in (export.CARD, export.WEIGHTS, export.ONNX):
         return _exported(folder.parent, client, trust)
     if (folder / stored.RESULTS).is_file():
-        return _of_run(StoredRun(folder), client, data, trust)
+        model = _of_run(run := StoredRun(folder), client, data, trust)
+        if is_private(run.results):  # which the cards of earlier releases do not say
+            model.card = model.card.model_copy(update={"private": True})
+        return model
     if (folder / export.CARD).is_file():
         return _exported(folder, client, trust)
     if exports := sorted(card.parent for card in folder.glob(f"client-*/{export.CARD}")):
@@ -66,7 +71,12 @@ def _exported(folder: Path, client: str | None, trust: bool) -> Classifier:
         from fednas.inference.int8 import Int8Classifier  # brings in ONNX Runtime
 
         return Int8Classifier(card, weights)
-    return Classifier(card, weights, trust)
+    return _with_detector(Classifier(card, weights, trust), folder)
+
+
+def _with_detector(model: Classifier, folder: Path) -> Classifier:
+    model.detector = export.read_detector(folder)
+    return model
 
 
 def _of_run(
@@ -93,7 +103,7 @@ def _of_run(
     if client is None:
         if personalized:
             log.warning("This is the global model. For a client's own, add --client: %s.", choices)
-        return _global_model(run, data, trust)
+        return _with_detector(global_model(run.folder, results, data, trust), run.folder / SITES)
     if shared and not personalized:
         raise FedNASError(
             f"{run.folder} has one model for all clients. Remove --client, or train with "
@@ -101,33 +111,36 @@ def _of_run(
         )
     if client not in ids:
         raise FedNASError(f"{run.folder} has no client {client!r}. Choose from {choices}.")
+    site = simulated_folder(run.folder, ids.index(client)).path
     with suppress(Damaged):
-        site = simulated_folder(run.folder, ids.index(client))
-        return Classifier(*export.read_export(site.path), trust)
+        return _with_detector(Classifier(*export.read_export(site), trust), site)
     if is_real:
         raise FedNASError(f"{client!r} holds its own model, in the out= of its `fednas join`.")
     from fednas.inference.replay import client_model  # brings in Lightning, which takes seconds
 
-    return client_model(run, ids.index(client), data, trust)
+    return _with_detector(client_model(run, ids.index(client), data, trust), site)
 
 
-def _global_model(run: StoredRun, data: str | os.PathLike[str] | None, trust: bool) -> Classifier:
-    with reading(run.folder / stored.RESULTS, stored.REWRITE):
-        place = run.results["global_model"]
-        card = Card.from_json(place["card"], run.folder / stored.RESULTS)
+def global_model(
+    run: Path, results: Mapping[str, Any], data: str | os.PathLike[str] | None, trust: bool
+) -> Classifier:
+    """Load the global model of the run in that folder, which has those results."""
+    with reading(run / stored.RESULTS, stored.REWRITE):
+        place = results["global_model"]
+        card = Card.from_json(place["card"], run / stored.RESULTS)
         holder = int(place["site"]) if "site" in place else None
         checkpoint = Path(place["checkpoint"]).name if holder is None else ""
     if holder is None:
-        if not is_private(run.results):
-            card = card.model_copy(update={"warnings": tuple(sanity.of_model(run.results, None))})
-        checkpoints = RunFolder(run.folder).checkpoints(checkpoint)
-        return Classifier(card, checkpoints.load_round(run.results["selected_round"]).shared, trust)
+        if not is_private(results):
+            card = card.model_copy(update={"warnings": tuple(sanity.of_model(results, None))})
+        checkpoints = RunFolder(run).checkpoints(checkpoint)
+        return Classifier(card, checkpoints.load_round(results["selected_round"]).shared, trust)
     with suppress(Damaged):
-        site = simulated_folder(run.folder, holder)
+        site = simulated_folder(run, holder)
         return Classifier(*export.read_export(site.common.path), trust)
     from fednas.inference.replay import common_weights  # brings in Lightning, which takes seconds
 
-    return Classifier(card, common_weights(run, holder, data, trust), trust)
+    return Classifier(card, common_weights(StoredRun(run), holder, data, trust), trust)
 
 
 def _why_no_model(folder: Path) -> str:

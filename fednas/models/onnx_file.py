@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,11 +17,14 @@ from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 
 INPUT, OUTPUT, BATCH = "images", "logits", "batch"
-OPTIONS: dict[str, Any] = {"input_names": [INPUT], "output_names": [OUTPUT], "opset_version": 18}
+OPTIONS: dict[str, Any] = {"input_names": [INPUT], "opset_version": 18}
 CARD_KEY = "fednas"
 
 
-def to_onnx(network: nn.Module, channels: int, size: tuple[int, int]) -> onnx.ModelProto:
+def to_onnx(
+    network: nn.Module, channels: int, size: tuple[int, int], outputs: Sequence[str] = (OUTPUT,)
+) -> onnx.ModelProto:
+    """Write a network's graph. `outputs` names the tensors that it returns."""
     # Two images, because a size of one would be taken for a constant.
     example = torch.zeros(2, channels, *size, device=next(network.parameters()).device)
     network.eval()
@@ -30,9 +33,9 @@ def to_onnx(network: nn.Module, channels: int, size: tuple[int, int]) -> onnx.Mo
     # One module for each operation: the plainest graph, in which a runtime can fold every norm.
     with _quiet(), torch.no_grad(), forced(Termwise):
         try:
-            return _traced(network, example)
+            return _traced(network, example, outputs)
         except Exception:  # whatever the tracer cannot do, or a PyTorch that has dropped it
-            return _captured(network, example)
+            return _captured(network, example, outputs)
 
 
 def with_card(model: onnx.ModelProto, card_text: str) -> bytes:
@@ -40,7 +43,7 @@ def with_card(model: onnx.ModelProto, card_text: str) -> bytes:
     return model.SerializeToString()
 
 
-def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
+def _traced(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
     """PyTorch's older exporter, which is some twenty times quicker on a supernet."""
     file: Any = io.BytesIO()
     with warnings.catch_warnings():
@@ -48,17 +51,27 @@ def _traced(network: nn.Module, example: Tensor) -> onnx.ModelProto:
         # own networks are tested to freeze only what is constant, as the image's size is.
         foreign = r"(?!torch\b|fednas\.|timm\.layers\.pos_embed)"
         warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=foreign)
-        axes = {name: {0: BATCH} for name in (INPUT, OUTPUT)}
-        torch.onnx.export(network, (example,), file, dynamic_axes=axes, dynamo=False, **OPTIONS)
+        axes = {name: {0: BATCH} for name in (INPUT, *outputs)}
+        torch.onnx.export(
+            network,
+            (example,),
+            file,
+            output_names=list(outputs),
+            dynamic_axes=axes,
+            dynamo=False,
+            **OPTIONS,
+        )
     return onnx.load_from_string(file.getvalue())
 
 
-def _captured(network: nn.Module, example: Tensor) -> onnx.ModelProto:
+def _captured(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
     try:
         # Given the module, older exporters would go on to ways that freeze its branches.
         shapes = ({0: torch.export.Dim.DYNAMIC},)
         graph = torch.export.export(network, (example,), dynamic_shapes=shapes, strict=False)
-        program = torch.onnx.export(graph, dynamo=True, verbose=False, **OPTIONS)
+        program = torch.onnx.export(
+            graph, output_names=list(outputs), dynamo=True, verbose=False, **OPTIONS
+        )
     except Exception as error:  # each step has errors of its own
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise FedNASError(

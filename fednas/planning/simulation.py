@@ -24,7 +24,7 @@ from fednas.searches.setup import unseen_clients
 from fednas.secure import MIN_IMAGES
 from fednas.secure.keys import set_up_simulated
 from fednas.site.origin import Origin, checksum_key
-from fednas.site.storage import Holdings, simulated_folder
+from fednas.site.storage import Holdings, all_groups, simulated_folder
 
 TEST_IMAGES_PER_TASK = 1024
 
@@ -117,6 +117,7 @@ class Simulation:
         rules: dict[str, Any] = {
             "min_images": self._min_images,
             "secure": self.settings.secure_aggregation,
+            "groups": all_groups(self.federation.images),
         }
         return Holdings(pixels, clients, run.absolute(), weights, **rules)
 

@@ -18,6 +18,7 @@ from fednas.federation.executors.devices import choose_device
 from fednas.federation.executors.inline import Inline
 from fednas.federation.stage import FAILURES
 from fednas.heartbeat import activity
+from fednas.inference.site_files import write_simulated_site_files
 from fednas.on_device import thread_count
 from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
@@ -117,6 +118,8 @@ def _carry_out(
             with activity(lambda: "Writing the results"):
                 results = conclusions.results_of(plan, ended, folder, identity, sites.origins())
                 unconfirmed = driver.adopt(*ended[-1], results)
+                if isinstance(sites, Simulation):  # a real site writes its own
+                    write_simulated_site_files(folder.path, sites, stage, results)
         if folder.finished:  # it has waited for latecomers only, and the others have their model
             owed = StoredRun(folder.path).results.get(conclusions.WITHOUT_MODEL, ())
             unconfirmed = [site for site in unconfirmed if site in owed]

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from fednas.evaluation import intervals
 from fednas.options import Count, CountOrZero, Options
 
-CONFIDENCE_BINS = 10
 ENOUGH_EVIDENCE = 2.0  # standard errors; five images won and none lost are the least that pass
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Difference = Annotated[float, Field(ge=-1, le=1)]
 # True class, predicted class, images. An output that is no number gets the class after the last.
 Cell = tuple[CountOrZero, CountOrZero, Count]
 
@@ -120,7 +121,7 @@ class FinalMetrics(Metrics):
         auroc = _auroc(probabilities, labels) if outside_largest_class >= min_images else None
 
         confidence = probabilities.max(1)
-        bins = np.minimum((confidence * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
+        bins = intervals.confidence_bins(confidence)
         images, expected_hits = np.bincount(bins), np.bincount(bins, confidence)
         hits = np.bincount(bins, predictions.predicted == labels)
         variances = expected_hits * np.abs(1 - expected_hits / np.maximum(images, 1))
@@ -129,6 +130,31 @@ class FinalMetrics(Metrics):
             "ece": min(1.0, float(np.abs(expected_hits - hits).sum() / len(labels))),
             "ece_by_chance": float(np.sqrt(2 / np.pi * variances).sum() / len(labels)),
         }
+
+
+class GainIntervals(Options):
+    """The 95% intervals of one model's accuracies less another's, on the same images."""
+
+    accuracy: tuple[Difference, Difference]
+    balanced_accuracy: tuple[Difference, Difference]
+
+    @classmethod
+    def of(
+        cls, first: Predictions, second: Predictions, patients: np.ndarray, min_images: int
+    ) -> Self | None:
+        """Work them out, or give None for too few images."""
+        labels = first.labels
+        if len(labels) < min_images:
+            return None
+        hits = first.predicted == labels, second.predicted == labels
+        plain, balanced = (
+            intervals.paired_difference(*hits, patients, weights)[1:]
+            for weights in (
+                intervals.even_weights(len(labels)),
+                intervals.balancing_weights(labels),
+            )
+        )
+        return cls(accuracy=plain, balanced_accuracy=balanced)
 
 
 def clearly_better(first: Predictions, second: Predictions, balanced: bool) -> bool:
@@ -141,10 +167,8 @@ def clearly_better(first: Predictions, second: Predictions, balanced: bool) -> b
 
 
 def _auroc(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    areas = []
-    for label in np.unique(labels):
-        positives = probabilities[labels == label, label]
-        negatives = np.sort(probabilities[labels != label, label])
-        below, not_above = (negatives.searchsorted(positives, side) for side in ("left", "right"))
-        areas.append(((below + not_above) / 2).mean() / len(negatives))
-    return fmean(areas)
+    def area(label: int) -> float:
+        scores, positive = probabilities[:, label], labels == label
+        return intervals.placements(scores[positive], scores[~positive]).mean()
+
+    return fmean(map(area, np.unique(labels)))

@@ -17,7 +17,14 @@ from fednas.models.size import count_macs
 from fednas.options import CountOrZero
 from fednas.site.addend import Addend
 from fednas.site.messages import LARGEST_COUNT, Answer, Arrays, Criterion, Result, Work
-from fednas.site.metrics import Accuracies, FinalMetrics, Metrics, Predictions, clearly_better
+from fednas.site.metrics import (
+    Accuracies,
+    FinalMetrics,
+    GainIntervals,
+    Metrics,
+    Predictions,
+    clearly_better,
+)
 from fednas.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -25,7 +32,11 @@ if TYPE_CHECKING:
 
 # What results.json says of a client without being told, as it does that client's accuracies.
 KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
-ACCURACY = re.compile(r"(val|test|unadapted_test|alone_test)(_balanced)?_accuracy")
+ACCURACY = re.compile(
+    r"(val|test|unadapted_test|alone_test|gain)(_balanced)?_accuracy(_low|_high)?"
+)
+# Of a site's stored outputs. Each pair has rows of the pixel file, and then their values.
+LOGITS, FEATURES = ("logit_rows", "logits"), ("feature_rows", "features")
 
 
 class Scores(Answer):
@@ -35,6 +46,7 @@ class Scores(Answer):
     test: FinalMetrics | None = None
     unadapted_test: Accuracies | None = None  # of the global model
     alone_test: Accuracies | None = None  # of a model from the site's own images only
+    gain: GainIntervals | None = None  # of `test` over `alone_test`
     description: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -67,8 +79,22 @@ class Score(Work):
             on_val, on_test = _predictions(job, val), _predictions(job, test)
         if self.stores:
             job.folder.put_scored(self.stage, self.round, learner.dump(), self.selected)
+        self.keep_outputs(worker, test, on_test, {})
         scores, small_classes = self.report(worker, on_val, on_test, others)
         return scores.model_copy(update={"macs": macs(), "description": description}), small_classes
+
+    def keep_outputs(
+        self, worker: "Worker", test: Shard, predictions: Predictions, features: Arrays
+    ) -> None:
+        """Keep the logits behind the test figures, from which the site writes its predictions.
+
+        Args:
+            features: Any that are at hand, under the names in `FEATURES`.
+        """
+        if worker.holdings.clients[self.site].is_real and (len(test) or features):
+            logits = dict(zip(LOGITS, (test.rows, predictions.logits), strict=True))
+            folder = worker.holdings.folder(self.site)
+            folder.put_outputs(self.stage, self.round, {**logits, **features}, self.selected)
 
     def report(
         self,
@@ -88,6 +114,9 @@ class Score(Work):
             "test": FinalMetrics.of(test, min_images),
             **{name: Accuracies.of(others[name], min_images) for name in others},
         }
+        if "alone_test" in others:
+            patients = worker.holdings.patients(worker.holdings.clients[self.site].test)
+            figures["gain"] = GainIntervals.of(test, others["alone_test"], patients, min_images)
         if not self.masked_as:
             return Scores(**figures), {}
         # A class with too few images here may have enough at all sites together.

@@ -28,9 +28,10 @@ CHECKSUMS = Disclosure(
 )
 FIGURES = Disclosure(
     "Figures of this site, each over {min_images} images or more, and withheld otherwise: its "
-    "training loss, accuracies, AUROC, calibration error, and the confusion matrix's rows of "
-    "classes that large. Also whatever the method logs or says of its model, such as its genotype.",
-    ("loss", "logged", "val", "test", "unadapted_test", "alone_test", "description"),
+    "training loss, accuracies, AUROC, calibration error, the 95% intervals of its gain over "
+    "training alone, and the confusion matrix's rows of classes that large. Also whatever the "
+    "method logs or says of its model, such as its genotype.",
+    ("loss", "logged", "val", "test", "unadapted_test", "alone_test", "gain", "description"),
 )
 BOOKKEEPING = Disclosure(
     "How much it computed, checksums of tensors that it keeps, and one word on a failure.",

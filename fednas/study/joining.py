@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 from rich.prompt import Confirm
@@ -19,8 +19,11 @@ from fednas.study.chunks import TAG_BYTES
 from fednas.study.key_exchange import exchange_keys
 from fednas.study.link import Gone, Link, Unreachable
 from fednas.study.loop import Submit, background_loop
-from fednas.study.records import MESSAGES, Records
+from fednas.study.records import MESSAGES, JoinedStudy, Records
 from fednas.study.wire import DESCRIBE, FAREWELL, Profile, Rules, StudyConfig
+
+if TYPE_CHECKING:
+    from fednas.study.participant import Participant
 
 MALFORMED = "The coordinator sent a message that this site cannot read. Tell its operator."
 RETURNING = (
@@ -40,23 +43,49 @@ def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
     with records.locked(), background_loop() as submit:
         if records.has_begun and not records.has_model:
             log.info(RETURNING)
+        session = None
         try:
             # Before the slow imports, so that a wrong address or kit shows at once.
             submit(link.connect()).result()
             submit(link.report(b""))
-            _Session(link, submit, records).until_farewell()
+            session = _Session(link, submit, records)
+            session.until_farewell()
         except Unreachable:
             if not records.has_model:
                 raise
             log.info("The coordinator has gone. The study had ended when it last spoke.")
         finally:
             submit(link.close()).result()
-    if not records.has_model:
-        raise FedNASError(
-            f"The study has ended, and its model is not in {out}. If this site took part, look in "
-            "the out= that it joined with, or restore that folder."
+        if not records.has_model:
+            raise FedNASError(
+                f"The study has ended, and its model is not in {out}. If this site took part, look "
+                "in the out= that it joined with, or restore that folder."
+            )
+        console.print(
+            f"This site's model is in {out}, ready for `fednas export` and `fednas predict`."
         )
-    console.print(f"This site's model is in {out}, ready for `fednas export` and `fednas predict`.")
+        _evaluate_here(records, session.site if session else None)
+
+
+def _evaluate_here(records: Records, site: "Participant | None") -> None:
+    """Write the site's evaluation of the study's model, unless its folder has that already.
+
+    Args:
+        site: The participant that has just taken part, whose images need not be read again.
+    """
+    from fednas.site.storage import PAGE, SEEN, holds_evaluation  # these bring in torch
+    from fednas.study.participant import Participant
+
+    out, joined = records.folder, JoinedStudy.of(records.folder)
+    if not (out / SEEN).exists():
+        site = site or Participant("site", out, records.rules, joined)
+        try:
+            site.write_site_files(joined.config)
+        except FedNASError as error:
+            log.warning("It is not evaluated yet. %s Then repeat this command.", error)
+            return
+    if holds_evaluation(out):
+        console.print(f"{out / PAGE} shows how it does here. That page is for this site alone.")
 
 
 def preview(kit: Path, rules: Rules, wait: float) -> None:
@@ -83,7 +112,7 @@ class _Session:
         from fednas.study.participant import Participant  # brings in torch, which takes seconds
 
         self._link, self._submit, self._records = link, submit, records
-        self._site = Participant(link.kit.site, records.folder, records.rules, records.joined)
+        self.site = Participant(link.kit.site, records.folder, records.rules, records.joined)
         self._tag, self._profile = b"", Profile(version=fednas.__version__)
         self._config: StudyConfig | None = None  # the terms with that tag
         self._shown_settings: dict[str, Any] | None = None
@@ -133,7 +162,7 @@ class _Session:
             return self._profile.model_dump_json(exclude_defaults=True).encode(), b""
         if (header, payload) != self._last[0]:  # or the line broke before the answer had arrived
             with self._reporting(b"task"):
-                self._last = (header, payload), self._site.perform(header, payload)
+                self._last = (header, payload), self.site.perform(header, payload)
             if json.loads(header)["kind"] == "adopt":
                 self._records.note_model(is_current=json.loads(self._last[1][0])["found"])
         return self._last[1]
@@ -153,12 +182,12 @@ class _Session:
         records.require_acceptable(config)
         if is_new and not records.has_begun and sys.stdin.isatty():
             _ask_consent()
-        self._profile = self._site.accept(config)
+        self._profile = self.site.accept(config)
         if config.secure:
             keys = exchange_keys(records.folder, config, records.has_begun)
             self._profile = self._profile.model_copy(update=keys)
         if config.has_begun:
-            records.begin(config, self._site.decoding, self._site.checksum_key)
+            records.begin(config, self.site.decoding, self.site.checksum_key)
 
     @contextmanager
     def _reporting(self, trouble: bytes) -> Iterator[None]:

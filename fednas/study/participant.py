@@ -23,12 +23,16 @@ from fednas.errors import FedNASError, Refusal, Untrusted
 from fednas.federation.executors.devices import choose_device
 from fednas.heads.tasks import SumFeatures
 from fednas.heartbeat import activity
+from fednas.inference.classifier import Classifier
+from fednas.inference.export import read_export
+from fednas.inference.site_files import write_real_site_files
+from fednas.inference.site_images import SiteImages
 from fednas.planning.simulation import member, split_in_words
 from fednas.planning.stored import known_targets, targets
 from fednas.site.messages import Message, Task, Work, parse_task
 from fednas.site.origin import Origin, checksum_key, keyed
 from fednas.site.scoring import Score
-from fednas.site.storage import Holdings
+from fednas.site.storage import Holdings, all_groups
 from fednas.site.worker import Worker
 from fednas.study.records import JoinedStudy
 from fednas.study.wire import Assignment, Profile, Rules, StudyConfig
@@ -45,6 +49,7 @@ class Participant:
     out: Path
     rules: Rules
     joined: JoinedStudy | None = None  # if it has begun the study before
+    site_images: SiteImages | None = None  # once the study has given it a place
     _read: tuple[Any, ImageSet] | None = None
 
     @cached_property
@@ -86,6 +91,18 @@ class Participant:
         self._require_acceptable(parse_task(header))
         return self._worker.perform(Message(header, payload))
 
+    def write_site_files(self, config: StudyConfig) -> None:
+        """Evaluate the finished model of the study `config`, into files that are never sent."""
+        if self.site_images is None:  # the study had ended before this process began
+            self.accept(config)
+        if self.site_images is None or config.assignment is None:
+            raise FedNASError("The study gave this site no place. Ask its coordinator.")
+        card, weights = read_export(self.out)
+        self._require_trusted(card.network.imports())  # the coordinator wrote the card
+        with activity(lambda: "Evaluating the model on this site's test images"):
+            model = Classifier(card, weights, trust=True)
+            write_real_site_files(self.out, model, self.site_images, config.assignment.unseen)
+
     def _own_settings(self, study: dict[str, Any]) -> Settings:
         overrides = list(self.rules.settings)
         if not any(override.startswith("dataset=") for override in overrides):
@@ -126,6 +143,7 @@ class Participant:
                 "with another out=."
             )
 
+        self.site_images = SiteImages.of_client(images, self.client)
         holdings = Holdings(
             images.pixels,
             {assignment.index: self.client},
@@ -134,6 +152,7 @@ class Participant:
             simulated=False,
             min_images=self.rules.min_images,
             secure=self._config.secure,
+            groups=all_groups(images),
         )
         torch.set_num_threads(settings.threads)
         self._worker = Worker(holdings, choose_device(settings.device))

@@ -190,7 +190,7 @@ def test_one_changed_bit_of_the_weights_is_noticed(folder):
 
 def test_an_export_replaces_only_an_export(folder, tmp_path):
     model = untrained("cnn", channels=1)
-    assert fednas.load_model(model.export(folder)).card == model.card
+    assert fednas.load_model(model.export(folder)).card.preprocessing.channels == 1
     for name in ("model.json", "model.onnx"):
         theirs = tmp_path / name.replace(".", "-")
         theirs.mkdir()

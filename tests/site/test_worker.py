@@ -52,8 +52,9 @@ def test_a_site_keeps_few_versions_and_tells_a_damaged_one(tmp_path):
     bench = Bench(tmp_path, *DITTO, "rounds=6", "clients_per_round=3", "select=last")
     reference = bench.states()[-1].latest.personal[0]
     folder = bench.worker.holdings.folder(0)
-    names = sorted(path.name.rpartition("-")[0] for path in (folder.path / "train").iterdir())
-    assert names == ["personal-4", "personal-5", "personal-6", "scored-5", "scored-6"]
+    names = sorted("-".join(path.stem.split("-")[:2]) for path in (folder.path / "train").iterdir())
+    assert names[:5] == ["outputs-5", "outputs-6", "personal-4", "personal-5", "personal-6"]
+    assert names[5:] == ["scored-5", "scored-6"]
     (path,) = folder.path.glob(f"train/personal-{reference}*")
     path.write_bytes(path.read_bytes()[:-1] + b"\x01")
     assert not folder.has("train", reference)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fednas.errors import FedNASError, choose_from
+from fednas.evaluation import unfamiliar
 from fednas.federation.channel import Channel, Request
 from fednas.federation.roster import Member
 from fednas.federation.stage import Stage
@@ -23,7 +24,7 @@ from fednas.spaces.backbones import EARLY, LAST, is_within
 from fednas.spaces.budget import Cost
 from fednas.spaces.choices import Choices
 
-CARD_BYTES, ORIGIN_BYTES = 1600, 1200  # room in an exported file for its card, less the classes
+CARD_BYTES, ORIGIN_BYTES = 2200, 1200  # room in an exported file for its card, less the classes
 LONGEST_MS = 1e9
 SURELY = 0.9  # the share of an estimate that a measurement reaches
 
@@ -65,13 +66,16 @@ def measure(
     """Have those clients measure a network. Gives the good answers, by client."""
     roster, blueprint = candidates.setup.roster, candidates.blueprint(genotype, findings)
     origins = 1 if roster.simulated else len(roster.clients)
-    card_bytes = CARD_BYTES + ORIGIN_BYTES * origins + len(json.dumps(roster.classes))
+    # A card may list each class twice: also as not tested.
+    added_bytes = CARD_BYTES + ORIGIN_BYTES * origins + 2 * len(json.dumps(roster.classes))
+    if _may_get_detector(candidates):
+        added_bytes += unfamiliar.onnx_bytes(candidates.space.facts(genotype).features)
 
     def read(_: Answer, arrays: Arrays) -> Cost:
         size, latency = checked_array(arrays, "measured", (2,), np.float64).tolist()
         if not (0 < size < 2**40 and 0 < latency < LONGEST_MS):
             raise ValueError("its measurements are out of range")
-        measured = {"megabytes": (size + card_bytes) / 1e6, "latency_ms": latency}
+        measured = {"megabytes": (size + added_bytes) / 1e6, "latency_ms": latency}
         return candidates.space.facts(genotype).cost.model_copy(update=measured)
 
     # Simulated sites share one machine, so the first measures for all.
@@ -81,6 +85,13 @@ def measure(
     if roster.simulated:
         costs *= len(clients)
     return {client.index: cost for client, cost in zip(clients, costs, strict=True) if cost}
+
+
+def _may_get_detector(candidates: Candidates) -> bool:
+    """Tell whether a model of this run may get a detector of unfamiliar images, in its file."""
+    sizes = [client.train for client in candidates.setup.roster.clients]
+    images = max(sizes) if candidates.personalized else sum(sizes)
+    return images >= unfamiliar.MIN_IMAGES and not candidates.setup.settings.privacy.private
 
 
 def measure_winners(

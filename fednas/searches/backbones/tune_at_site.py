@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fednas.data.images import Shard
+from fednas.evaluation import unfamiliar
 from fednas.heads import personal, ridge
 from fednas.heads.at_site import HEAD, POOLED_LOSSES, HeadSpec, SiteHeads
 from fednas.heads.features import BackboneFeatures, NotFinite
@@ -15,7 +16,7 @@ from fednas.on_device import one_numpy_thread
 from fednas.site.addend import Addend
 from fednas.site.messages import Answer, Arrays, Result, Work
 from fednas.site.metrics import Predictions
-from fednas.site.scoring import Score
+from fednas.site.scoring import FEATURES, Score
 from fednas.site.training import Train
 from fednas.site.worker import Job, Worker
 from fednas.tensors import Tensors
@@ -92,7 +93,10 @@ class ScoreBackbone(_ThroughHead, Score):
                 others["alone_test"] = _predict(frozen, frozen.alone, test)
         if self.stores or self.stores_common:
             self._store(worker, heads, head)
-        return self.report(worker, val, _predict(heads, head, test), others)
+        on_test = _predict(heads, head, test)
+        if self.images != "val":
+            self.keep_outputs(worker, test, on_test, _features_at_hand(heads, test))
+        return self.report(worker, val, on_test, others)
 
     def _store(self, worker: Worker, heads: SiteHeads, head: np.ndarray) -> None:
         job = worker.visit(heads.features.task, heads.features.arrays)
@@ -136,6 +140,22 @@ def _predict(heads: SiteHeads, head: np.ndarray, shard: Shard | None = None) -> 
     assert isinstance(features, BackboneFeatures)
     rows, labels = features.all_val() if shard is None else features.whole(shard)
     return Predictions(ridge.outputs(head, rows), labels)
+
+
+def _features_at_hand(heads: SiteHeads, test: Shard) -> Arrays:
+    """Gather what a detector of unfamiliar images needs, so that no image is run again for it."""
+    features = heads.features
+    assert isinstance(features, BackboneFeatures)
+    train = features.train_shard()[: min(unfamiliar.MAX_IMAGES, features.sample.train)]
+    parts = [(features.val_shard(), features.all_val()), (test, features.whole(test))]
+    if len(train):
+        parts.append((train, features.train()))
+    parts = [(shard, values) for shard, values in parts if len(shard)]
+    if not parts:
+        return {}
+    rows = np.concatenate([shard.rows for shard, _ in parts])
+    values = np.concatenate([values.rows[: len(shard)] for shard, values in parts])
+    return dict(zip(FEATURES, (rows, values), strict=True))
 
 
 def _as_tensors(head: np.ndarray) -> Tensors:
