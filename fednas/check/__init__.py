@@ -1,1 +1,1 @@
-"""Whether a device computes the right thing: real tasks there, against float64 on the CPU."""
+"""The device check runs real training tasks on a device, and compares with float64 on a CPU."""

@@ -1,4 +1,8 @@
-"""What the check runs: a small task for every learner, search and network."""
+"""The cases of the device check: a small training task for every learner, search and network.
+
+A learner is a training method. A blueprint tells a client which network to build and how to train
+it, and its holdings are its images. A genotype describes one architecture of a search space.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,21 +38,24 @@ CELL: Any = (
 
 @dataclass(frozen=True)
 class Case:
+    """One network and one training method, to be trained on a single batch of noise."""
+
     name: str
-    network: dict[str, Any]
+    network: dict[str, Any]  # the fields of a `Network`
     method: Method = field(default_factory=Method)
     spec: NetworkSpec = SMALL
-    brief: bool = False  # whether a run's own check has it
-    options: dict[str, Any] = field(default_factory=dict)
-    for_training: dict[str, Any] = field(default_factory=dict)
+    brief: bool = False  # whether it is also in the brief check before a GPU's first run
+    options: dict[str, Any] = field(default_factory=dict)  # fields of `Training` to override
+    for_training: dict[str, Any] = field(default_factory=dict)  # such as the auxiliary head
 
     def blueprint(self, seed: int) -> Blueprint:
+        """Describe this case's network and training for a client, with that random seed."""
         # Clipping would hide a gradient that is wrong by a factor.
-        usual = {"rounds": 2, "local_epochs": 1, "batch_size": IMAGES, "lr": 0.1, "clip": None}
+        defaults = {"rounds": 2, "local_epochs": 1, "batch_size": IMAGES, "lr": 0.1, "clip": None}
         return Blueprint(
             spec=self.spec,
             network=Network(**self.network, norm=self.spec.norm),
-            training=Training(**usual | self.options),
+            training=Training(**defaults | self.options),
             method=self.method,
             augment=AUGMENTATION,
             seed=seed,
@@ -56,20 +63,30 @@ class Case:
         )
 
     def holdings(self, folder: Path, seed: int) -> Holdings:
-        """One batch of noise, which is kept in that folder."""
-        shape, rows = (IMAGES, self.spec.in_channels, *self.spec.image_size), np.arange(IMAGES)
+        """Make a client's data: one batch of noise, for training, validation and testing alike.
+
+        Args:
+            folder: Where the pixels, and anything that the client stores, are written.
+            seed: Decides the noise.
+        """
+        shape = (IMAGES, self.spec.in_channels, *self.spec.image_size)
         path = folder / f"{'x'.join(map(str, shape))}-{seed}.npy"
         np.save(path, stream(seed, "noise").integers(256, size=shape, dtype=np.uint8))
-        shard = Shard(rows, rows**2 % (self.spec.classes + 1) % self.spec.classes)
+        rows = np.arange(IMAGES)
+        labels = rows**2 % (self.spec.classes + 1) % self.spec.classes  # classes of unequal size
+        shard = Shard(rows, labels)
         return Holdings(Pixels(path, ""), {0: Client(0, "check", shard, shard, shard)}, folder)
 
 
-def _method(name: str, **arguments: Any) -> Method:
+def _learner_method(name: str, **arguments: Any) -> Method:
+    """Describe the learner `fednas.learners.<name>`, with arguments for its constructor."""
     return Method(target=f"fednas.learners.{name}", arguments=arguments)
 
 
-def _of_space(space: str, choices: dict[str, Any]) -> dict[str, Any]:
-    return {"name": space, "genotype": genotype_text.to_json(Choices(space, (*choices.items(),)))}
+def _network_of_space(space: str, choices: dict[str, Any]) -> dict[str, Any]:
+    """Return a `Network`'s fields for the architecture with those choices in the named space."""
+    genotype = Choices(space, tuple(choices.items()))
+    return {"name": space, "genotype": genotype_text.to_json(genotype)}
 
 
 SIZE = {"channels": 4, "cells": 3}
@@ -78,8 +95,8 @@ ONE_CELL = SUPERNET | {"cells": 1}
 DERIVED = {"name": "derived", "genotype": genotype_text.to_json(Genotype(CELL, CELL)), **SIZE}
 IN_HALVES = Method(target="fednas.learners.search.SearchLearner", search=Searching())
 SEARCH = Method(target=IN_HALVES.target, search=Searching(rules={"halves": False}))
-FEDREP = _method("fedrep.FedRep", head_epochs=1)
-HESSIAN_FREE = _method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
+FEDREP = _learner_method("fedrep.FedRep", head_epochs=1)
+HESSIAN_FREE = _learner_method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
 LOCAL_ALPHA = {"keep_local": ("alpha",)}
 # Adam's first step is a sign, so it takes a second to test its moments. The decay is large enough
 # to show in the update.
@@ -87,7 +104,7 @@ ADAMW = {"optimizer": "adamw", "lr": 0.003, "weight_decay": 2.0, "local_epochs":
 BENCH_CELL = {"0_1": "nor_conv_3x3", "0_2": "avg_pool_3x3", "1_2": "none"}
 BENCH_CELL |= {"0_3": "skip_connect", "1_3": "nor_conv_1x1", "2_3": "nor_conv_3x3"}
 BLOCKS = {"block1.1": 0.125, "block1.2": 0, "block2.1": 0, "block2.2": 0.125}
-SUB_RESNET = _of_space("resnet", {"scale": 0.75, "stages": 2, **BLOCKS})
+SUB_RESNET = _network_of_space("resnet", {"scale": 0.75, "stages": 2, **BLOCKS})
 
 CASES = (
     Case("fedavg, derived", DERIVED, brief=True, for_training={"auxiliary": True}),
@@ -102,12 +119,14 @@ CASES = (
     Case("fedavg, densenet201", {"name": "densenet201"}),
     Case("fedavg, resnet8", {"name": "resnet8"}),
     Case("fedavg, space=resnet", SUB_RESNET, spec=LARGE),
-    Case("fedavg, space=nasbench201", _of_space("nasbench201", BENCH_CELL) | SIZE),
-    Case("ditto, derived", DERIVED, _method("ditto.Ditto")),
-    Case("local, derived", DERIVED, _method("ditto.Local")),
-    Case("scaffold, derived", DERIVED, _method("scaffold.Scaffold"), options={"momentum": 0}),
+    Case("fedavg, space=nasbench201", _network_of_space("nasbench201", BENCH_CELL) | SIZE),
+    Case("ditto, derived", DERIVED, _learner_method("ditto.Ditto")),
+    Case("local, derived", DERIVED, _learner_method("ditto.Local")),
+    Case(
+        "scaffold, derived", DERIVED, _learner_method("scaffold.Scaffold"), options={"momentum": 0}
+    ),
     Case("fedrep, derived", DERIVED, FEDREP, options={"proximal": 1, "local_epochs": 2}),
-    Case("perfedavg, derived", DERIVED, _method("meta.PerFedAvg", inner_lr=0.01)),
+    Case("perfedavg, derived", DERIVED, _learner_method("meta.PerFedAvg", inner_lr=0.01)),
     Case("perfedavg Hessian-free, derived", DERIVED, HESSIAN_FREE),
-    Case("maml, derived", DERIVED, _method("meta.Maml", inner_lr=0.01), brief=True),
+    Case("maml, derived", DERIVED, _learner_method("meta.Maml", inner_lr=0.01), brief=True),
 )

@@ -1,4 +1,4 @@
-"""How fast a device takes the paper's search step."""
+"""A measure of how fast a device runs the DARTS search step, at the FedNAS paper's size."""
 
 import time
 
@@ -15,26 +15,29 @@ ENOUGH_SECONDS = 1.0
 
 
 def search_speed(device: torch.device) -> str:
-    images = 16 if device.type == "cpu" else 64
+    """Time search steps on random images, and return the images per second as a line of text."""
+    batch_size = 16 if device.type == "cpu" else 64
     network = SearchNetwork(NetworkSpec(3, (SIDE, SIDE), CLASSES), CHANNELS, CELLS)
-    settings = Training(rounds=1, local_epochs=1, batch_size=images, lr=0.025)
+    settings = Training(rounds=1, local_epochs=1, batch_size=batch_size, lr=0.025)
     learner = SearchLearner(network, settings, SearchRules()).to(device)
     learner.configure_optimizers()
-    drawn = torch.randn(images, 3, SIDE, SIDE), torch.randint(CLASSES, [images])
-    batch = Batch(*(each.to(device) for each in drawn))
+    images = torch.randn(batch_size, 3, SIDE, SIDE)
+    labels = torch.randint(CLASSES, [batch_size])
+    batch = Batch(images.to(device), labels.to(device))
 
-    def seconds(steps: int) -> float:
+    def time_steps(steps: int) -> float:
+        """Run that many search steps, and return the seconds that they took."""
         started = time.perf_counter()
         for _ in range(steps):
             learner.training_step((batch, batch))
         learner.weights[0].sum().item()  # waits for the device
         return time.perf_counter() - started
 
-    seconds(1)  # compiles or chooses the kernels
+    time_steps(1)  # compiles or chooses the kernels
     steps = 1
-    while (taken := seconds(steps)) < ENOUGH_SECONDS:
+    while (seconds := time_steps(steps)) < ENOUGH_SECONDS:
         steps *= 4
     return (
-        f"{steps * images / taken:,.1f} images per second in a search at C={CHANNELS} L={CELLS}, "
-        f"{SIDE} px, batch {images}"
+        f"{steps * batch_size / seconds:,.1f} images per second in a search at "
+        f"C={CHANNELS} L={CELLS}, {SIDE} px, batch {batch_size}"
     )

@@ -91,7 +91,7 @@ def test_the_brief_check_finds_a_fault_in_the_supernet_for_large_images(monkeypa
 
 def test_one_unlucky_draw_is_no_fault(monkeypatch):
     draws = iter([{"gradients": 0.03}, {"gradients": 1e-6}])
-    monkeypatch.setattr(compare, "_errors", lambda *_: next(draws))
+    monkeypatch.setattr(compare, "_measure_errors", lambda *_: next(draws))
     assert compare.compare(QUICK, CPU).fault is None
 
 
