@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part."""
+"""Atomic file writes: a crash leaves the old file or the new one, never a part of one."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fednas.errors import FedNASError
 
-PARTIAL = ".partial"
+PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 
 def write_bytes(path: Path, content: bytes, durable: bool = True, private: bool = False) -> None:
@@ -22,7 +22,10 @@ def write_bytes(path: Path, content: bytes, durable: bool = True, private: bool 
         if private:
             partial.touch(0o600)
         partial.write_bytes(content)
-        (publish if durable else Path.replace)(partial, path)
+        if durable:
+            publish(partial, path)
+        else:
+            partial.replace(path)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
@@ -30,14 +33,15 @@ def write_bytes(path: Path, content: bytes, durable: bool = True, private: bool 
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Give a finished file its name, once its content is on the disk."""
+    """Flush the finished temporary file `partial` to the disk, and then rename it to `path`."""
     with partial.open("r+b") as file:
         os.fsync(file.fileno())
     partial.replace(path)
 
 
 def cannot_write(path: Path, error: OSError) -> FedNASError:
+    """Return the error that tells the user why `path` could not be written, and what to do."""
     return FedNASError(
-        f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-        "Free some space, mend the permissions or close the file, then run the command again."
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+        "Free some space, fix the permissions or close the file, then run the command again."
     )

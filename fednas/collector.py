@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector from work that finds nothing."""
+"""Ways to keep Python's garbage collector from spending time where it would find nothing."""
 
 import gc
 import sys
@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A step's many short-lived objects would keep setting off full garbage collections."""
+    """Turn the garbage collector off inside the block.
+
+    A training step's many short-lived objects would keep setting off full collections.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -20,7 +23,11 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """torch and Lightning make a million objects that are never garbage."""
+    """Pause the garbage collector for a block of imports, and exempt their objects from then on.
+
+    torch and Lightning make a million objects that never become garbage. If torch is already
+    imported, this does nothing.
+    """
     if "torch" in sys.modules:
         yield
         return

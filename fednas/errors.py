@@ -1,4 +1,7 @@
-"""Errors that the command line shows without a traceback."""
+"""Errors that the command line shows without a traceback, and helpers for their messages.
+
+A client, or site, holds a part of the data and trains on it. The coordinator sends it tasks.
+"""
 
 import traceback
 from collections.abc import Sequence
@@ -10,8 +13,8 @@ OUT_OF_MEMORY = (
     "model.channels or model.cells (in retraining, retrain.channels or retrain.cells), "
     "or use search=partial or search=sampled."
 )
-# Only the shortage of torch's own CUDA allocator has an exception of its own. The CPU's, MPS's,
-# cuBLAS's and cuDNN's are RuntimeErrors with one of these phrases, in any case.
+# Only torch's CUDA allocator has a special exception for running out of memory. The CPU, MPS,
+# cuBLAS and cuDNN raise a RuntimeError with one of these phrases, in upper or lower case.
 MEMORY_PHRASES = (
     "out of memory",
     "out_of_memory",
@@ -35,14 +38,21 @@ RETRAIN = (
 
 
 class FedNASError(Exception):
-    """Something the user can put right. The message names the cause and the fix."""
+    """A problem that the user can put right. The message names the cause and the fix."""
 
 
 class ClientError(FedNASError):
-    """A client's task failed. The message holds the cause, as it may cross processes."""
+    """A client's task failed. The cause is in the message, so that it can cross processes."""
 
     @classmethod
     def caused_by(cls, error: Exception, client: str, round: int) -> "ClientError":
+        """Wrap an exception from a client's task, with advice if memory ran out or the GPU is busy.
+
+        Args:
+            error: What the task raised.
+            client: The client's id.
+            round: The number of the federated round.
+        """
         where = f"Client {client!r} failed in round {round}"
         if is_out_of_memory(error):
             return cls(f"{where}. {memory_advice(error)}")
@@ -61,13 +71,19 @@ class Refusal(FedNASError):
 
 
 class Damaged(FedNASError):
+    """A file that FedNAS stored earlier is missing or cannot be read."""
+
     def __init__(self, path: Path, remedy: str = RETRAIN) -> None:
+        """Build the message from the file's `path` and `remedy`, which says what to do."""
         super().__init__(f"{path} is missing or damaged. {remedy}")
         self.path = path
 
 
 class Untrusted(FedNASError):
+    """Going on would import code from outside FedNAS, and the user has not allowed that."""
+
     def __init__(self, target: object) -> None:
+        """Build the message from `target`, the import path of that code."""
         super().__init__(
             f"This needs {target!r:.200}, which is not part of FedNAS, and importing it "
             "runs its code. If you know that code, add --trust (in Python, trust=True)."
@@ -87,11 +103,13 @@ def memory_advice(error: BaseException) -> str:
 
 
 def some_of(names: Sequence[str]) -> str:
-    """The first few, for a message."""
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + f", and {more:,} more" * (more > 0)
+    """Join the first few names with commas for a message, and say how many are left out."""
+    shown = ", ".join(names[:NAMES_SHOWN])
+    if len(names) <= NAMES_SHOWN:
+        return shown
+    return f"{shown}, and {len(names) - NAMES_SHOWN:,} more"
 
 
 def choose_from(ids: Sequence[str]) -> str:
-    """Clients' ids, for a message that asks for one."""
-    return some_of([repr(each) for each in ids])
+    """List the first few client ids in quotes, for a message that asks the user to pick one."""
+    return some_of([repr(client_id) for client_id in ids])

@@ -1,4 +1,7 @@
-"""The base of everything that is filled in from the configuration."""
+"""Base classes and number types for everything that is filled in from the configuration.
+
+As in Hydra, a `_target_` is the import path of a class or a function.
+"""
 
 import inspect
 import pkgutil
@@ -9,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 
 class Options(BaseModel):
-    """Immutable, checked when made, and closed to unknown keys."""
+    """A group of settings that is immutable, validated when made, and refuses unknown keys."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
@@ -23,13 +26,14 @@ class Component(Options):
     target: str = Field("", alias="_target_")
 
 
-def _not_a_flag(value: object) -> object:
+def _refuse_bool(value: object) -> object:
+    """Raise for True and False, which pydantic would read as 1 and 0. Pass on any other value."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-_NUMBER = BeforeValidator(_not_a_flag)
+_NUMBER = BeforeValidator(_refuse_bool)
 Count = Annotated[int, Field(gt=0), _NUMBER]
 CountOrZero = Annotated[int, Field(ge=0), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
@@ -38,25 +42,42 @@ BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
 
 def locate(target: str, base: type = object) -> Any:
-    """Import what a `_target_` names."""
+    """Import and return the object that a `_target_` names.
+
+    Args:
+        target: An import path, such as `package.module.Class` or `module:function`.
+        base: If given, the object must be a subclass of this class.
+    """
     try:
-        found = pkgutil.resolve_name(target)
+        imported = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"cannot import _target_ {target!r} ({error}); check the name and PYTHONPATH"
         ) from error
-    if base is not object and not (isinstance(found, type) and issubclass(found, base)):
+    if base is not object and not (isinstance(imported, type) and issubclass(imported, base)):
         raise ValueError(f"_target_ {target!r} must name a subclass of {base.__name__}")
-    return found
+    return imported
 
 
-def checked_arguments(code: Any, given: Any, filled_in: Container[str]) -> dict[str, Any]:
-    """Those that are given for a function or a class, checked against its annotations."""
+def checked_arguments(code: Any, arguments: Any, filled_in: Container[str]) -> dict[str, Any]:
+    """Check a user's keyword arguments against the signature of a function or a class.
+
+    Args:
+        code: The function or class that will be called.
+        arguments: A mapping from parameter names to the user's values.
+        filled_in: The parameters that FedNAS supplies, which the user may not set.
+
+    Returns:
+        The user's arguments, converted to the annotated types. Defaults are not added.
+    """
     hints = get_type_hints(code.__init__ if inspect.isclass(code) else code, include_extras=True)
-    fields: dict[str, Any] = {
-        name: (hints.get(name, Any), ... if each.default is each.empty else each.default)
-        for name, each in inspect.signature(code).parameters.items()
-        if name not in filled_in and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    checked = create_model("Arguments", __base__=Options, **fields).model_validate(given)
-    return {name: getattr(checked, name) for name in given}
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(code).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name in filled_in or is_variadic:
+            continue
+        # To pydantic, a default of `...` means that the field is required.
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[name] = (hints.get(name, Any), default)
+    checked = create_model("Arguments", __base__=Options, **fields).model_validate(arguments)
+    return {name: getattr(checked, name) for name in arguments}

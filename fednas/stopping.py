@@ -1,4 +1,7 @@
-"""Ctrl-C and SIGTERM as one exception, which Lightning neither swallows nor turns into exit 0."""
+"""Ctrl-C and SIGTERM raise one exception here.
+
+Lightning neither swallows that exception nor turns it into exit code 0.
+"""
 
 import signal
 import threading
@@ -7,21 +10,31 @@ from contextlib import contextmanager
 
 
 class Stopped(BaseException):
+    """The process was told to stop, by Ctrl-C or SIGTERM."""
+
     def __init__(self, signal_number: int) -> None:
+        """Note the exit code that a shell reports for the signal of that number."""
         super().__init__(signal_number)
         self.exit_code = 128 + signal_number
 
 
 @contextmanager
 def stop_on_signals() -> Iterator[Callable[[], None]]:
-    """Gives a check to call now and then: Python drops an exception raised in a destructor."""
+    """Raise `Stopped` when Ctrl-C or SIGTERM arrives inside the block.
+
+    Yields:
+        A function that raises `Stopped` if a signal has arrived. Call it now and then, because
+        Python drops an exception that is raised inside a destructor.
+    """
     received: list[int] = []
 
     def check() -> None:
+        """Raise `Stopped` if a signal has arrived."""
         if received:
             raise Stopped(received[0])
 
     def stop(signal_number: int, _: object) -> None:
+        """Handle a signal: record its number and raise `Stopped`."""
         received.append(signal_number)
         check()
 
