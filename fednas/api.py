@@ -1,4 +1,8 @@
-"""An experiment as a function call, which leaves the caller's process as it found it."""
+"""`fednas.run`, which runs an experiment as a function call.
+
+It leaves the caller's process as it found it. Settings go to Hydra as overrides, which are
+`key=value` texts as on the command line.
+"""
 
 import json
 import os
@@ -39,40 +43,43 @@ def run(
     config_dir: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> StoredRun:
-    """Start, resume or extend an experiment, and give its `results`, `metrics` and `folder`.
+    """Start, resume or extend an experiment.
 
-    `run("partition.clients=8", mode="personalized")` takes the command line's settings, as text
-    or as keywords. `clients` maps each client's id to its own (images, labels), and
-    `config_dir` is the command line's --config-dir.
+    For example: `run("partition.clients=8", mode="personalized")`.
+
+    Args:
+        overrides: Settings as on the command line, each a `key=value` text.
+        clients: Your own training data, as (images, labels) by client id.
+        val: Validation data to go with `clients`: one (images, labels), or a pair by client id.
+        test: Test data, in the same form as `val`.
+        classes: The class names of that data, in the order of their numbers.
+        config_dir: A folder of further YAML files, like the command line's --config-dir.
+        settings: More settings, as keywords. A dict stands for a group of keys.
+
+    Returns:
+        The stored run, which has its `results`, `metrics` and `folder`.
     """
-    if not all(isinstance(each, str) and not each.startswith("-") for each in overrides):
+    if not all(isinstance(text, str) and not text.startswith("-") for text in overrides):
         raise FedNASError(
             'Give each setting as text, such as "rounds=3", or as a keyword, such as rounds=3, '
             "and your own data as clients=. For a sweep, call fednas.run in a loop."
         )
-    try:
-        groups = {name: shallow(settings).get(name) for name in ("search", "dataset")}
-    except RecursionError:
-        raise FedNASError(config.TOO_DEEP) from None
-    for name, group in groups.items():
-        if isinstance(group, Mapping):
-            settings |= {f"{name}.{key}": value for key, value in settings.pop(name).items()}
-    for key in ("search.budgets", "dataset.rename"):  # whose keys are any text
-        if isinstance(settings.get(key), Mapping):
-            settings[key] = json.dumps(dict(settings[key]), ensure_ascii=False, default=float)
-    given = [*overrides, *(_override(key, value) for key, value in flattened(settings).items())]
+    all_overrides = [*overrides, *_keyword_overrides(settings)]
     if clients is not None:
-        if any(each.partition("=")[0] in ("dataset", "dataset.root") for each in given):
+        if any(text.partition("=")[0] in ("dataset", "dataset.root") for text in all_overrides):
             raise FedNASError("clients= is the dataset. Remove dataset and dataset.root.")
-        name, (height, width) = own_tensors.store(clients, val, test, classes)
-        own = ["dataset=tensors", f"dataset.root={name}", f"dataset.image_size=[{height},{width}]"]
-        given = own + given
-    elif any(each is not None for each in (val, test, classes)):
+        root, (height, width) = own_tensors.store(clients, val, test, classes)
+        all_overrides = [
+            "dataset=tensors",
+            f"dataset.root={root}",
+            f"dataset.image_size=[{height},{width}]",
+            *all_overrides,
+        ]
+    elif val is not None or test is not None or classes is not None:
         raise FedNASError("val=, test= and classes= describe your own tensors. Add clients=.")
-    with _hydra_of_our_own():
-        composed = config.composed(
-            given, None if config_dir is None else Path(config_dir).expanduser()
-        )
+    config_folder = None if config_dir is None else Path(config_dir).expanduser()
+    with _isolated_hydra():
+        composed = config.composed(all_overrides, config_folder)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             return run_experiment(Settings.checked(composed))
@@ -83,48 +90,72 @@ def run(
     raise KeyboardInterrupt
 
 
+def _keyword_overrides(keywords: Mapping[str, Any]) -> list[str]:
+    """Turn `run`'s keyword settings, which may be nested dicts, into `key=value` overrides."""
+    settings = dict(keywords)
+    try:
+        groups = {name: shallow(settings).get(name) for name in ("search", "dataset")}
+    except RecursionError:
+        raise FedNASError(config.TOO_DEEP) from None
+    for name, group in groups.items():
+        if isinstance(group, Mapping):
+            settings |= {f"{name}.{key}": value for key, value in settings.pop(name).items()}
+    # These two are passed as JSON and not flattened, because their keys may be any text.
+    for key in ("search.budgets", "dataset.rename"):
+        if isinstance(settings.get(key), Mapping):
+            settings[key] = json.dumps(dict(settings[key]), ensure_ascii=False, default=float)
+    return [_override(key, value) for key, value in flattened(settings).items()]
+
+
 def _override(key: str, value: Any) -> str:
+    """Write one setting as a Hydra override. `key` is its dotted name, such as `model.cells`."""
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if key.startswith("callbacks."):  # whose keys are the user's own
+    if key.startswith("callbacks."):  # the user names these keys, so Hydra must add them
         key = f"++{key}"
     # config.composed quotes paths and genotypes itself.
     as_text = key in config.TEXT_KEYS and not isinstance(value, list | tuple | None)
-    return f"{key}={value if as_text else _written(value)}"
+    return f"{key}={value if as_text else _to_hydra_syntax(value)}"
 
 
-def _written(value: Any) -> str:
-    """The value in Hydra's grammar."""
+def _to_hydra_syntax(value: Any) -> str:
+    """Write a Python value, such as a number, a path or a list, in Hydra's override grammar."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if isinstance(value, str | os.PathLike):
         return QuotedString(os.fspath(value), Quote.single).with_quotes()
     if isinstance(value, Sequence):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_to_hydra_syntax, value))}]"
     return "null" if value is None else str(value)
 
 
 @contextmanager
-def _hydra_of_our_own() -> Iterator[None]:
-    """Hydra and OmegaConf keep their state in globals, which the caller's own app may be using."""
+def _isolated_hydra() -> Iterator[None]:
+    """Give Hydra and OmegaConf a fresh global state inside the block, and then restore the old.
+
+    The caller's application may be using Hydra too.
+    """
     Plugins.instance()  # plugins register their configs once, and must not lose them below
     store = ConfigStore.instance()
-    instances, resolvers, configs = Singleton._instances, BaseContainer._resolvers, store.repo
-    theirs = (GlobalHydra, JobRuntime, VersionBase)
-    Singleton._instances = {kind: each for kind, each in instances.items() if kind not in theirs}
+    instances = Singleton._instances
+    resolvers = BaseContainer._resolvers
+    configs = store.repo
+    per_app = (GlobalHydra, JobRuntime, VersionBase)
+    Singleton._instances = {kind: instances[kind] for kind in instances if kind not in per_app}
     BaseContainer._resolvers = dict(resolvers)
-    store.repo = _copied({name: configs[name] for name in configs if _is_hydras(name)})
+    built_in = {name: configs[name] for name in configs if name == "hydra" or name.startswith("_")}
+    store.repo = _copy_nested(built_in)
     try:
         yield
     finally:
-        Singleton._instances, BaseContainer._resolvers, store.repo = instances, resolvers, configs
+        Singleton._instances = instances
+        BaseContainer._resolvers = resolvers
+        store.repo = configs
 
 
-def _is_hydras(name: str) -> bool:
-    return name == "hydra" or name.startswith("_")
-
-
-def _copied(groups: Mapping[str, Any]) -> dict[str, Any]:
+def _copy_nested(groups: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a tree of dicts, without copying its leaves."""
     return {
-        name: _copied(each) if isinstance(each, dict) else each for name, each in groups.items()
+        name: _copy_nested(entry) if isinstance(entry, dict) else entry
+        for name, entry in groups.items()
     }
