@@ -17,11 +17,11 @@ from fednas.learners.norms import measure_norms
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.baselines import resnet18
-from fednas.models.resnet import WIDTHS, ResNet, Stage, resnet8
+from fednas.models.resnet import WIDTHS, ResNet, StageWidths, resnet8
 from fednas.models.spec import NetworkSpec
 
 BATCH, TURNS = 32, 5
-WHOLE = partial(ResNet, stages=[Stage(width, [width, width]) for width in WIDTHS])
+WHOLE = partial(ResNet, stages=[StageWidths(width, [width, width]) for width in WIDTHS])
 CASES: list[tuple[str, Callable[[NetworkSpec], nn.Module], int, bool]] = [
     ("`resnet18`", resnet18, 32, False),
     ("`resnet18`, with ImageNet's stem", resnet18, 64, True),

@@ -1,1 +1,1 @@
-"""The search space and every network."""
+"""Every network that FedNAS trains or searches, and the code that computes them quickly."""

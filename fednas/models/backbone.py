@@ -1,4 +1,8 @@
-"""A timm network up to one of its exits, and a linear head on the last two stages that it keeps."""
+"""A backbone: a timm network up to one of its exits, with a linear head.
+
+FedNAS taps a network's last three stages. The "last" exit's features come from the second and the
+third tap. The "early" exit's come from the first two, so the rest of the network is cut off.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -11,28 +15,42 @@ from fednas.models.spec import NetworkSpec
 from fednas.models.timm_models import timm_network
 
 EXITS = ("early", "last")
-BODY = "body."  # before timm's own names
+BODY = "body."  # the prefix of timm's tensor names in a backbone's `state_dict`
 
 
 class Backbone(nn.Module):
-    """BN keeps the statistics that it came with. The head is solved, and trains only if asked."""
+    """A timm network as a feature extractor, followed by a linear head.
+
+    It always stays in evaluation mode, so batch norm keeps its pretrained statistics.
+    """
 
     head_names = ("head",)
 
     def __init__(
         self, spec: NetworkSpec, genotype: Mapping[str, Any], trains_head: bool = False
     ) -> None:
+        """Build the network with random weights, and cut it after its exit.
+
+        Args:
+            spec: The images' shape, the number of classes and the kind of norm.
+            genotype: Has timm's name for the `architecture`, and the `exit`, one of `EXITS`.
+            trains_head: Whether the head gets gradients. Usually it is solved in closed form.
+        """
         super().__init__()
         body: Any = timm_network(spec, genotype["architecture"], revision=2)
         self.body = body
-        self.taps, self._options = _taps(body)[: EXITS.index(genotype["exit"]) + 2], {}
+        self.taps = _choose_taps(body)[: EXITS.index(genotype["exit"]) + 2]
+        self._options: dict[str, bool] = {}  # for timm's `forward_intermediates`
         if self.taps:
             # A transformer's last norm suits all its blocks, and its class token sums them up.
-            normed = self._options["norm"] = patch_size(body) > 1
-            asked = inspect.signature(body.forward_intermediates).parameters
-            if "return_prefix_tokens" in asked and getattr(body, "num_prefix_tokens", None):
+            is_transformer = patch_size(body) > 1
+            self._options["norm"] = is_transformer
+            accepted = inspect.signature(body.forward_intermediates).parameters
+            if "return_prefix_tokens" in accepted and getattr(body, "num_prefix_tokens", None):
                 self._options["return_prefix_tokens"] = True
-            body.prune_intermediate_layers(self.taps, prune_norm=not normed, prune_head=True)
+            body.prune_intermediate_layers(
+                self.taps, prune_norm=not is_transformer, prune_head=True
+            )
         elif genotype["exit"] != EXITS[-1]:
             raise ValueError("timm cannot cut this architecture")
         else:
@@ -43,41 +61,64 @@ class Backbone(nn.Module):
         self.head = nn.Linear(width, spec.classes).requires_grad_(trains_head)
 
     def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, whatever `mode` asks for."""
         return super().train(False)
 
     def exits(self, images: Tensor) -> list[Tensor]:
-        """The features of each exit up to its own. Their mean square is 1 for every image."""
+        """Compute a batch's features at each exit, up to this network's last one.
+
+        An exit joins two taps' mean-pooled maps. A class token, if any, replaces the later mean.
+
+        Returns:
+            For each exit, images × features. Every image's mean square is 1.
+        """
         if not self.taps:
-            return [_unit(self.body(images))]
-        found = self.body.forward_intermediates(
+            return [_normalise_rms(self.body(images))]
+        tapped = self.body.forward_intermediates(
             images, indices=self.taps, intermediates_only=True, **self._options
         )
-        pairs = [each if isinstance(each, tuple) else (each, None) for each in found]
+        pairs = [output if isinstance(output, tuple) else (output, None) for output in tapped]
         means = [maps.mean((2, 3)) for maps, _ in pairs]
-        ends = [
-            means[at] if tokens is None else tokens[:, 0] for at, (_, tokens) in enumerate(pairs)
+        summaries = [
+            mean if tokens is None else tokens[:, 0]
+            for mean, (_, tokens) in zip(means, pairs, strict=True)
         ]
-        return [torch.cat([_unit(a), _unit(b)], 1) for a, b in zip(means, ends[1:], strict=False)]
+        return [
+            torch.cat([_normalise_rms(earlier), _normalise_rms(later)], 1)
+            for earlier, later in zip(means[:-1], summaries[1:], strict=True)
+        ]
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the head's logits for a batch of images."""
         return self.head(self.exits(images)[-1])
 
 
-def _taps(body: Any) -> list[int]:
-    """Its last three stages, or the ends of its last three quarters. None if timm cannot cut it."""
-    count = len(getattr(body, "feature_info", ()))
-    if count < 3 or not hasattr(body, "prune_intermediate_layers"):
+def _choose_taps(body: Any) -> list[int]:
+    """Return the indices of the three stages of the timm network `body` that give features.
+
+    They are its last three stages or, in a transformer, the ends of its last three quarters. The
+    list is empty if timm cannot cut the network.
+    """
+    stages = len(getattr(body, "feature_info", ()))
+    if stages < 3 or not hasattr(body, "prune_intermediate_layers"):
         return []
-    step = max(1, count // 4) if patch_size(body) > 1 else 1
-    return [count - 1 - back * step for back in (2, 1, 0)]
+    step = max(1, stages // 4) if patch_size(body) > 1 else 1
+    last = stages - 1
+    return [last - 2 * step, last - step, last]
 
 
 def patch_size(body: Any) -> int:
-    """Of a network whose blocks all work at one resolution. Otherwise 1."""
-    reductions = {each["reduction"] for each in getattr(body, "feature_info", ())}
-    only = reductions.pop() if len(reductions) == 1 else 1
-    return max(only) if isinstance(only, tuple) else only
+    """Return the side in pixels of a timm network's patches, or 1 if it has none.
+
+    A network has patches if all its blocks work at one resolution, as a vision transformer's do.
+    """
+    reductions = {stage["reduction"] for stage in getattr(body, "feature_info", ())}
+    if len(reductions) != 1:
+        return 1
+    (reduction,) = reductions
+    return max(reduction) if isinstance(reduction, tuple) else reduction
 
 
-def _unit(features: Tensor) -> Tensor:
+def _normalise_rms(features: Tensor) -> Tensor:
+    """Scale each row of `features`, images × width, to a mean square of 1."""
     return features / (features.square().mean(1, keepdim=True) + 1e-20).sqrt()

@@ -1,4 +1,7 @@
-"""Fixed networks for the baselines."""
+"""Networks of a fixed architecture, for the baselines that do not search.
+
+A `NetworkSpec` gives the images' shape, the number of classes, and batch or group norm.
+"""
 
 import math
 from typing import Annotated, Literal
@@ -12,7 +15,7 @@ from fednas.models.resnet import stem
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.options import Count
 
-CNN_LARGEST_MAP = 8
+CNN_LARGEST_MAP = 8  # the longest side of the maps that reach `cnn`'s hidden layer
 STEM_CHANNELS = 64
 
 
@@ -26,7 +29,8 @@ def cnn(
     """Build two convolutions and a hidden layer, by default as McMahan et al. (2017) have them.
 
     Args:
-        filters: Of the first convolution. The second has twice as many.
+        spec: The images' shape, the number of classes and the kind of norm.
+        filters: The first convolution's output channels. The second has twice as many.
         kernel: The side of both convolutions' windows.
         hidden: The hidden layer's units.
         norms: Whether a norm follows each convolution.
@@ -51,6 +55,7 @@ def cnn(
 
 
 def resnet18(spec: NetworkSpec) -> nn.Module:
+    """Build torchvision's ResNet-18 with random weights, and a stem that suits the image size."""
     from torchvision import models  # takes over a second to import
 
     network = models.resnet18(num_classes=spec.classes)
@@ -59,6 +64,7 @@ def resnet18(spec: NetworkSpec) -> nn.Module:
 
 
 def densenet201(spec: NetworkSpec) -> nn.Module:
+    """Build torchvision's DenseNet-201 with random weights, and a stem that suits the images."""
     from torchvision import models
 
     network = models.densenet201(num_classes=spec.classes)
@@ -71,6 +77,7 @@ def densenet201(spec: NetworkSpec) -> nn.Module:
 
 
 def with_norm(network: nn.Module, spec: NetworkSpec) -> nn.Module:
+    """Replace each plain BatchNorm2d in `network` by a new norm of the spec's kind, in place."""
     for name, module in list(network.named_modules()):
         if type(module) is nn.BatchNorm2d:  # a subclass may do more, such as a ReLU
             network.set_submodule(name, make_norm(spec.norm, module.num_features))

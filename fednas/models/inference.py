@@ -1,4 +1,7 @@
-"""A copy of a backbone that computes the same features in fewer steps, and cannot be trained."""
+"""A copy of a backbone that computes the same features in fewer steps, and cannot be trained.
+
+A backbone is a pretrained network. Its `exits` method returns its features at one or two depths.
+"""
 
 from contextlib import ExitStack
 from copy import deepcopy
@@ -68,6 +71,7 @@ def _convolutions_before_norms(backbone: Backbone, image: Tensor) -> list[tuple[
     last_output: Tensor | None = None
 
     def note_layer(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """As a forward hook, remember a convolution, or pair it with the norm that reads it."""
         nonlocal last_convolution, last_output
         if isinstance(layer, nn.Conv2d):
             last_convolution, last_output = layer, output

@@ -1,4 +1,4 @@
-"""How large a network is, and how much it computes."""
+"""Counting a network's parameters, and how much it computes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +13,11 @@ from fednas.models.derived import DerivedNetwork
 from fednas.models.levels import portable
 from fednas.models.spec import NetworkSpec
 
-WITH_GRADIENTS = 3  # the forward pass, and twice that on the way back
+WITH_GRADIENTS = 3  # the cost of a forward and a backward pass, in forward passes
 
 
 def count_parameters(network: nn.Module) -> int:
-    """The weights used to predict, which leaves out α and an auxiliary head."""
+    """Count the weights used to predict, leaving out a search's α and any auxiliary head."""
     if isinstance(network, SearchNetwork):
         network = network.supernet
     total = sum(parameter.numel() for parameter in network.parameters())
@@ -27,7 +27,11 @@ def count_parameters(network: nn.Module) -> int:
 
 
 def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
-    """The multiply-accumulates of convolutions, matrix products and attention, for one image."""
+    """Count the multiply-accumulates of convolutions, matrix products and attention, per image.
+
+    Args:
+        spec: Gives the image's channels and size.
+    """
     was_training = network.training
     device = next((weight.device for weight in network.parameters()), None)
     with torch.no_grad(), _unfused(), FlopCounterMode(display=False) as counter:
@@ -38,29 +42,41 @@ def count_macs(network: nn.Module, spec: NetworkSpec) -> int:
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """The counter cannot see into fused kernels: ours, or PyTorch's for attention."""
-    fast = torch.backends.mha.get_fastpath_enabled()
+    """Turn off fused kernels inside the block: ours, and PyTorch's for attention.
+
+    The FLOP counter cannot see into them.
+    """
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with portable(), sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 def images_in(inputs: tuple[object, ...]) -> int:
-    """Of a call of a network. A user's learner may pass them otherwise, and then none count."""
+    """Count the images in one call of a network, given the call's positional arguments.
+
+    If the first argument is not a tensor, as a user's training code may have it, the count is 0.
+    """
     return len(inputs[0]) if inputs and isinstance(inputs[0], Tensor) else 0
 
 
 @contextmanager
 def passes_through(network: nn.Module) -> Iterator[list[int]]:
-    """Gathers what each call costs, in forward passes of one image."""
+    """Record the cost of each call of the network inside the block.
+
+    Yields:
+        A list that gains a number with each call: its cost, in forward passes of one image.
+    """
     passes: list[int] = []
 
     @torch.compiler.disable
-    def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        passes.append(images_in(inputs) * (WITH_GRADIENTS if torch.is_grad_enabled() else 1))
+    def record_call(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        """As a forward pre-hook, append the cost of the call with these `inputs`."""
+        passes_per_image = WITH_GRADIENTS if torch.is_grad_enabled() else 1
+        passes.append(images_in(inputs) * passes_per_image)
 
-    with network.register_forward_pre_hook(note):
+    with network.register_forward_pre_hook(record_call):
         yield passes

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from fednas.models.levels.termwise import Termwise, shuffled
+from fednas.models.levels.termwise import Termwise, shuffle_channels
 from fednas.models.operations import make_operation
 from fednas.models.pooling import window_means
 
@@ -23,7 +23,7 @@ def test_maps_are_channels_last_except_on_mps(monkeypatch, mps):
     monkeypatch.setattr(torch.Tensor, "is_mps", mps)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     x = Termwise().enter(torch.rand(2, 8, 3, 3))
-    mixed = shuffled(x[:, :2], x[:, 2:], 4)
+    mixed = shuffle_channels(x[:, :2], x[:, 2:], 4)
     assert torch.equal(mixed, F.channel_shuffle(x, 4))
     assert [each.is_contiguous() for each in (x, mixed)] == [mps] * 2
     assert mixed.is_contiguous(memory_format=torch.channels_last) != mps

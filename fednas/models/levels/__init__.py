@@ -1,7 +1,8 @@
-"""The two ways to compute a network's cells, and the choice between them.
+"""Levels: the backends that compute a network's DARTS cells, and the choice between them.
 
-Level 1 is PyTorch operations, for every device. Level 2 is fused CPU kernels. Both read their
-weights from the same modules, so the choice changes nothing but speed, memory and rounding.
+Level 1, `Termwise` or `Wide`, is PyTorch operations, for every device. Level 2, `Fused`, is CPU
+kernels. All read their weights from the same modules, so the choice changes nothing but speed,
+memory and rounding. The stem is the layers before the first cell.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,19 +19,29 @@ from fednas.models.skeleton import Cell, Term
 
 
 class Level(Protocol):
-    """One forward pass. Between `enter` and `leave`, feature maps are in the level's own form."""
+    """A backend that computes the cells of one forward pass.
 
-    def enter(self, x: Tensor) -> Any: ...
+    Between `enter` and `leave`, feature maps are in a form of the level's choosing.
+    """
+
+    def enter(self, x: Tensor) -> Any:
+        """Convert an output of the stem, images × channels × height × width, to this form."""
 
     def cell(
         self, cell: Cell, older: Any, newer: Any, terms: Sequence[Term], weights: Tensor | None
     ) -> Any:
-        """Each node is the sum of its terms, which come in the order of their nodes.
+        """Compute one cell's output. Each of its nodes is the weighted sum of its terms.
 
-        `weights` has the rows that the terms name, and one column or a column for each image.
+        Args:
+            cell: Holds the layers and the shape.
+            older: The output of the cell two before.
+            newer: The output of the cell before.
+            terms: The summands of its nodes, in the order of those nodes.
+            weights: A row for each term's `row`, with one column or one for each image. Or None.
         """
 
-    def leave(self, *outputs: Any) -> Sequence[Tensor]: ...
+    def leave(self, *outputs: Any) -> Sequence[Tensor]:
+        """End the pass, and convert the cells' `outputs` back to ordinary tensors."""
 
 
 _forced: ContextVar[Callable[[], Level] | None] = ContextVar("level", default=None)
@@ -38,13 +49,14 @@ _kernel_threads = ContextVar("kernel threads", default=1)
 
 
 def portable() -> AbstractContextManager[None]:
-    """Inside, only PyTorch operations run, so second derivatives, tracing and export work."""
+    """Use only PyTorch operations in the block, so second derivatives, tracing and export work."""
     return forced(Wide)
 
 
 @contextmanager
-def forced(level: Callable[[], Level]) -> Iterator[None]:
-    token = _forced.set(level)
+def forced(make_level: Callable[[], Level]) -> Iterator[None]:
+    """Compute cells inside the block with the level that `make_level` creates, such as a class."""
+    token = _forced.set(make_level)
     try:
         yield
     finally:
@@ -53,7 +65,10 @@ def forced(level: Callable[[], Level]) -> Iterator[None]:
 
 @contextmanager
 def kernel_threads(count: int) -> Iterator[None]:
-    """Inside, level 2 takes that many threads, if torch has fewer. No result changes."""
+    """Let the fused kernels use `count` threads in the block, if torch has fewer.
+
+    No result changes.
+    """
     token = _kernel_threads.set(count)
     try:
         yield
@@ -62,13 +77,19 @@ def kernel_threads(count: int) -> Iterator[None]:
 
 
 def level_for(x: Tensor, own_operations: bool = False) -> Level:
-    """The fastest level that can take the stem's output."""
+    """Create the fastest level that can compute this forward pass.
+
+    Args:
+        x: The stem's output, whose device, dtype and shape decide.
+        own_operations: Whether the network has operations that a user wrote.
+    """
     if own_operations:  # which only their own modules can compute
         return Termwise()
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return Wide()
-    if level := _forced.get():
-        return level()
+    make_forced_level = _forced.get()
+    if make_forced_level:
+        return make_forced_level()
     if not x.is_cpu or x.dtype not in (torch.float32, torch.float64) or not len(x):
         return Wide()
     if torch.is_autocast_enabled("cpu"):

@@ -1,11 +1,13 @@
-"""ReLU, depthwise and pointwise convolution in one kernel, a band of a tile's rows at a time.
+"""ReLU, depthwise and pointwise convolution in one Numba kernel, for a CPU.
 
     y = depthwise(relu(scale·x + shift)),  z = pointwise(y)
 
-`scale` and `shift` are the norm before, and `sums` is for the norm after. y exists for one band
-only, which stays in the cache, and is computed again for the weights' gradients. Indices: c is an
-input channel, o an output channel, t a tile of images and b a block of pixels. The outputs are z's
-channels from `first` on.
+`scale` and `shift` are the norm before, and `sums` is for the norm after. Maps are channels × tiles
+× blocks, where a tile is eight images and a block, one `Value`, is eight of their pixels. y exists
+only for one band of blocks, which stays in the cache, and is computed again for the weights'
+gradients. A `plane` is a padded copy of one channel, in which a `stencil` locates a window's taps.
+
+Indices: c is an input channel, o an output channel, t a tile and b a block.
 """
 
 from numpy import ndarray
@@ -38,6 +40,7 @@ from fednas.models.levels.fused.threads import Threaded, own, share
 
 @inlined
 def _depthwise(weights: ndarray, c: int, stencil: Stencil, plane: ndarray, b: int) -> Value:
+    """Return block b of the convolution of `plane` with channel c's window in `weights`."""
     total = zeros(weights)
     if stencil.in_a_row:
         for k in range(stencil.starts[b], stencil.starts[b + 1]):
@@ -53,6 +56,10 @@ def _depthwise(weights: ndarray, c: int, stencil: Stencil, plane: ndarray, b: in
 
 @inlined
 def _add_to_taps(lanes: ndarray, value: Value, stencil: Stencil, plane: ndarray, b: int) -> None:
+    """Add block b's share to the gradient of one channel's depthwise weights.
+
+    Each tap's row of `lanes` gains, by image, the sum of `value` times the plane at that tap.
+    """
     if stencil.in_a_row:
         centre = stencil.centres[b, 0]
         for k in range(stencil.starts[b], stencil.starts[b + 1]):
@@ -65,7 +72,10 @@ def _add_to_taps(lanes: ndarray, value: Value, stencil: Stencil, plane: ndarray,
 
 @inlined
 def _pointwise(weights: ndarray, o: int, channels: ndarray, b: int) -> tuple[Value, Value]:
-    """Output o and the next. Unless `PAIRED`, the second is unused and so is not computed."""
+    """Return outputs o and o + 1 of the 1×1 convolution with `weights`, for block b of `channels`.
+
+    Unless `PAIRED`, the second is unused, and so is not computed.
+    """
     one, other, beside = zeros(weights), zeros(weights), min(o + 1, len(weights) - 1)
     for c in range(weights.shape[1]):
         value = load(channels, (c, b))
@@ -87,7 +97,7 @@ def _fill_band(
     stop: int,
     y: ndarray,
 ) -> None:
-    """y for the blocks from `start` to `stop`."""
+    """Fill `y` with depthwise(relu(scale·x + shift)), for tile t's blocks `start` to `stop`."""
     zero, last = zeros(x), len(x) - 1
     for c in range(len(x)):
         slope, level = per_image(scale, (c, t)), per_image(shift, (c, t))
@@ -101,6 +111,7 @@ def _fill_band(
 
 @inlined
 def _put(z: ndarray, sums: ndarray, o: int, t: int, b: int, value: Value) -> None:
+    """Store the block `value` in z, and add each image's Σz and Σz² over it to `sums`."""
     prefetch(z, (o, t, min(b + 2, z.shape[2] - 1)))
     store(z, (o, t, b), value)
     add_sum(sums, (o, 0, t), value)
@@ -123,7 +134,19 @@ def forward_in_bands(
     pointwise: ndarray,
     sums: ndarray,
 ) -> None:
-    """Fills z, and adds each image's Σz and Σz² to `sums`."""
+    """Compute z = pointwise(depthwise(relu(scale·x + shift))), for this thread's tiles.
+
+    Args:
+        part, parts: This thread's number, and the number of threads.
+        x: The input maps, to which `scale` and `shift` apply, by channel and image.
+        stencil: The tables of the depthwise window.
+        depthwise: Its weights, channels × taps.
+        band: The number of blocks to work on at a time.
+        ys: Scratch space for a band of y.
+        z: The output maps, which are written from channel `first` on.
+        pointwise: The 1×1 weights, outputs × channels.
+        sums: Gains each image's Σz and Σz², by channel.
+    """
     _, tiles, blocks, _ = z.shape
     outputs, y, plane = len(pointwise), own(part, parts, ys), own(part, parts, stencil.plane)
     for t in share(part, parts, tiles):
@@ -163,10 +186,25 @@ def backward_from_norm(
     d_depthwise: ndarray,
     d_pointwise: ndarray,
 ) -> None:
-    """From g, the gradient after z's norm, to that of scale·x + shift and the weights' by tile.
+    """Compute the gradients of `forward_in_bands`, from the gradient after z's norm.
 
-    dz is what `norms.propagate` would give. dy is a ring that holds the blocks which a band of x
-    needs. An empty array stands for a gradient that is not wanted.
+    An empty array stands for a gradient that is not wanted.
+
+    Args:
+        part, parts: This thread's number, and the number of threads.
+        x: The input maps, to which `scale` and `shift` apply, by channel and image.
+        stencil: The tables of the depthwise window.
+        depthwise: Its weights, channels × taps.
+        band: The number of blocks to work on at a time.
+        ys: Scratch space for a band of y.
+        z: The forward pass's output, of which the channels from `first` on count.
+        pointwise_transposed: The 1×1 weights, channels × outputs.
+        transposed: The tables of the window, from y back to x.
+        g: The gradient of the normalised z.
+        direct, terms: The norm's scale and its two terms. dz is what `norms.propagate` would give.
+        dzs, dys: Scratch space. dy is a ring of the blocks that a band of x needs.
+        dx: Gets the gradient of scale·x + shift, which is added to it if `accumulate`.
+        d_depthwise, d_pointwise: Gain the weights' gradients, by tile.
     """
     channels, tiles, blocks, _ = x.shape
     outputs, ring, zero = pointwise_transposed.shape[1], dys.shape[1], zeros(x)
@@ -221,7 +259,7 @@ def backward_from_norm(
 
 @kernel
 def add_lanes(lanes: ndarray, gradient: ndarray) -> None:
-    """Adds each weight's lanes to its gradient."""
+    """Add the partial sums in `lanes`, rows × columns × lanes, to `gradient`, rows × columns."""
     for row in range(len(gradient)):
         for column in range(gradient.shape[1]):
             total = gradient[row, column]

@@ -1,4 +1,9 @@
-"""Runs cells on a tape, and hands the tape to PyTorch's autograd as one operation."""
+"""The entry point of the fused CPU kernels, which computes a network's DARTS cells with them.
+
+Each node of a cell is a weighted sum of terms, and a term is an operation on an earlier node. A
+`Tape` runs the kernels on `Maps`, which are feature maps in their layout, and records the backward
+steps. A `Leaf` is a weight on that tape. PyTorch's autograd sees the whole tape as one operation.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -19,13 +24,17 @@ POOLS = nn.MaxPool2d, nn.AvgPool2d, AveragePool
 
 
 class Fused:
-    def __init__(self, first: Tensor, threads: int = 1) -> None:
-        images, *shape = first.shape
-        dtype = first.new_empty(0).numpy().dtype
+    """A backend that computes the cells of one forward pass with the fused kernels."""
+
+    def __init__(self, stem_output: Tensor, threads: int = 1) -> None:
+        """Start a tape for batches like `stem_output`, which uses up to `threads` CPU threads."""
+        images, *shape = stem_output.shape
+        dtype = stem_output.new_empty(0).numpy().dtype
         self.tape = Tape(images, pool_for(tuple(shape), dtype), threads)
-        self._inputs: dict[Tensor, Maps] = {}
+        self._inputs: dict[Tensor, Maps] = {}  # what has entered, with its packed form
 
     def enter(self, x: Tensor) -> Maps:
+        """Convert an output of the stem, images × channels × height × width, to `Maps`."""
         if x not in self._inputs:
             size = x.shape[2], x.shape[3]
             tracked = self.tape.recording and x.requires_grad
@@ -35,69 +44,92 @@ class Fused:
     def cell(
         self, cell: Cell, older: Maps, newer: Maps, terms: Sequence[Term], weights: Tensor | None
     ) -> Maps:
-        tape, channels, groups = self.tape, cell.shape.channels, cell.groups
-        nodes = [self._input(cell.older, older), self._input(cell.newer, newer)]
+        """Compute one cell's output, and record its steps on the tape.
+
+        Args:
+            cell: Holds the layers and the shape.
+            older: The output of the cell two before.
+            newer: The output of the cell before.
+            terms: The summands of its nodes, in the order of those nodes.
+            weights: A row for each term's `row`, with one column or one for each image. Or None.
+        """
+        tape = self.tape
+        channels = cell.shape.channels
+        groups = cell.groups
+        nodes = [self._prepare_input(cell.older, older), self._prepare_input(cell.newer, newer)]
         height, width = (-(-side // cell.shape.stride(0)) for side in nodes[0].size)
         # The nodes are parts of the output, which saves joining them.
         output = tape.new_maps(cell.shape.out_channels, (height, width))
         output.values.fill(0)
         nodes += [output.part(slice(i * channels, (i + 1) * channels)) for i in range(len(NODES))]
-        rows = (
-            None if weights is None else tape.leaf(weights.expand(-1, tape.images), -1, tape.images)
-        )
-        share = channels // groups
+        rows = None
+        if weights is not None:
+            rows = tape.leaf(weights.expand(-1, tape.images), -1, tape.images)
+        share = channels // groups  # the channels that go through the operations
 
         @cache  # the same for every edge that leaves the node
         def read(source: int, kind: type) -> Maps:
-            x, stride = nodes[source], cell.shape.stride(source)
+            """Return the maps of node `source` for an operation of class `kind`. Pools run here."""
+            x = nodes[source]
+            stride = cell.shape.stride(source)
             if kind is Bypass:
                 x = x.part(slice(share, None))
-                return x if stride == 1 else tape.pooled(x, range(2), stride, maximum=True)
+                return x if stride == 1 else tape.pool_maps(x, range(2), stride, maximum=True)
             if groups > 1:
                 x = x.part(slice(share))
             if kind in POOLS:
-                return tape.pooled(x, range(-1, 2), stride, maximum=kind is nn.MaxPool2d)
+                return tape.pool_maps(x, range(-1, 2), stride, maximum=kind is nn.MaxPool2d)
             return x
 
         for term in terms:
             kind: type = type(term.operation)
             if kind is Zero:
                 continue
-            x, node = read(term.source, kind), nodes[term.node]
+            x = read(term.source, kind)
+            node = nodes[term.node]
             weight = None if rows is None or term.row is None else rows.row(term.row)
             if kind is Bypass:
                 summands = [
-                    tape.normalised(x.part(slice(first, first + share)), None, weight)
+                    tape.normalise(x.part(slice(first, first + share)), None, weight)
                     for first in range(0, channels - share, share)
                 ]
             elif kind in POOLS or kind is nn.Identity:
-                summands = [tape.normalised(x, term.norm, weight)]
+                summands = [tape.normalise(x, term.norm, weight)]
             else:
-                summands = [self._convolved(term.operation, x, weight)]
+                summands = [self._convolve_and_norm(term.operation, x, weight)]
             # Writing each group to every fourth channel is a partial edge's channel shuffle.
             for group, summand in enumerate(summands, start=1 if kind is Bypass else 0):
                 tape.add(node.part(slice(group, None, groups)) if groups > 1 else node, summand)
         return output
 
     def leave(self, *outputs: Maps) -> Sequence[Tensor]:
+        """End the pass, and return the cells' `outputs` as tensors that autograd can go through."""
         tape = self.tape
         if tape.counters:
             torch._foreach_add_(tape.counters, 1)
         leaves = [tensor for tensor, _ in tape.leaves]
         return _Recorded.apply(tape, list(self._inputs.values()), outputs, *self._inputs, *leaves)
 
-    def _input(self, layer: nn.Module, x: Maps) -> Maps:
-        term = self._convolved(layer, x)
+    def _prepare_input(self, layer: nn.Module, x: Maps) -> Maps:
+        """Apply `layer` to an earlier cell's output `x`, and store the result as an input node."""
+        term = self._convolve_and_norm(layer, x)
         node = self.tape.new_maps(len(term.values), term.size)
         self.tape.add(node, term, accumulate=False)
         return node
 
-    def _convolved(self, layer: nn.Module, x: Maps, weight: Leaf | None = None) -> Maps:
+    def _convolve_and_norm(self, layer: nn.Module, x: Maps, weight: Leaf | None = None) -> Maps:
+        """Run a convolutional operation on `x`, with its norm.
+
+        Args:
+            layer: A `Separable`, two of them in sequence, a `Pointwise` or a `FactorizedReduce`.
+            weight: A factor for each image of the result, if any.
+        """
         tape = self.tape
         *parts, last = layer._modules.values()  # in the order of use, and quicker than by name
         match layer, cast(list[nn.Conv2d], parts):
             case nn.Sequential(), [first]:
-                return self._convolved(cast(nn.Module, last), self._convolved(first, x), weight)
+                halfway = self._convolve_and_norm(first, x)
+                return self._convolve_and_norm(cast(nn.Module, last), halfway, weight)
             case Separable(), [depthwise, pointwise]:
                 margin = depthwise.dilation[0] * (depthwise.kernel_size[0] // 2)
                 reach = range(-margin, margin + 1, depthwise.dilation[0])
@@ -110,38 +142,47 @@ class Fused:
                 z = tape.convolve(x, 2, None, (range(1), even.weight), (range(1, 2), odd.weight))
             case _:
                 raise TypeError(f"there is no kernel for {type(layer).__name__}")
-        return tape.normalised(z, last, weight)
+        return tape.normalise(z, last, weight)
 
 
 class _Recorded(torch.autograd.Function):
-    """Ties results that are already computed to the tensors that they came from."""
+    """An autograd function that ties a tape's finished results to the tensors they came from."""
 
     @staticmethod
     def forward(
         ctx: Any, tape: Tape, inputs: list[Maps], outputs: list[Maps], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
+        """Return the `outputs` as tensors, and save the tape in `ctx`.
+
+        Args:
+            inputs: The maps that entered the first cell.
+            outputs: The maps that the cells have computed.
+            tensors: The tensors behind `inputs`, and then those behind the tape's leaves.
+        """
         ctx.record = tape, inputs, outputs
         ctx.save_for_backward(*tensors[len(inputs) :])
         return tuple(unpack(torch.from_numpy(x.values), tape.images, x.size) for x in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Rewind the tape from the outputs' `gradients`, to get those of inputs and weights."""
         if torch.is_grad_enabled() or ctx.record is None:
             raise RuntimeError(
                 "The fused kernels give first derivatives, once. For create_graph or "
                 "retain_graph, run the forward pass under fednas.models.levels.portable()."
             )
         _ = ctx.saved_tensors  # refuses if a weight has changed since the forward pass
-        (tape, inputs, outputs), ctx.record = ctx.record, None
+        tape, inputs, outputs = ctx.record
+        ctx.record = None
         for output, gradient in zip(outputs, gradients, strict=True):
             sink, begun = output.sink(tape.pool)
             sink[:] = pack(gradient).numpy() + (sink if begun else 0)
         tape.rewind()
-        found = [
+        input_gradients = [
             unpack(torch.from_numpy(x.gradient), tape.images, x.size)
             if x.gradient is not None
             else None
             for x in inputs
         ]
-        found += [torch.from_numpy(gradient) for _, gradient in tape.leaves]
-        return None, None, None, *found
+        input_gradients += [torch.from_numpy(gradient) for _, gradient in tape.leaves]
+        return None, None, None, *input_gradients

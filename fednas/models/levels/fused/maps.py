@@ -1,4 +1,8 @@
-"""A batch of feature maps in the kernels' layout: channels × tiles × blocks × BLOCK."""
+"""A batch of feature maps in the fused kernels' layout: channels × tiles × blocks × BLOCK.
+
+A tile is `LANES` images. A block is `PIXELS` pixels of a tile, which makes `BLOCK` numbers. A
+`Size` is a height and a width.
+"""
 
 import numpy as np
 import torch
@@ -11,7 +15,7 @@ from fednas.models.levels.fused.stencils import Size
 
 
 def pack(x: Tensor) -> Tensor:
-    """From images × channels × height × width, with zeros to fill the last tile and block."""
+    """Convert images × channels × height × width to the kernels' layout, padded with zeros."""
     images, channels, height, width = x.shape
     x = x.flatten(2)
     if images % LANES or height * width % PIXELS:
@@ -21,14 +25,18 @@ def pack(x: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, images: int, size: Size) -> Tensor:
-    """The reverse of `pack`, always as a copy."""
+    """Copy maps from the kernels' layout to images × channels × height × width, unpadded."""
     tiles = packed.view(*packed.shape[:2], -1, LANES).permute(1, 3, 0, 2)
     x = tiles.clone(memory_format=torch.contiguous_format).flatten(0, 1)
     return x[:images, :, : size[0] * size[1]].unflatten(2, size)
 
 
 class Maps:
-    """Stands for scale·values + shift. `gradient` is with respect to that, not to `values`."""
+    """Feature maps with their gradient. They stand for scale·values + shift.
+
+    The scale and shift are a norm that the next kernel applies. `gradient` is with respect to the
+    result, and not to `values`.
+    """
 
     sums: np.ndarray | None = None  # channels × (Σvalues, Σvalues²) × tiles × LANES
     # A convolution takes its output's gradient from behind the norm, which saves storing it.
@@ -40,38 +48,48 @@ class Maps:
     _whole: "tuple[Maps, slice] | None" = None
 
     def __init__(self, values: np.ndarray, size: Size, tracked: bool, owner: object = None) -> None:
-        self.values, self.size = values, size
+        """Wrap an array without copying it.
+
+        Args:
+            values: The maps in the kernels' layout.
+            size: Their height and width.
+            tracked: Whether they need a gradient.
+            owner: An object to keep alive as long as `values` is in use.
+        """
+        self.values = values
+        self.size = size
         self.tracked = tracked  # whether anything that it was made from wants a gradient
         self._owner = owner  # keeps the memory from going back to its pool
 
     @property
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scale and the shift, each channels × tiles × LANES."""
+        """The scale and the shift, each channels × tiles × LANES. By default they are 1 and 0."""
         if self._affine is None:
             shape, dtype = (*self.values.shape[:2], LANES), self.values.dtype
             self._affine = constant(1, shape, dtype), constant(0, shape, dtype)
         return self._affine
 
     def scaled(self, scale: np.ndarray, shift: np.ndarray, tracked: bool) -> "Maps":
+        """Return these values under a scale and shift. `tracked` asks for their gradient."""
         scaled = Maps(self.values, self.size, tracked, self)
         scaled._affine = scale, shift
         return scaled
 
     def part(self, channels: slice) -> "Maps":
-        """Some of the channels, which share their values and their gradient with the whole."""
+        """Return some of the channels, which share their values and gradient with these maps."""
         part = Maps(self.values[channels], self.size, self.tracked, self)
         part._whole = self, channels
         return part
 
     def track(self) -> None:
-        """Note that something which wants a gradient has been added."""
+        """Mark these maps, and any whole that they are a part of, as needing a gradient."""
         self.tracked = True
         if self._whole is not None:
             self._whole[0].track()
 
     @property
     def gradient(self) -> np.ndarray | None:
-        """None if nothing depends on these maps."""
+        """The gradient so far, in the shape of `values`, or None if nothing has contributed."""
         if self._whole is None:
             return self._gradient
         whole, channels = self._whole
@@ -79,10 +97,15 @@ class Maps:
         return None if gradient is None else gradient[channels]
 
     def share_gradient(self, other: "Maps") -> None:
+        """Use the gradient of `other` as this one's, as a summand does with its sum's."""
         self._gradient, self._gradient_owner = other.gradient, other
 
     def sink(self, pool: Pool) -> tuple[np.ndarray, bool]:
-        """Where a contribution to the gradient goes, and whether to add it or just write it."""
+        """Return the array for a contribution to the gradient. A new one comes from `pool`.
+
+        Returns:
+            The array, and whether to add to it. If not, it is new and must be overwritten.
+        """
         if self._whole is not None:
             whole, channels = self._whole
             gradient, begun = whole.sink(pool)

@@ -1,10 +1,11 @@
-"""BatchNorm, one-group GroupNorm, a term's weight and drop path, all as one scale and shift.
+"""BatchNorm, one-group GroupNorm, a mixing weight and drop path, all as one scale and shift.
 
-    weight·(γ·(z − mean)·rstd + β) = scale·z + shift
+    weight·(γ·(z − mean)·rstd + β) = scale·z + shift,  where rstd = 1 / √(variance + eps)
 
-`scale` and `shift` have a number for each channel c and image n. Whichever kernel reads z next
-applies them, so the normalised maps are never stored. Both are zero for the images that only fill
-up the last tile, which therefore stay zero everywhere.
+`scale` and `shift` have a number for each channel c and image n. Whichever Numba kernel reads the
+maps z next applies them, so the normalised maps are never stored. Maps come in tiles t of eight
+images, and blocks b of eight pixels. Scale and shift are zero for the images that only fill up the
+last tile, which therefore stay zero everywhere. A `Threaded` kernel does share `part` of `parts`.
 """
 
 import math
@@ -24,7 +25,7 @@ from fednas.models.levels.fused.simd import (
 )
 from fednas.models.levels.fused.threads import Threaded, share
 
-# Where the mean and variance come from.
+# The `source` of mean and variance: stored values, the batch (BatchNorm) or the image (GroupNorm).
 FIXED, PER_CHANNEL, PER_IMAGE = range(3)
 
 
@@ -45,7 +46,17 @@ def forward(
     scale: ndarray,
     shift: ndarray,
 ) -> None:
-    """Fills `scale` and `shift`, and `moments`, which starts as zeros, with each mean and rstd."""
+    """Compute a norm's `scale` and `shift`, without touching any pixel.
+
+    Args:
+        sums: Σz and Σz², for each channel and image.
+        pixels, images: The number of pixels in a map, and of images in the batch.
+        source: Where the mean and the variance come from.
+        running_mean, running_var: Read if `source` is FIXED, and otherwise moved by `momentum`.
+        gamma, beta: The norm's γ and β for each channel.
+        weight: A factor for each image.
+        moments: Starts as zeros, and gets the mean and rstd of each channel or image.
+    """
     channels = len(gamma)
     count = pixels * (channels if source == PER_IMAGE else images)
     for c in range(0 if source == FIXED else channels):
@@ -82,6 +93,7 @@ def add_scaled(
     node: ndarray,
     accumulate: bool,
 ) -> None:
+    """Add scale·z + shift to the maps `node`, or overwrite them with it unless `accumulate`."""
     channels, tiles, blocks, _ = z.shape
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)
@@ -93,7 +105,7 @@ def add_scaled(
 
 @Threaded
 def add_gradient_sums(part: int, parts: int, g: ndarray, z: ndarray, sums: ndarray) -> None:
-    """Adds each image's Σg and Σg·z to `sums`, where g is the gradient of scale·z + shift."""
+    """Add Σg and Σg·z to `sums`, by channel and image. g is the gradient of scale·z + shift."""
     channels, tiles, blocks, _ = z.shape
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)
@@ -118,7 +130,16 @@ def backward(
     d_beta: ndarray,
     d_weight: ndarray,
 ) -> None:
-    """Adds to the small gradients that are not empty, and turns `sums` into `propagate`'s terms."""
+    """Compute the gradients of γ, β and the weight, and the terms that `propagate` needs.
+
+    Args:
+        sums: Σg and Σg·z, for each channel and image. They are overwritten with those terms.
+        pixels, images: The number of pixels in a map, and of images in the batch.
+        source: Where the mean and the variance come from.
+        gamma, beta, weight, moments: As `forward` had and left them.
+        d_moments: Zeroed scratch space, in the shape of `moments`.
+        d_gamma, d_beta, d_weight: Gain their gradients, unless they are empty.
+    """
     channels = len(gamma)
     count = pixels * (channels if source == PER_IMAGE else images)
     for c in range(channels):
@@ -156,7 +177,13 @@ def propagate(
     dz: ndarray,
     accumulate: bool,
 ) -> None:
-    """dz = scale·g, plus what reaches z through the mean and the variance."""
+    """Compute z's gradient: scale·g, plus what reaches z through the mean and the variance.
+
+    Args:
+        g: The gradient of scale·z + shift.
+        terms: From `backward`: a constant and a factor of z, for each channel and image.
+        dz: Gets the result, which is added to it if `accumulate`.
+    """
     channels, tiles, blocks, _ = z.shape
     for unit in share(part, parts, tiles * channels):
         t, c = divmod(unit, channels)

@@ -1,4 +1,7 @@
-"""Max and average pooling. c is a channel, t a tile of images and b a block of pixels.
+"""Max and average pooling as Numba kernels, for a CPU.
+
+c is a channel, t a tile of eight images, and b a block of eight of their pixels. A plane is a
+padded copy of one channel of a tile, with a row for each pixel.
 
 Among equal pixels, as in a blank image, rounding decides which gets a maximum's gradient. It may
 then differ from PyTorch's by a percent, and either is right.
@@ -29,6 +32,7 @@ from fednas.models.levels.fused.threads import Threaded, own, share
 
 @inlined
 def _fill(plane: ndarray, value: float) -> None:
+    """Set every number in the plane to `value`."""
     for place in range(len(plane)):
         for lane in range(LANES):
             plane[place, lane] = value
@@ -46,7 +50,15 @@ def forward(
     z: ndarray,
     sums: ndarray,
 ) -> None:
-    """Fills z, and adds each image's Σz and Σz² to `sums`."""
+    """Pool the maps `x` into `z`, and add each image's Σz and Σz² to `sums`, by channel.
+
+    Args:
+        part, parts: This thread's number, and the number of threads.
+        stencil: The tables of the window.
+        shares: One over the number of real pixels in each output's window.
+        maximum: Whether the pool takes the maximum, and not the mean.
+        planes: Scratch space, a plane for each thread.
+    """
     channels, tiles, blocks, _ = z.shape
     zero, plane = zeros(x), own(part, parts, planes)
     _fill(plane, -math.inf if maximum else 0.0)
@@ -87,7 +99,18 @@ def backward(
     dx: ndarray,
     accumulate: bool,
 ) -> None:
-    """Of several equal maxima the first gets the gradient, as in PyTorch."""
+    """Compute the gradient of a pool's input `x`, from `dz`, the gradient of its output `z`.
+
+    Of several equal maxima the first gets the gradient, as in PyTorch.
+
+    Args:
+        part, parts: This thread's number, and the number of threads.
+        stencil: The tables of the window.
+        shares: One over the number of real pixels in each output's window.
+        maximum: Whether the pool takes the maximum, and not the mean.
+        planes, d_planes: Scratch space, a plane for each thread.
+        dx: Gets the result, which is added to it if `accumulate`.
+    """
     channels, tiles, blocks, _ = z.shape
     zero, plane, d_plane = zeros(x), own(part, parts, planes), own(part, parts, d_planes)
     _fill(plane, -math.inf)

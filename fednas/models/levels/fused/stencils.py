@@ -1,7 +1,8 @@
 """Tables that turn every sliding window, of any size, stride and dilation, into one simple loop.
 
 A kernel copies one channel into a *plane*: a row of pixels that has a margin around the image. A
-window is then a centre in that plane plus a list of offsets, and needs no check for the borders.
+window is then a centre in that plane plus a list of offsets, its taps, and needs no check for the
+borders. A block is `PIXELS` consecutive pixels, each of `LANES` images.
 """
 
 from functools import lru_cache
@@ -16,6 +17,8 @@ Size = tuple[int, int]
 
 
 class Stencil(NamedTuple):
+    """The tables with which a kernel slides a window over source pixels, block by block."""
+
     plane: np.ndarray  # places × LANES, for each thread in turn; zero wherever no source pixel goes
     sources: np.ndarray  # blocks × PIXELS: where each pixel that is read goes in the plane
     centres: np.ndarray  # blocks × PIXELS: where the window of each pixel that is written lies
@@ -28,6 +31,8 @@ class Stencil(NamedTuple):
 
 
 class Window(NamedTuple):
+    """A sliding window on maps of one size, with the tables for both passes."""
+
     size: Size  # of the output
     forward: Stencil
     backward: Stencil  # from the output's gradient to the input's
@@ -35,12 +40,21 @@ class Window(NamedTuple):
 
 
 def blocks_in(size: Size) -> int:
+    """Count the blocks that hold a map of `size`, (height, width), rounding up."""
     return -(-size[0] * size[1] // PIXELS)
 
 
 @lru_cache(maxsize=256)
 def window(size: Size, reach: range, stride: int, dtype: np.dtype, threads: int = 1) -> Window:
-    """Output pixel (i, j) reads the input at (stride·i + a, stride·j + b), for a, b in `reach`."""
+    """Build the tables for a square sliding window.
+
+    Output pixel (i, j) reads the input at (stride·i + a, stride·j + b), for all a and b in `reach`.
+
+    Args:
+        size: The input's height and width.
+        dtype: The feature maps' type.
+        threads: The number of threads, each of which needs a plane.
+    """
     margin = max(map(abs, reach))
     pitch = size[1] + margin  # neighbouring rows share a margin
     span = margin * pitch + margin  # the largest offset
@@ -52,13 +66,19 @@ def window(size: Size, reach: range, stride: int, dtype: np.dtype, threads: int 
     unread = blank + span + 1
 
     def in_blocks(pixels: np.ndarray, filler: int) -> np.ndarray:
+        """Arrange positions in the plane as blocks × PIXELS, padding the last with `filler`."""
         filled = np.pad(pixels.ravel(), (0, -pixels.size % PIXELS), constant_values=filler)
         return filled.reshape(-1, PIXELS).astype(np.intp)
 
     def hits(sources: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Tell, for each target's block, pixel and offset, whether it reads one of `sources`."""
         return np.isin(in_blocks(targets, blank)[..., None] + offsets, sources)
 
     def stencil(sources: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> Stencil:
+        """Build the tables by which the `targets` read the `sources`, at those `offsets`.
+
+        Sources and targets are positions in the plane.
+        """
         # A block skips the taps at which all its pixels would read zeros.
         blocks, taps = np.nonzero(hits(sources, targets, offsets).any(1))
         centres = in_blocks(targets, blank)

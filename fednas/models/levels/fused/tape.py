@@ -1,7 +1,11 @@
-"""The four steps that cells are made of. Each runs a kernel and notes how to undo it.
+"""The tape, which runs the fused CPU kernels and records each one's backward step.
 
-PyTorch's autograd sees a whole tape as one operation. A node of its own for every step would cost
-more than a small step does, and could not add up gradients in place.
+DARTS cells are made of four steps: convolve, pool, normalise and add. PyTorch's autograd sees a
+whole tape as one operation. A node for every step would cost more than a small step does, and
+could not add up gradients in place.
+
+`Maps` are feature maps in tiles of eight images and blocks of eight pixels, and a band is a run of
+blocks that fits the cache. A window's `reach` is the offsets that it reads along each axis.
 """
 
 from collections.abc import Callable
@@ -24,29 +28,37 @@ SPARE = max(PRODUCTS)  # channels, for `add_products`
 
 
 class Leaf(NamedTuple):
-    """Numbers from outside the tape. The gradient is empty if it is not wanted."""
+    """A weight that the tape reads, and an array for its gradient, empty if that is unwanted."""
 
     values: np.ndarray
     gradient: np.ndarray
 
     def row(self, index: int) -> "Leaf":
+        """Return one row of the weights as a leaf, whose gradient is a view of that row's."""
         gradient = self.gradient
         return Leaf(self.values[index], gradient[index] if len(gradient) else gradient.ravel())
 
 
 class Tape:
+    """One forward pass through a network's cells, and the steps that compute its gradients."""
+
     def __init__(self, images: int, pool: Pool, threads: int = 1) -> None:
-        self.images, self.tiles = images, -(-images // LANES)
+        """Start a pass for that many `images`, with memory from `pool`, on up to `threads`."""
+        self.images = images
+        self.tiles = -(-images // LANES)
         self.threads = min(threads, self.tiles, MOST_THREADS)
-        self.pool, self.dtype = pool, pool.dtype
+        self.pool = pool
+        self.dtype = pool.dtype
         self.recording = torch.is_grad_enabled()
-        self.steps: list[Callable[[], None]] = []
+        self.steps: list[Callable[[], None]] = []  # the backward steps, in forward order
         self.leaves: list[tuple[Tensor, np.ndarray]] = []  # each with its gradient
         self.counters: list[Tensor] = []  # of the BatchNorms that saw this batch
         self._fixed: dict[tuple[float, ...], Leaf] = {}
+        # Empty arrays, by their number of axes, which stand for gradients that are not wanted.
         self._unwanted = [np.empty((0,) * axes, self.dtype) for axes in range(5)]
 
     def leaf(self, tensor: Tensor, *shape: int) -> Leaf:
+        """View a weight tensor as an array of `shape`, and register it if it needs a gradient."""
         values = np.ascontiguousarray(tensor.numpy(force=True), self.dtype)
         if not (self.recording and tensor.requires_grad):
             return Leaf(values.reshape(shape), self._unwanted[len(shape)])
@@ -55,20 +67,25 @@ class Tape:
         return Leaf(values.reshape(shape), gradient.reshape(shape))
 
     def fixed(self, value: float, *shape: int) -> Leaf:
-        if (key := (value, *shape)) not in self._fixed:
+        """Return a leaf of `shape` that is filled with the constant `value`, with no gradient."""
+        key = (value, *shape)
+        if key not in self._fixed:
             self._fixed[key] = Leaf(constant(value, shape, self.dtype), self._unwanted[len(shape)])
         return self._fixed[key]
 
     def new_maps(self, channels: int, size: Size, tracked: bool = False) -> Maps:
+        """Borrow uninitialised maps of `size`, (height, width). `tracked` asks for a gradient."""
         loan = self.pool.lend((channels, self.tiles, blocks_in(size), BLOCK))
         return Maps(loan.array, size, tracked, loan)
 
     def _sums(self, channels: int) -> np.ndarray:
-        """Each tile's lie together, so that two threads seldom write to one cache line."""
-        # With a gap, or a lone tile's would be contiguous, and every kernel compile once more.
+        """Allocate two zeroed sums for each channel and image: channels × 2 × tiles × LANES."""
+        # A tile's sums lie together, so that two threads seldom write to one cache line.
+        # Without the gap, a lone tile's would be contiguous, and every kernel would compile again.
         return np.zeros((self.tiles, channels, 3, LANES), self.dtype).transpose(1, 2, 0, 3)[:, :2]
 
     def _band(self, purpose: str, channels: int, blocks: int) -> np.ndarray:
+        """Return scratch space, named by `purpose`, for each thread's channels × blocks."""
         # The odd length keeps the channels from all competing for the same few cache lines.
         shape = self.threads * (channels + SPARE), blocks | 1, BLOCK
         return scratch(purpose, shape, self.dtype)
@@ -76,23 +93,40 @@ class Tape:
     def convolve(
         self, x: Maps, stride: int, depthwise: Tensor | None, *parts: tuple[range, Tensor]
     ) -> Maps:
-        """ReLU, depthwise, pointwise. Each part is a window's reach and its output's weights."""
+        """Apply a ReLU, a depthwise and a 1×1 convolution to `x`, ready for `normalise`.
+
+        Args:
+            stride: The depthwise window's stride.
+            depthwise: Its weights, or None for a window of one pixel with weight 1.
+            parts: For each group of output channels, the window's reach and the 1×1 weights.
+        """
         channels = len(x.values)
-        spatial = (
+        depthwise_leaf = (
             self.fixed(1, channels, 1) if depthwise is None else self.leaf(depthwise, channels, -1)
         )
         windows = [window(x.size, reach, stride, self.dtype, self.threads) for reach, _ in parts]
-        mixers = [self.leaf(weight, -1, channels) for _, weight in parts]
-        z = self.new_maps(sum(len(mixer.values) for mixer in mixers), windows[0].size)
-        z.sums, z.convolved, first = self._sums(len(z.values)), True, 0
-        for each, mixer in zip(windows, mixers, strict=True):
-            self._convolve_into(z, first, x, each, spatial, mixer)
-            first += len(mixer.values)
+        pointwise_leaves = [self.leaf(weight, -1, channels) for _, weight in parts]
+        z = self.new_maps(
+            sum(len(pointwise.values) for pointwise in pointwise_leaves), windows[0].size
+        )
+        z.sums = self._sums(len(z.values))
+        z.convolved = True
+        first = 0
+        for part_window, pointwise in zip(windows, pointwise_leaves, strict=True):
+            self._convolve_into(z, first, x, part_window, depthwise_leaf, pointwise)
+            first += len(pointwise.values)
         return z
 
     def _convolve_into(
         self, z: Maps, first: int, x: Maps, window: Window, depthwise: Leaf, pointwise: Leaf
     ) -> None:
+        """Write pointwise(depthwise(relu(x))) into the channels of `z` from index `first` on.
+
+        Args:
+            window: The tables of the depthwise window's positions.
+            depthwise: Its weights, channels × taps.
+            pointwise: The 1×1 weights, outputs × channels.
+        """
         outputs, channels = pointwise.values.shape
         band = min(x.values.shape[2], max(FEWEST_IN_A_BAND, BAND // channels))
         y = self._band("y", channels, band)
@@ -102,6 +136,7 @@ class Tape:
         )
 
         def backward() -> None:
+            """From the gradient after z's norm, add to those of `x` and of both weights."""
             if z.behind_norm is None:
                 return
             normed, terms = z.behind_norm
@@ -130,7 +165,8 @@ class Tape:
             z.tracked = True
             self.steps.append(backward)
 
-    def pooled(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
+    def pool_maps(self, x: Maps, reach: range, stride: int, maximum: bool) -> Maps:
+        """Pool `x` over windows of that reach and stride: by `maximum`, or else by the mean."""
         size, stencil, _, shares = window(x.size, reach, stride, self.dtype, self.threads)
         z = self.new_maps(len(x.values), size, x.tracked)
         z.sums = self._sums(len(z.values))
@@ -139,6 +175,7 @@ class Tape:
         pools.forward(*reading, z.values, z.sums, threads=self.threads)
 
         def backward() -> None:
+            """Add the pooled maps' gradient, passed back through the pool, to that of `x`."""
             if z.gradient is not None:
                 d_planes = scratch("dx", planes.shape, self.dtype)
                 pools.backward(
@@ -154,17 +191,26 @@ class Tape:
             self.steps.append(backward)
         return z
 
-    def normalised(self, z: Maps, norm: Any, weight: Leaf | None = None) -> Maps:
-        """weight·norm(z), with a weight for each image. No pixel is touched yet."""
+    def normalise(self, z: Maps, norm: Any, weight: Leaf | None = None) -> Maps:
+        """Return weight·norm(z), as a scale and shift that the next kernel applies to the pixels.
+
+        Args:
+            norm: A BatchNorm2d, a GroupNorm of one group, or None for no norm.
+            weight: A factor for each image, by default 1.
+        """
         channels = len(z.values)
         weight = weight or self.fixed(1, self.images)
         gamma, beta = self.fixed(1, channels), self.fixed(0, channels)
         # With no norm at all, the mean is 0 and the variance 1.
-        source, mean, variance, momentum, eps = norms.FIXED, beta.values, gamma.values, 0.0, 0.0
+        source = norms.FIXED
+        mean, variance = beta.values, gamma.values
+        momentum = eps = 0.0
         if isinstance(norm, nn.GroupNorm):
-            source, eps = norms.PER_IMAGE, norm.eps
+            source = norms.PER_IMAGE
+            eps = norm.eps
         elif norm is not None:
-            source, eps = norms.PER_CHANNEL if norm.training else norms.FIXED, norm.eps
+            source = norms.PER_CHANNEL if norm.training else norms.FIXED
+            eps = norm.eps
             buffers = norm._buffers  # several times quicker than as attributes
             mean, variance = buffers["running_mean"].numpy(), buffers["running_var"].numpy()
             if norm.training and norm.track_running_stats:
@@ -183,7 +229,9 @@ class Tape:
         result = z.scaled(scale, shift, z.tracked or any(map(len, gradients)))
 
         def backward() -> None:
-            if (g := result.gradient) is None:
+            """Pass the result's gradient back to the norm's parameters, the weight and `z`."""
+            g = result.gradient
+            if g is None:
                 return
             sums = self._sums(channels)
             norms.add_gradient_sums(g, z.values, sums, threads=self.threads)
@@ -198,13 +246,16 @@ class Tape:
         return result
 
     def add(self, node: Maps, term: Maps, accumulate: bool = True) -> None:
-        """node += term, where the term comes from `normalised` and has no other use."""
+        """Add `term` to `node` in place, or with `accumulate` false overwrite the node with it.
+
+        The term must come from `normalise`, and have no other use.
+        """
         norms.add_scaled(term.values, *term.affine, node.values, accumulate, threads=self.threads)
         if term.tracked:
             node.track()
             self.steps.append(lambda: term.share_gradient(node))
 
     def rewind(self) -> None:
-        """Fill the leaves' gradients. Each step's memory is released as soon as it has run."""
+        """Run the backward steps to fill the leaves' gradients, freeing each step's memory."""
         while self.steps:
             self.steps.pop()()

@@ -1,8 +1,9 @@
-"""One kernel call on several threads.
+"""Running one call of a Numba kernel on several threads.
 
-The caller posts the call's parts on a board, and works them off together with any helpers that are
-watching it. It never waits for a helper that has no part. OpenMP's threads all meet after every
-call, which made a step twelve times as slow when another program held one of the cores.
+The caller posts the call's parts on a board, a small shared array, and works them off together with
+any helper threads that are watching it. It never waits for a helper that has no part. OpenMP's
+threads all meet after every call, which made a step twelve times as slow when another program held
+one of the cores. An intrinsic is a function that emits LLVM code into the kernel that calls it.
 """
 
 import platform
@@ -34,25 +35,28 @@ _body: Any = None  # each threaded kernel sees its own
 
 
 class Threaded:
-    """A kernel f(part, parts, …), which is called without those two.
+    """A decorator that splits calls of a kernel f(part, parts, …) among threads.
 
-    The parts must write to different places, and no sum may span two of them. The result then does
-    not depend on their number.
+    Callers leave out those two arguments. The parts must write to different places, and no sum may
+    span two of them. The result then does not depend on their number.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
+        """Wrap the kernel `function` in an entry point that Numba compiles at its first call."""
         entry = FunctionType(_entry.__code__, globals() | {"_body": inlined(function)})
         module = function.__module__.rpartition(".")[2]
         entry.__name__ = entry.__qualname__ = f"{module}_{function.__name__}"
         self.compiled = kernel(entry)
 
     def __call__(self, *arguments: Any, threads: int = 1) -> None:
+        """Run the kernel on `arguments`, in as many parts as `threads`, and wait for them all."""
         if threads > 1:
             _recruit(threads - 1)
         self.compiled(_board, threads, *arguments)
 
 
 def _recruit(helpers: int) -> None:
+    """Make sure that at least that many helper threads are watching the board."""
     if not _help.signatures:  # here, so that no helper compiles beside the caller
         _help(_board, 0)
     _helpers[:] = [helper for helper in _helpers if not helper.done()]
@@ -62,23 +66,26 @@ def _recruit(helpers: int) -> None:
 
 @njit(inline="always")  # a compiled call could not return a view
 def own(part: int, parts: int, scratch: np.ndarray) -> np.ndarray:
-    """A part's share of the working space."""
+    """Return the slice of the array `scratch` that belongs to part number `part` of `parts`."""
     length = len(scratch) // parts
     return scratch[part * length : (part + 1) * length]
 
 
 @inlined
 def share(part: int, parts: int, count: int) -> range:
+    """Return the indices, out of `count` units of work, that part number `part` of `parts` does."""
     return range(part * count // parts, (part + 1) * count // parts)
 
 
 def _entry(board: np.ndarray, parts: int, *arguments: Any) -> None:
+    """Post a call of the kernel on `arguments`, and work on its `parts` until all are done."""
     _post(board, _body, parts, arguments)
     while _parts_done(board) < parts:
         _take_a_part(board)
 
 
 def _watch(board: np.ndarray, patience: int) -> None:
+    """Run parts from the board as a helper, until `patience` looks in a row find none."""
     waited = 0
     while waited < patience:
         waited = 0 if _take_a_part(board) else waited + 1
@@ -88,18 +95,23 @@ _help = kernel(_watch, nogil=True)
 
 
 def _slots(context: Any, builder: Any, signature: Any, values: list[Any]) -> list[Any]:
+    """Emit the addresses of the four slots of the board, an intrinsic's first argument."""
     board = context.make_array(signature.args[0])(context, builder, values[0])
     return [builder.gep(board.data, [cgutils.intp_t(slot)]) for slot in range(len(_board))]
 
 
 @_intrinsic
 def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any:
-    """The arguments stay on the caller's stack."""
+    """Put a call of the kernel `body` on the board, as `parts` parts that any thread may take.
+
+    Its `arguments` stay on the caller's stack. `typing` is Numba's, and callers leave it out.
+    """
     call = body.get_call_type(typing, (types.intp, types.intp, *arguments), {})
     compiled = body.dispatcher.get_compile_result(call)
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        left, done, function, given = _slots(context, builder, signature, values)
+        """Emit a function that runs one part, and store it on the board with its arguments."""
+        left, done, function, job_address = _slots(context, builder, signature, values)
         context.add_linking_libs([compiled.library])
         job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values[2:]))
         one_part = ir.Function(builder.module, PART, builder.module.get_unique_name("part"))
@@ -112,7 +124,7 @@ def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any
         context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, passed)
         inner.ret_void()
         builder.store(builder.ptrtoint(one_part, cgutils.intp_t), function)
-        builder.store(builder.ptrtoint(job, cgutils.intp_t), given)
+        builder.store(builder.ptrtoint(job, cgutils.intp_t), job_address)
         builder.store(cgutils.intp_t(0), done)
         builder.atomic_rmw("xchg", left, values[2], "release")
         return context.get_dummy_value()
@@ -122,10 +134,14 @@ def _post(typing: Any, board: Any, body: Any, parts: Any, arguments: Any) -> Any
 
 @_intrinsic
 def _take_a_part(typing: Any, board: Any) -> Any:
-    """Runs one, if any is left. The call is read after that, when it can no longer change."""
+    """Claim and run one part from the board, and tell whether any was left.
+
+    The call is read only after the claim, when it can no longer change.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        left, done, function, given = _slots(context, builder, signature, values)
+        """Emit the atomic claim of a part and its call, or a pause if none is left."""
+        left, done, function, job_address = _slots(context, builder, signature, values)
         count, one = builder.load_atomic(left, "monotonic", 8), cgutils.intp_t(1)
         any_left, part = builder.icmp_signed(">=", count, one), builder.sub(count, one)
         with builder.if_else(any_left) as (some, none):
@@ -133,7 +149,7 @@ def _take_a_part(typing: Any, board: Any) -> Any:
                 swap = builder.cmpxchg(left, count, part, "acquire", "monotonic")
                 with builder.if_then(builder.extract_value(swap, 1)):
                     one_part = builder.inttoptr(builder.load(function), PART.as_pointer())
-                    job = builder.inttoptr(builder.load(given), cgutils.voidptr_t)
+                    job = builder.inttoptr(builder.load(job_address), cgutils.voidptr_t)
                     builder.call(one_part, [job, part])
                     builder.atomic_rmw("add", done, one, "release")
             with none:
@@ -147,7 +163,10 @@ def _take_a_part(typing: Any, board: Any) -> Any:
 
 @_intrinsic
 def _parts_done(typing: Any, board: Any) -> Any:
+    """Return the number of parts of the board's call that are finished."""
+
     def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        """Emit an atomic read of the board's count of finished parts."""
         _, done, *_ = _slots(context, builder, signature, values)
         return builder.load_atomic(done, "acquire", 8)
 
