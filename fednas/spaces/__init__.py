@@ -1,1 +1,1 @@
-"""Genotypes: how they are written, what they cost, and the limits that they must keep."""
+"""Search spaces and genotypes, the descriptions of their networks: forms, costs and limits."""

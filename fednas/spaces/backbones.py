@@ -1,4 +1,8 @@
-"""Pretrained networks of timm: an architecture, an input size and an exit."""
+"""The search space of timm's pretrained networks: an architecture, an input size and an exit.
+
+A network with the early exit is cut off before its last stage. A point is a dict of those three
+choices, and a genotype (`Choices`) is its hashable form. MACs are multiply-accumulates per image.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,80 +24,107 @@ EARLY, LAST = EXITS
 
 
 class Facts(NamedTuple):
-    cost: Cost  # what can be counted
-    features: int
+    """What can be counted of a network without running it on data."""
+
+    cost: Cost  # its multiply-accumulates and parameters
+    features: int  # the width of its head's input
 
 
 @dataclass
 class Backbones(Space):
+    """The space of the listed timm architectures, at each of `sizes` and with either exit."""
+
     network = Backbone
 
     architectures: Sequence[str] = ()
-    sizes: Sequence[int] = ()
-    max_macs: int = 0
-    _fault: str = ""  # of the last network that failed
+    sizes: Sequence[int] = ()  # in pixels, of the input's longer side
+    max_macs: int = 0  # above this, only an architecture's smallest size is offered
+    _last_error: str = ""  # of the last network that could not be built
     _facts: dict[Choices, Facts | None] = field(default_factory=dict, repr=False)
 
     @property
     def decisions(self) -> dict[str, Sequence[Choice]]:
+        """The choices for `architecture`, `size` and `exit`."""
         return {"architecture": self.architectures, "size": sorted(self.sizes), "exit": EXITS}
 
     def genotype(self, point: Point) -> Choices:
+        """Return the genotype of a point, with a text such as "resnet18.a1_in1k at 96 px"."""
         text = f"{point['architecture']} at {point['size']} px"
+        if point["exit"] == EARLY:
+            text += ", ending early"
         pairs = tuple((name, point[name]) for name in self.decisions)
-        return Choices(self.name, pairs, text + ", ending early" * (point["exit"] == EARLY))
+        return Choices(self.name, pairs, text)
 
     def endings(self, genotype: Choices) -> list[Choices]:
-        """It, and the network that ends earlier at the same size, if there is one."""
+        """List the genotype, and then its variant with the early exit, if that can be built."""
         both = genotype, self.genotype(dict(genotype) | {"exit": EARLY})
-        return list(filter(self._counted, dict.fromkeys(both)))
+        return list(filter(self._facts_if_buildable, dict.fromkeys(both)))
 
-    def ladder(self, architecture: str, exit: str, most: float) -> list[Choices]:
-        """Its sizes within that many multiply-accumulates, and the smallest in any case."""
-        step, found = _patch_size(architecture), list[Choices]()
-        for size in sorted({_multiple(each, step) for each in self.sizes}):
+    def ladder(self, architecture: str, exit: str, budget_macs: float) -> list[Choices]:
+        """List an architecture's networks at each input size that it can take, smallest first.
+
+        Args:
+            exit: `EARLY` or `LAST`.
+            budget_macs: Sizes that cost more are left out, except for the smallest.
+        """
+        patch = _patch_size(architecture)
+        genotypes: list[Choices] = []
+        for size in sorted({_round_to_multiple(side, patch) for side in self.sizes}):
             genotype = self.genotype({"architecture": architecture, "size": size, "exit": exit})
-            if self._counted(genotype):
-                if found and self.macs(genotype) > min(most, self.max_macs):
+            if self._facts_if_buildable(genotype):
+                if genotypes and self.macs(genotype) > min(budget_macs, self.max_macs):
                     break
-                found.append(genotype)
-        if not found and exit == LAST:
+                genotypes.append(genotype)
+        if not genotypes and exit == LAST:
             usual = timm_models.recipe(architecture).input_size[-1]
             raise FedNASError(
-                f"{architecture} fails at each of space.sizes ({self._fault:.120}). If its own "
-                f"size, {usual}, is among them, take it out of space.architectures. If not, add it."
+                f"{architecture} fails at each of space.sizes ({self._last_error:.120}). If its "
+                f"own size, {usual}, is among them, take it out of space.architectures. If not, "
+                "add it."
             )
-        return found
+        return genotypes
 
     def spec_of(self, genotype: Choices) -> NetworkSpec:
-        """Its size is that of the images' longer side."""
-        step, sides = _patch_size(genotype["architecture"]), self.spec.image_size
-        height, width = (_multiple(int(genotype["size"]) * x / max(sides), step) for x in sides)
+        """Return the spec with the input size of that network.
+
+        The longer side is the genotype's `size`. Both sides are rounded to whole patches.
+        """
+        patch = _patch_size(genotype["architecture"])
+        size = int(genotype["size"])
+        sides = self.spec.image_size
+        height, width = (_round_to_multiple(size * side / max(sides), patch) for side in sides)
         return replace(self.spec, image_size=(height, width))
 
     def facts(self, genotype: Choices) -> Facts:
-        found = self._counted(genotype)
-        assert found is not None
-        return found
+        """Return the cost and the feature width of a network that is known to be buildable."""
+        facts = self._facts_if_buildable(genotype)
+        assert facts is not None
+        return facts
 
     def macs(self, genotype: Choices) -> int:
+        """Return the network's multiply-accumulates for one image."""
         return self.facts(genotype).cost.macs or 0
 
-    def _counted(self, genotype: Choices) -> Facts | None:
-        """None for a size that the network cannot take."""
+    def _facts_if_buildable(self, genotype: Choices) -> Facts | None:
+        """Build and count the network, once. Return None if it cannot take its size or exit."""
         if genotype not in self._facts:
             try:
                 with torch.random.fork_rng([]):
-                    network = Backbone(spec := self.spec_of(genotype), genotype)
+                    spec = self.spec_of(genotype)
+                    network = Backbone(spec, genotype)
                 cost = Cost(macs=count_macs(network, spec), parameters=count_parameters(network))
                 self._facts[genotype] = Facts(cost, network.head.in_features)
             except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-                self._facts[genotype], self._fault = None, str(error)
+                self._facts[genotype] = None
+                self._last_error = str(error)
         return self._facts[genotype]
 
 
 def is_within(genotype: Choices, other: Choices) -> bool:
-    """Whether whoever can afford the other can afford this one."""
+    """Tell whether `genotype` is the same architecture as `other`, and no larger and no deeper.
+
+    Whoever can afford `other` can then afford it too.
+    """
     return (
         genotype["architecture"] == other["architecture"]
         and int(genotype["size"]) <= int(other["size"])
@@ -103,9 +134,11 @@ def is_within(genotype: Choices, other: Choices) -> bool:
 
 @cache
 def _patch_size(architecture: str) -> int:
+    """Return the side in pixels of a timm architecture's patches, or 1 if it has none."""
     with torch.random.fork_rng([]):
         return patch_size(timm_models.outline(architecture))
 
 
-def _multiple(size: float, step: int) -> int:
+def _round_to_multiple(size: float, step: int) -> int:
+    """Round `size` to the nearest positive multiple of `step`."""
     return max(1, round(size / step)) * step

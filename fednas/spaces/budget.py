@@ -1,4 +1,8 @@
-"""What a network costs, and what it may cost."""
+"""What a network costs, and a client's budget, which is what it may cost.
+
+A measure is one kind of cost, such as latency. Users write a budget as amounts with units, such as
+20ms, 5MB or 50MMAC, or as a share of the largest network's multiply-accumulates (MACs).
+"""
 
 import math
 import re
@@ -10,7 +14,8 @@ from fednas.errors import FedNASError, choose_from
 from fednas.options import Count, Options, Positive
 
 AMOUNT = re.compile(r"([\d.]+(?:e[+-]?\d+)?)\s*(mmac|mb|ms)?", re.IGNORECASE)
-LARGEST = 1e12  # of any unit
+LARGEST = 1e12  # the largest amount that is accepted, in any unit
+# How each measure is called in messages.
 UNITS = {
     "macs": "multiply-accumulates",
     "parameters": "parameters",
@@ -18,12 +23,12 @@ UNITS = {
     "latency_ms": "ms",
 }
 
-# Each measure's unit, and a thousandth of that.
+# Each measure's unit in a budget, and a thousandth of that unit in the field's terms.
 WRITTEN = {"macs": ("MMAC", 1000), "megabytes": ("MB", 0.001), "latency_ms": ("ms", 0.001)}
 
 
 class Cost(Options):
-    """For one image. As a budget, it limits the measures that it has."""
+    """A network's cost for one image, or a budget. A budget limits only the measures it has."""
 
     macs: Count | None = None
     parameters: Count | None = None
@@ -32,69 +37,100 @@ class Cost(Options):
 
     @classmethod
     def parsed(cls, written: Any, whole_macs: int) -> Self:
-        """From amounts such as 20ms, 5MB and 50MMAC. A bare number is a share of `whole_macs`."""
+        """Read a budget as a user wrote it, or raise ValueError.
+
+        Args:
+            written: An amount such as "20ms", a share such as 0.5, or a list that must all hold.
+            whole_macs: The largest network's MACs, to which a share refers.
+        """
         if isinstance(written, list | tuple):
-            return cls.tightest([cls.parsed(each, whole_macs) for each in written])
-        if not (found := AMOUNT.fullmatch(str(written).strip())):
+            return cls.tightest([cls.parsed(amount, whole_macs) for amount in written])
+        match = AMOUNT.fullmatch(str(written).strip())
+        if not match:
             raise ValueError(f"{written!r} is no amount")
-        number, unit = float(found[1]), (found[2] or "").lower()
+        number = float(match[1])
+        unit = (match[2] or "").lower()
         if not 0 < number <= (LARGEST if unit else 1):
             raise ValueError(f"{written!r} is out of range")
-        if unit in ("ms", "mb"):
-            return cls(latency_ms=number) if unit == "ms" else cls(megabytes=number)
-        return cls(macs=max(1, round(number * 1e6) if unit else int(number * whole_macs)))
+        if unit == "ms":
+            return cls(latency_ms=number)
+        if unit == "mb":
+            return cls(megabytes=number)
+        macs = round(number * 1e6) if unit == "mmac" else int(number * whole_macs)
+        return cls(macs=max(1, macs))
 
     @classmethod
     def tightest(cls, budgets: list[Self]) -> Self:
-        """The budget that meets them all."""
-        pairs = sorted((pair for each in budgets for pair in each.known().items()), reverse=True)
-        return cls(**dict(pairs))
+        """Combine budgets into one that has the lowest limit of any of them, in each measure."""
+        limits: dict[str, Any] = {}
+        for budget in budgets:
+            for name, limit in budget.known().items():
+                limits[name] = min(limit, limits.get(name, limit))
+        return cls(**limits)
 
     def known(self) -> dict[str, Any]:
+        """Return the measures that are set, by name."""
         return self.model_dump(exclude_none=True)
 
     def excess(self, cost: "Cost") -> Iterator[str]:
-        """The measures in which that cost is known to be over this budget."""
-        return (name for name, most in self.known().items() if cost.known().get(name, 0) > most)
+        """Name the measures in which `cost` is known to be over this budget."""
+        spent = cost.known()
+        return (name for name, limit in self.known().items() if spent.get(name, 0) > limit)
 
     def times_exceeded(self, cost: "Cost") -> float:
-        """By that cost, in its worst measure."""
-        return max((cost.known().get(x, 0) / most for x, most in self.known().items()), default=0)
+        """Return the ratio of `cost` to this budget, in the measure where it is highest."""
+        spent = cost.known()
+        return max((spent.get(name, 0) / limit for name, limit in self.known().items()), default=0)
 
     def raised_to(self, cost: "Cost") -> str:
-        """The least budget with these measures that allows that cost, as it is written."""
+        """Raise this budget's limits just enough to allow `cost`, and write it, such as "21ms"."""
         amounts = []
-        for name, most in self.known().items():
-            unit, scale = WRITTEN[name]
-            amounts.append(
-                f"{math.ceil(max(most, cost.known().get(name, 0)) / scale) / 1000:g}{unit}"
-            )
+        for name, limit in self.known().items():
+            unit, thousandth = WRITTEN[name]
+            needed = max(limit, cost.known().get(name, 0))
+            amounts.append(f"{math.ceil(needed / thousandth) / 1000:g}{unit}")
         return amounts[0] if len(amounts) == 1 else f"[{','.join(amounts)}]"
 
     def __str__(self) -> str:
-        amounts = ((name, round(each, 2)) for name, each in self.known().items())
+        """Describe the measures for a message, such as "1,000 multiply-accumulates, 2.5 MB"."""
+        amounts = ((name, round(amount, 2)) for name, amount in self.known().items())
         return ", ".join(f"{amount:,} {UNITS[name]}" for name, amount in amounts) or "no limit"
 
 
 def as_written(budget: Any) -> Any:
-    """One client's budget, checked, as the settings store it: a share, an amount, or several."""
+    """Check one client's budget, and return the form that the settings store.
+
+    A share becomes a float, an amount with a unit stays text, and a list becomes a tuple of those.
+    """
     Cost.parsed(budget, 1)
     if isinstance(budget, list | tuple):
         return tuple(map(as_written, budget))
-    return text if (text := str(budget).strip())[-1].isalpha() else float(text)
+    text = str(budget).strip()
+    has_unit = text[-1].isalpha()
+    return text if has_unit else float(text)
 
 
 def budgets_of(written: Any, ids: Sequence[str], whole_macs: int) -> list[Cost]:
-    """By client. A list goes to the clients in turn, unless each amount has its own unit."""
+    """Return each client's budget, from the setting `search.budgets`.
+
+    Args:
+        written: None, budgets by client id, or a list. A list is dealt to the clients in turn,
+            unless each amount in it has another unit. Then it is one budget for all.
+        ids: The clients' ids.
+        whole_macs: The largest network's MACs, to which a share refers.
+    """
     if isinstance(written, Mapping):
-        if unknown := sorted(written.keys() - set(ids)):
+        unknown = sorted(written.keys() - set(ids))
+        if unknown:
             raise FedNASError(
                 f"search.budgets names {unknown[0]!r}, which is no client. Choose from "
                 f"{choose_from(ids)}."
             )
-        return [Cost.parsed(written.get(each, ()), whole_macs) for each in ids]
-    budgets = [Cost.parsed(each, whole_macs) for each in written or ()]
-    together, is_flat = Cost.tightest(budgets), tuple not in map(type, written or ())
+        return [Cost.parsed(written.get(client, ()), whole_macs) for client in ids]
+    entries = written or ()
+    budgets = [Cost.parsed(entry, whole_macs) for entry in entries]
+    together = Cost.tightest(budgets)
+    is_flat = not any(isinstance(entry, tuple) for entry in entries)
     if is_flat and len(together.known()) == len(budgets):
         budgets = [together]
     if len(budgets) > len(ids):

@@ -1,4 +1,8 @@
-"""Genotypes as text: our JSON, DARTS's printed form and published names. Nothing is evaluated."""
+"""Genotypes as text: FedNAS's JSON, DARTS's printed form and published names.
+
+A genotype describes one network. It is a `Genotype` for DARTS's cells, and `Choices` for any other
+search space. No text is ever evaluated as code.
+"""
 
 import ast
 import codecs
@@ -14,7 +18,8 @@ from fednas.models.space import CELL_KINDS, NODES
 from fednas.spaces.choices import Choice, Choices
 from fednas.spaces.genotype import PUBLISHED, Genotype
 
-FORMAT, CHOICES_FORMAT = 1, 2  # for DARTS's cells, and for the other spaces
+FORMAT = 1  # of the JSON for DARTS's cells
+CHOICES_FORMAT = 2  # for the other spaces
 MAX_BYTES = 64 * 1024
 PRINTED_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 FORMS = f"a genotype.json, {' or '.join(PUBLISHED)}, or DARTS's printed Genotype(...)"
@@ -22,6 +27,7 @@ TOO_LARGE = f"A genotype may be {MAX_BYTES // 1024} KB at most, and this is larg
 
 
 def to_json(genotype: Genotype | Choices) -> dict[str, Any]:
+    """Return the genotype as a dict for JSON, with its format's number."""
     if isinstance(genotype, Choices):
         fields = {"format": CHOICES_FORMAT, "space": genotype.space, "choices": dict(genotype)}
         return fields | {"text": str(genotype)}
@@ -30,7 +36,7 @@ def to_json(genotype: Genotype | Choices) -> dict[str, Any]:
 
 
 def from_json(fields: Any) -> Any:
-    """Read a genotype's fields, or those of a results file that holds one."""
+    """Read a genotype from parsed JSON, which may also be a results file that holds one."""
     if isinstance(fields, dict) and "genotype" in fields:
         fields = fields["genotype"]
     version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
@@ -40,7 +46,7 @@ def from_json(fields: Any) -> Any:
             f"formats {FORMAT} and {CHOICES_FORMAT}. Upgrade FedNAS."
         )
     if version == CHOICES_FORMAT and "choices" in fields:
-        return _choices(fields)
+        return _choices_from_json(fields)
     if not isinstance(fields, dict) or not all(kind in fields for kind in CELL_KINDS):
         raise FedNASError(f"A genotype needs a normal and a reduce cell. Give {FORMS}.")
     if version != FORMAT:
@@ -54,9 +60,13 @@ def from_json(fields: Any) -> Any:
     return Genotype(fields["normal"], fields["reduce"])
 
 
-def _choices(fields: dict[str, Any]) -> Choices:
-    space, choices = fields.get("space"), fields["choices"]
-    is_table = isinstance(choices, dict) and all(isinstance(x, Choice) for x in choices.values())
+def _choices_from_json(fields: dict[str, Any]) -> Choices:
+    """Check and read the parsed JSON of a genotype of any space but DARTS's."""
+    space = fields.get("space")
+    choices = fields["choices"]
+    is_table = isinstance(choices, dict) and all(
+        isinstance(choice, Choice) for choice in choices.values()
+    )
     if not (isinstance(space, str) and is_table):
         raise FedNASError(
             "This genotype needs the name of its space, and choices that are words or numbers. "
@@ -66,7 +76,7 @@ def _choices(fields: dict[str, Any]) -> Choices:
 
 
 def parse(text: str) -> Any:
-    """Read JSON, or the printed form with or without a `NAME =` before it."""
+    """Read a genotype from JSON text, or from DARTS's printed `Genotype(…)`."""
     if len(text) > MAX_BYTES:
         raise FedNASError(TOO_LARGE)
     try:
@@ -76,12 +86,16 @@ def parse(text: str) -> Any:
         raise FedNASError(f"Cannot read the genotype {text[:60]!r}. Give {FORMS}.") from error
 
 
-def load(given: str) -> Any:
-    """Read whichever form the `genotype` setting holds."""
+def load(setting: str) -> Any:
+    """Read the genotype that the `genotype` setting stands for.
+
+    Args:
+        setting: A published name, the path of a file or a run's folder, or the genotype's text.
+    """
     for name, genotype in PUBLISHED.items():
-        if given.strip().lower() == name.lower():
+        if setting.strip().lower() == name.lower():
             return genotype
-    path = os.path.expanduser(given)
+    path = os.path.expanduser(setting)
     if os.path.isdir(path):
         path = os.path.join(path, "genotype.json")
     if os.path.isfile(path):
@@ -90,21 +104,25 @@ def load(given: str) -> Any:
             return parse(text)
         except FedNASError as error:
             raise FedNASError(f"{path}: {error}") from error
-    if "Genotype" in given or given.lstrip().startswith("{"):
-        return parse(given)
+    if "Genotype" in setting or setting.lstrip().startswith("{"):
+        return parse(setting)
     raise FedNASError(f"There is no genotype file {path[:200]!r}. Give {FORMS}.")
 
 
 def read_text(path: Path) -> str:
+    """Read a small genotype file in UTF-8 or UTF-16, and refuse one above `MAX_BYTES`."""
     if path.stat().st_size > MAX_BYTES:
         raise FedNASError(f"{path}: {TOO_LARGE}")
     raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
-    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>`
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def _printed_fields(text: str) -> dict[str | None, Any]:
-    """What comes before the call is passed over: a name, an import, a log line's time."""
+    """Parse the arguments of a printed `Genotype(…)` into a dict by field name.
+
+    It ignores what comes before that call, such as a name, an import or a log line's time.
+    """
     call = re.search(r"\bGenotype\s*\(.*", text.strip(), re.DOTALL)
     with warnings.catch_warnings(action="ignore"):  # Python's remarks on odd literals
         tree = ast.parse(call[0] if call else "", mode="eval")
@@ -117,6 +135,7 @@ def _printed_fields(text: str) -> dict[str | None, Any]:
 
 
 def _literal(node: ast.expr) -> Any:
+    """Return the value of a syntax node that is a literal, or a `range(…)` as a short list."""
     match node:
         case ast.Call(func=ast.Name(id="range"), args=bounds):
             # One more than a cell has is enough to refuse a huge range without building it.

@@ -1,4 +1,9 @@
-"""Deriving a genotype that keeps to a budget and to a cap on identities."""
+"""Deriving a DARTS genotype that keeps to a budget and to a cap on skip connections.
+
+A genotype is a discrete architecture. It is derived from `strengths`, a search's score for each
+cell kind × edge × candidate operation, where `candidates` are those operations' names. `Prices`
+gives a genotype's cost, in parameters or in multiply-accumulates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,49 +14,60 @@ from fednas.models.space import CELL_KINDS, EDGES, IDENTITY
 from fednas.spaces.genotype import Genotype, derive
 from fednas.spaces.prices import Prices
 
-# Strengths lie between 0 and 1 and costs are whole, so at the highest toll cost alone decides.
-TOLLS = (1e-15, 2.0)
+# The penalty per unit of cost. Strengths lie between 0 and 1 and costs are integers, so at the
+# highest penalty cost alone decides.
+PENALTY_RANGE = (1e-15, 2.0)
 BISECTIONS = 30
 
 
 @dataclass(frozen=True)
 class Limits:
+    """A budget and a cap on skip connections, either of which may be absent."""
+
     prices: Prices | None = None  # in the measure that the budget limits
-    most: int = 0
-    identities: int | None = None  # in each cell
+    most: int = 0  # the budget, in that measure
+    identities: int | None = None  # the largest number of skip connections in each cell
 
     def affords(self, genotype: Genotype) -> bool:
+        """Tell whether the genotype's cost is within the budget, if there is one."""
         return self.prices is None or self.prices(genotype) <= self.most
 
     def derive(self, strengths: np.ndarray, candidates: Sequence[str]) -> Genotype:
-        """The strongest genotype, after the lowest toll on cost that brings it within budget."""
-        free = self.capped(strengths, candidates)
-        if self.prices is None or self.affords(free):
-            return free
+        """Derive the strongest genotype that keeps to both limits.
+
+        If need be, bisection finds the lowest penalty on cost that brings it within the budget.
+        """
+        strongest = self.capped(strengths, candidates)
+        if self.prices is None or self.affords(strongest):
+            return strongest
         prices = self.prices.prices_of(candidates)
-        too_low, enough = TOLLS
+        too_low, enough = PENALTY_RANGE
         for _ in range(BISECTIONS):
-            toll = (too_low * enough) ** 0.5
-            if self.affords(self.capped(strengths - toll * prices, candidates)):
-                enough = toll
+            penalty = (too_low * enough) ** 0.5
+            if self.affords(self.capped(strengths - penalty * prices, candidates)):
+                enough = penalty
             else:
-                too_low = toll
+                too_low = penalty
         return self.capped(strengths - enough * prices, candidates)
 
-    def least_cost(self, cost: Prices, candidates: Sequence[str]) -> int:
-        return cost(self.capped(-cost.prices_of(candidates), candidates))
+    def least_cost(self, prices: Prices, candidates: Sequence[str]) -> int:
+        """Return the cost, by `prices`, of the cheapest genotype that keeps to the cap."""
+        return prices(self.capped(-prices.prices_of(candidates), candidates))
 
     def capped(self, strengths: np.ndarray, candidates: Sequence[str]) -> Genotype:
-        """The strongest genotype once each cell's weakest surplus identities are struck out."""
+        """Derive the strongest genotype, dropping the weakest skip connections above the cap."""
         genotype = derive(strengths, candidates)
         if self.identities is None or IDENTITY not in candidates:
             return genotype
         strengths = strengths.astype(float)
         for index, kind in enumerate(CELL_KINDS):
-            of_identity = strengths[index, :, candidates.index(IDENTITY)]
+            identity_strengths = strengths[index, :, candidates.index(IDENTITY)]
             while genotype.identities(kind) > self.identities:
-                edges = genotype.edges(kind)
-                rows = [EDGES.index((s, node)) for name, s, node in edges if name == IDENTITY]
-                of_identity[min(rows, key=of_identity.__getitem__)] = -np.inf
+                rows = [
+                    EDGES.index((source, node))
+                    for name, source, node in genotype.edges(kind)
+                    if name == IDENTITY
+                ]
+                identity_strengths[min(rows, key=identity_strengths.__getitem__)] = -np.inf
                 genotype = derive(strengths, candidates)
         return genotype
