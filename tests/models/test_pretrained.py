@@ -56,26 +56,24 @@ def unsettled(network):
 @torch.no_grad()
 def test_our_features_are_timms_own(saved, architecture, side):
     theirs = unsettled(timm.create_model(architecture, num_classes=11))
-    spec, images = NetworkSpec(3, (side, side), 5), torch.randn(2, 3, side, side)
-    ours = timm_network(spec, architecture, revision=2).eval()
+    spec, images = NetworkSpec(3, (side, side), 5), torch.randn(2, 3, side, side).double()
+    ours = timm_network(spec, architecture, revision=2).eval().double()
     ours(images)  # fills any cache
     weights = backbone(saved(theirs.state_dict(), "module.net."), spec, architecture)
     new = ours.load_state_dict(weights, strict=False).missing_keys
-    theirs_own = theirs.state_dict()
+    theirs_own = theirs.double().state_dict()
     assert new == [name for name in theirs_own if theirs_own[name].shape[:1] == (11,)]
 
     # With the first five of their classes for a classifier, the outputs are theirs.
     ours.load_state_dict({name: theirs_own[name][:5] for name in new}, strict=False)
-    # A narrower layer may sum in another order, depending on the CPU.
-    torch.testing.assert_close(ours(images), theirs(images)[:, :5], rtol=1e-4, atol=1e-4)
-
-    name, layer = last_linear(ours)
-    weight, bias, seen = torch.randn(5, layer.weight.shape[1]), torch.randn(5), []
+    (name, layer), seen = last_linear(ours), []
     theirs.get_submodule(name).register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-    theirs(images)
+    torch.testing.assert_close(ours(images), theirs(images)[:, :5], rtol=1e-10, atol=1e-10)
+
+    weight, bias = torch.randn(5, layer.weight.shape[1]).double(), torch.randn(5).double()
     ours.load_state_dict(head_tensors(ours, weight, bias), strict=False)
     expected = seen[0].flatten(1) @ weight.T + bias
-    torch.testing.assert_close(ours(images), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours(images), expected, rtol=1e-10, atol=1e-10)
 
     freeze_backbone(ours)
     assert [name for name, each in ours.named_parameters() if each.requires_grad] == new
