@@ -1,4 +1,8 @@
-"""Tables, figures and one page from stored runs. It needs neither the data nor torch."""
+"""Turns stored runs into a report: one HTML page, with its tables and figures as separate files.
+
+A report needs only the runs' folders, and neither their data nor torch. A comparison is a group of
+methods that were scored on the same test images, and becomes one section of the page.
+"""
 
 import hashlib
 import json
@@ -14,34 +18,49 @@ from fednas.store.files import write_json
 from fednas.store.stored import StoredRun
 
 PAGE = "report.html"
-RECORD = ".report.json"  # the checksums of what reports wrote here
+RECORD = ".report.json"  # the checksums of the files that reports wrote in this folder
 
 log = logging.getLogger(__name__)
 
 
-def write_report(tables: Sequence[Comparison], out: Path, left_out: Sequence[str] = ()) -> None:
-    """Replaces only what a report wrote. `left_out` says which runs have no result."""
+def write_report(
+    comparisons: Sequence[Comparison], out: Path, left_out: Sequence[str] = ()
+) -> None:
+    """Write the page, the tables and the figures, and remove those of an earlier report.
+
+    A file that the user made or edited is never replaced or removed.
+
+    Args:
+        comparisons: What `compare` returned.
+        out: The folder to write in.
+        left_out: A sentence for each run that has no result, shown at the top of the page.
+
+    Raises:
+        FedNASError: If the user's own file has the name of a new one. Nothing is written then.
+    """
     from fednas.report.page import write_page  # matplotlib is slow to import
 
     with TemporaryDirectory(prefix="fednas-report-") as draft:
-        write_page(tables, left_out, Path(draft, PAGE))
+        write_page(comparisons, left_out, Path(draft, PAGE))
         new, present = _checksums(Path(draft)), _checksums(out)
-        ours = (_recorded(out) | new.items()) & present.items()
-        if others := [name for name in new if name in present.keys() - dict(ours).keys()]:
-            raise FedNASError(
-                f"{out / others[0]} is not as a FedNAS report left it, and would be replaced. "
-                "Move it, or write the report elsewhere with `fednas report DIR --out FOLDER`."
-            )
-        # Both, in case this is cut short.
-        write_json(out / RECORD, {"format": 1, "files": sorted(ours | new.items())})
-        for name in dict(ours).keys() - new.keys():
+        replaceable = dict((_recorded_checksums(out) | new.items()) & present.items())
+        for name in new:
+            if name in present and name not in replaceable:
+                raise FedNASError(
+                    f"{out / name} was edited, or was not written by FedNAS, and the new report "
+                    "would replace it. Move it, or write the report elsewhere with "
+                    "`fednas report DIR --out FOLDER`."
+                )
+        # Record the old and the new files, since an interrupted write leaves some of each.
+        write_json(out / RECORD, {"format": 1, "files": sorted(replaceable.items() | new.items())})
+        for name in replaceable.keys() - new.keys():
             (out / name).unlink()
         for name in new:
             write_bytes(out / name, Path(draft, name).read_bytes())
 
 
 def ensure_report(run: StoredRun) -> None:
-    """Give a run that has ended its own report, unless it has one. A failure is only a warning."""
+    """Write a report in a finished run's folder, unless it has one. A failure is only a warning."""
     try:
         if not (run.folder / PAGE).exists():
             write_report(compare([run]), run.folder)
@@ -50,18 +69,22 @@ def ensure_report(run: StoredRun) -> None:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    """The page comes last: it marks the report as whole."""
-    paths = filter(
-        Path.is_file, [*folder.glob("tables/*"), *folder.glob("figures/*"), folder / PAGE]
-    )
+    """Hash the report's files in a folder, and return the hashes by relative path.
+
+    The page comes last, so that it is written last and marks the report as complete.
+    """
+    paths = [*folder.glob("tables/*"), *folder.glob("figures/*"), folder / PAGE]
     return {
         path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         for path in paths
+        if path.is_file()
     }
 
 
-def _recorded(out: Path) -> set[tuple[str, str]]:
+def _recorded_checksums(folder: Path) -> set[tuple[str, str]]:
+    """Read the (path, checksum) pairs that earlier reports recorded. A lost record has none."""
     try:
-        return {(name, digest) for name, digest in json.loads((out / RECORD).read_bytes())["files"]}
+        record = json.loads((folder / RECORD).read_bytes())
+        return {(name, digest) for name, digest in record["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         return set()

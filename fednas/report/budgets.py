@@ -1,49 +1,85 @@
-"""Scores by budget: each method on the same clients, with what their networks cost."""
+"""The table of scores by budget: each method on the same clients, with what their networks cost.
 
-from collections.abc import Iterator
+A budget is a client's limits on its network, such as multiply-accumulates (MACs) or latency. A
+comparison is the methods that share a table, and a trial is one stored run of a method.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from fednas.report.cell_text import count, limits, percent
+from fednas.report.cell_text import abbreviate, budget_text, percent
 from fednas.report.comparison import Comparison
-from fednas.report.method import over_seeds
-from fednas.report.table_formats import Column, Table
+from fednas.report.method_runs import mean_and_deviation
+from fednas.report.table_formats import Column, ReportTable
 from fednas.report.trial import Trial
 
-COSTS = {"macs": "MACs", "parameters": "Parameters"}
-COSTS |= {"megabytes": "Size (MB)", "latency_ms": "Latency (ms)"}
-COST_COLUMNS = [Column(*each, count) for each in COSTS.items()]
+NETWORK_COSTS = {  # the heading of each key of results.json
+    "macs": "MACs",
+    "parameters": "Parameters",
+    "megabytes": "Size (MB)",
+    "latency_ms": "Latency (ms)",
+}
+COST_COLUMNS = [Column(key, heading, abbreviate) for key, heading in NETWORK_COSTS.items()]
+
+
+def table(comparison: Comparison) -> ReportTable:
+    """Make the table with a row for each method and budget."""
+    columns = [
+        Column("method", "Method"),
+        Column("budget", "Clients' budget"),
+        *COST_COLUMNS,
+        Column(comparison.score_key, comparison.score_name, percent),
+    ]
+    legend = (
+        "Each figure is the mean over the clients that have that budget. A method that ran without "
+        "budgets is scored on the same groups of clients."
+    )
+    return ReportTable("budgets", "Accuracy by budget", list(records(comparison)), columns, legend)
 
 
 def records(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    """A method without budgets is scored on the clients of the first one's that has some."""
-    budgeted = [m.scored[0].budgets for m in comparison.scored if m.scored[0].budgets]
-    for method in comparison.scored if budgeted and comparison.example.personalized else ():
-        groups: dict[tuple[float, ...], list[str]] = {}
-        budgets = method.scored[0].budgets or budgeted[0]
-        for name, budget in budgets.items():
-            groups.setdefault(tuple(budget.get(cost, 0) for cost in COSTS), []).append(name)
-        for _, names in sorted(groups.items()):
-            budget, score = budgets[names[0]], comparison.score
+    """Yield the mean score and costs of each method on the clients of each budget.
+
+    A method without budgets takes the groups of clients from the first method that has budgets.
+    Nothing is yielded unless some method has budgets and each client has a model of its own.
+    """
+    all_budgets = [method.scored[0].budgets for method in comparison.scored]
+    default_budgets = next(filter(None, all_budgets), None)
+    if not (default_budgets and comparison.example.personalized):
+        return
+    score_key = comparison.score_key
+    for method in comparison.scored:
+        budgets = method.scored[0].budgets or default_budgets
+        for client_ids in _group_by_budget(budgets):
+            budget = budgets[client_ids[0]]
             record = {"method": method.label, "budget_macs": budget.get("macs")}
-            for key in ("macs", score, "parameters", "megabytes", "latency_ms"):
-                means = over_seeds(key, (_mean(trial, names, key) for trial in method.scored))
-                record |= means if key == score else {key: means[key]}
-            if record[score] is not None:
-                record |= {f"budget_{cost}": budget.get(cost) for cost in COSTS}
-                yield record | {"budget": limits(budget)}
+            for key in ("macs", score_key, "parameters", "megabytes", "latency_ms"):
+                by_seed = (_mean_over_clients(trial, client_ids, key) for trial in method.scored)
+                statistics = mean_and_deviation(key, by_seed)
+                record |= statistics if key == score_key else {key: statistics[key]}
+            if record[score_key] is not None:
+                record |= {f"budget_{cost}": budget.get(cost) for cost in NETWORK_COSTS}
+                yield record | {"budget": budget_text(budget)}
 
 
-def _mean(trial: Trial, names: list[str], key: str) -> float | None:
-    """Clients without a cost of their own have the run's network."""
-    clients = (trial.clients.get(name, {}) for name in names)
-    scored = [c for c in clients if c.get("test_accuracy") is not None and not c.get("unseen")]
-    values: list[Any] = [each.get(key, trial.results.get(key)) for each in scored]
+def _group_by_budget(budgets: Mapping[str, Mapping[str, float]]) -> list[list[str]]:
+    """Group the ids of clients with equal budgets, given budgets by id. The smallest come first."""
+    groups: dict[tuple[float, ...], list[str]] = {}
+    for client_id, budget in budgets.items():
+        limits = tuple(budget.get(cost, 0) for cost in NETWORK_COSTS)
+        groups.setdefault(limits, []).append(client_id)
+    return [groups[limits] for limits in sorted(groups)]
+
+
+def _mean_over_clients(trial: Trial, client_ids: Sequence[str], key: str) -> float | None:
+    """Average a key of results.json over those of the clients that trained and were tested.
+
+    A client without a value of its own has the run's. The mean is None if neither exists.
+    """
+    values: list[Any] = []
+    for client_id in client_ids:
+        client = trial.clients.get(client_id, {})
+        if client.get("test_accuracy") is not None and not client.get("unseen"):
+            values.append(client.get(key, trial.results.get(key)))
     return fmean(values) if values and None not in values else None
-
-
-def table(comparison: Comparison) -> Table:
-    columns = [Column("method", "Method"), Column("budget", "Clients' budget"), *COST_COLUMNS]
-    columns.append(Column(comparison.score, comparison.score_name, percent))
-    legend = "Means over a budget's clients. A method without budgets is scored on the same ones."
-    return Table("budgets", "Accuracy by budget", list(records(comparison)), columns, legend)

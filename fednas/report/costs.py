@@ -1,89 +1,133 @@
-"""What a run had spent by each of its scores, and the rows' scores at equal cost."""
+"""The equal-cost table: what each method scores if it may spend only what the reference spent.
+
+A cost is time, compute in multiply-accumulates, or bytes sent. A comparison is the methods that
+share a table, one of which is the reference. A trial is one stored run of a method, on one seed.
+"""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from fednas.console import duration, size
-from fednas.report.cell_text import count, percent
+from fednas.report.cell_text import abbreviate, percent
 from fednas.report.comparison import Comparison
-from fednas.report.method import over_seeds
-from fednas.report.table_formats import NOTHING, Column, Table
+from fednas.report.method_runs import mean_and_deviation
+from fednas.report.table_formats import EMPTY_CELL, Column, ReportTable
 from fednas.report.trial import Trial
 
-COSTS = (
-    Column("seconds", "time", duration),
-    Column("macs", "compute", count),
-    Column("bytes", "bytes", size),
-)
+TIME = Column("seconds", "time", duration)
 CPU_TIME = Column("cpu_seconds", "CPU time", duration)
+COMPUTE = Column("macs", "compute", abbreviate)
+TRAFFIC = Column("bytes", "bytes", size)
+
+
+class ScoresAtCost(NamedTuple):
+    """A run's scores at some round, and all that it had spent until then."""
+
+    spent: float
+    scores: dict[str, Any]  # a row of metrics.csv, or the run's results
 
 
 def time_measure(trials: Sequence[Trial]) -> str:
-    """Give the key of the results by which those runs' times compare.
+    """Choose the key of results.json by which to compare the trials' times.
 
-    On a CPU that is CPU time, which does not grow while other programs have the cores.
+    If all ran on a CPU, that is "cpu_seconds", which does not grow while other programs have the
+    cores. Otherwise it is "seconds", the wall time.
     """
-    all_results = [trial.results for trial in trials]
-    if all(x.get("device") == "cpu" and x.get(CPU_TIME.key) is not None for x in all_results):
-        return CPU_TIME.key
-    return "seconds"
+    have_cpu_time = all(
+        trial.results.get("device") == "cpu" and trial.results.get(CPU_TIME.key) is not None
+        for trial in trials
+    )
+    return CPU_TIME.key if have_cpu_time else TIME.key
 
 
-def spending(trial: Trial, cost: str) -> list[tuple[float, dict[str, Any]]]:
-    """Each tested round's row, with all that was spent until then. What is unknown is left out."""
-    times, tested = trial.optional("times"), {row["round"] for row in trial.tested}
-    points, spent = [], 0.0
+def cost_curve(trial: Trial, cost: str) -> list[ScoresAtCost]:
+    """List the scores of each tested round, with the total cost so far, any search included.
+
+    Rounds whose cost was not recorded are left out.
+
+    Args:
+        trial: The run.
+        cost: "seconds", "cpu_seconds", "macs" or "bytes".
+    """
+    times = trial.read_optional("times")
+    tested_rounds = {row["round"] for row in trial.tested_rounds}
+    curve = []
+    spent = 0.0
     for row in trial.metrics:
-        if cost == "bytes":
+        if cost == TRAFFIC.key:
             spent += row.get("bytes_up", 0) + row.get("bytes_down", 0)
-        elif times:
-            spent += times.get((row["phase"], row["round"]), {cost: 0}).get(cost, math.nan)
-        else:
+        elif not times:
             spent = math.nan
-        if cost == "seconds" and row is trial.metrics[-1]:  # the total has the last scoring too
-            spent = trial.results["seconds"]
-        if row["phase"] == trial.metrics[-1]["phase"] and row["round"] in tested:
-            points.append((spent, row))
-    if trial.metrics and not tested:  # a model that needed no round
-        points.append((spent, trial.results))
-    return [point for point in points if not math.isnan(point[0])]
+        elif (row["phase"], row["round"]) in times:
+            spent += times[row["phase"], row["round"]].get(cost, math.nan)
+        if cost == TIME.key and row is trial.metrics[-1]:
+            spent = trial.results["seconds"]  # the total includes the final scoring
+        if row["phase"] == trial.metrics[-1]["phase"] and row["round"] in tested_rounds:
+            curve.append(ScoresAtCost(spent, row))
+    if trial.metrics and not tested_rounds:  # a model that was tested only once, at the end
+        curve.append(ScoresAtCost(spent, trial.results))
+    return [point for point in curve if not math.isnan(point.spent)]
 
 
-def _within(trial: Trial, cost: str, limit: float) -> tuple[float, dict[str, Any]] | None:
-    """What it had spent by that limit, and the scores that it would have ended with."""
-    every = spending(trial, cost)
-    if not (points := [point for point in every if point[0] <= limit]):
+def _stop_at(trial: Trial, cost: str, limit: float) -> ScoresAtCost | None:
+    """Find what a run would have spent and scored, had it stopped before `cost` passed `limit`.
+
+    Returns:
+        None if the run had not been tested by then.
+    """
+    curve = cost_curve(trial, cost)
+    affordable = [point for point in curve if point.spent <= limit]
+    if not affordable:
         return None
-    spent, last = points[-1]
-    if len(points) == len(every):
-        return spent, trial.results
-    best = max((row for _, row in points), key=lambda row: row.get(f"val_{trial.measure}", 0))
-    return spent, last if trial.results["selected_by"] == "last" else best
+    last = affordable[-1]
+    if len(affordable) == len(curve):
+        return ScoresAtCost(last.spent, trial.results)
+    if trial.results["selected_by"] == "last":
+        return last
+    best = max(affordable, key=lambda point: point.scores.get(f"val_{trial.measure}", 0))
+    return ScoresAtCost(last.spent, best.scores)
 
 
-def table(comparison: Comparison) -> Table:
+def _stop_every_seed(
+    trials: Sequence[Trial], cost: str, limits: Sequence[float]
+) -> list[ScoresAtCost]:
+    """Stop each trial at its own limit on `cost`. The list is empty if any had no score by then."""
+    stops = []
+    for trial, limit in zip(trials, limits, strict=True):
+        stop = _stop_at(trial, cost, limit)
+        if stop is None:
+            return []
+        stops.append(stop)
+    return stops
+
+
+def table(comparison: Comparison) -> ReportTable:
+    """Make the equal-cost table. It has no rows unless at least two methods have a score."""
     methods = comparison.scored if len(comparison.scored) > 1 else []
     records: list[dict[str, Any]] = [{"method": method.label} for method in methods]
-    columns, score = [Column("method", "Method")], comparison.score
-    time, *others = COSTS
-    if time_measure([trial for method in methods for trial in method.scored]) == CPU_TIME.key:
-        time = CPU_TIME
-    for cost, name, show in (time, *others):
-        key = f"{score}_within_{cost}"
-        columns += [Column(key, f"Within its {name}", percent), Column(cost, "Used", show)]
-        limits = [spending(trial, cost) for trial in comparison.reference.scored]
-        for method, record in zip(methods if all(limits) else (), records, strict=False):
-            pairs = zip(method.scored, limits, strict=True)
-            found = [its for t, limit in pairs if (its := _within(t, cost, limit[-1][0]))]
-            found *= len(found) == len(limits)
-            record |= over_seeds(key, (scores.get(score) for _, scores in found))
-            record[cost] = fmean(spent for spent, _ in found) if found else None
+    columns = [Column("method", "Method")]
+    trials = [trial for method in methods for trial in method.scored]
+    clock = CPU_TIME if time_measure(trials) == CPU_TIME.key else TIME
+    for cost in (clock, COMPUTE, TRAFFIC):
+        key = f"{comparison.score_key}_within_{cost.key}"
+        columns.append(Column(key, f"At equal {cost.heading}", percent))
+        columns.append(Column(cost.key, "Used", cost.formatter))
+        reference_curves = [cost_curve(trial, cost.key) for trial in comparison.reference.scored]
+        if not all(reference_curves):
+            continue
+        limits = [curve[-1].spent for curve in reference_curves]
+        for method, record in zip(methods, records, strict=True):
+            stops = _stop_every_seed(method.scored, cost.key, limits)
+            scores = (stop.scores.get(comparison.score_key) for stop in stops)
+            record |= mean_and_deviation(key, scores)
+            record[cost.key] = fmean(stop.spent for stop in stops) if stops else None
+    reference = comparison.reference.label
     legend = (
-        f"{comparison.score_name} at the best-validated round that cost no more than that row's "
-        f"whole run, seed by seed. {NOTHING} means that some seed had no score by then. "
-        "Compute is in multiply-accumulates."
+        f"{comparison.score_name} in percent, had each method stopped once it had spent as much as "
+        f"the whole run of {reference} on the same seed. It is that of the best round so far on "
+        f"validation. {EMPTY_CELL} means that some seed had not been tested by then. Compute is in "
+        "multiply-accumulates."
     )
-    title = f"At the cost of {comparison.reference.label}"
-    return Table("equal-cost", title, records, columns, legend)
+    return ReportTable("equal-cost", f"At the cost of {reference}", records, columns, legend)

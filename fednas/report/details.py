@@ -1,92 +1,135 @@
-"""Tables to look things up in: settings, clients, classes and runs."""
+"""A report's tables for looking things up: settings, clients, classes and runs.
 
-from collections.abc import Iterator
+A comparison is the methods that share a table, and a trial is one stored run of a method. The
+tables of clients and classes show one seed, because each seed divides the data differently.
+"""
+
 from typing import Any
 
 from fednas.report import naming
-from fednas.report.cell_text import percent, whole
+from fednas.report.cell_text import client_text, integer, percent, round_text
 from fednas.report.comparison import Comparison
-from fednas.report.table_formats import Column, Table
+from fednas.report.method_runs import MethodRuns
+from fednas.report.table_formats import Column, ReportTable, score_column
 from fednas.report.trial import Trial
-from fednas.store.identity import NEUTRAL
+from fednas.store.identity import NEUTRAL  # the defaults of keys that old runs lack
+
+SPLITS = {"train": "Training", "val": "Validation", "test": "Test"}
 
 
-def by_phase(trial: Trial, key: str) -> dict[str, Any]:
-    """The first phase's value under the plain name, whether it searches or only retrains."""
-    values = (trial.settings[each] for each in trial.used(key))
+def values_by_phase(trial: Trial, key: str) -> dict[str, Any]:
+    """Return a setting such as "lr" as `key` for the first phase, and `retrain_key` for a second.
+
+    The first phase may be a search or, in a run without one, the retraining itself.
+    """
+    values = (trial.settings[effective] for effective in trial.effective_keys(key))
     return dict(zip((key, f"retrain_{key}"), values, strict=False))
 
 
-def tables(comparison: Comparison) -> Iterator[Table]:
-    yield _settings(comparison)
-    example = comparison.example
-    runs = {method.label: method.scored[0] for method in comparison.scored}
-    scores = [Column(label, label, percent) for label in runs]
-
-    records = [
-        {"client": name}
-        | {split: client[split] for split in ("train", "val", "test")}
-        | {label: run.clients.get(name, {}).get(comparison.score) for label, run in runs.items()}
-        for name, client in example.clients.items()
+def tables(comparison: Comparison) -> list[ReportTable]:
+    """Make the tables of a comparison's settings, clients, classes and runs."""
+    return [
+        _settings_table(comparison),
+        _clients_table(comparison),
+        _classes_table(comparison),
+        _runs_table(comparison),
     ]
-    splits = {"train": "Training", "val": "Validation", "test": "Test"}
-    columns = [Column("client", "Client"), *(Column(*each, whole) for each in splits.items())]
-    title = f"Each client's images and {comparison.score_name.lower()}, on seed {example.seed}"
-    yield Table("clients", title, records, [*columns, *scores])
-
-    recalls = {
-        label: its for label, run in runs.items() if (its := run.results.get("class_recall"))
-    }
-    records = [
-        {"class": name} | {label: recall[at] for label, recall in recalls.items()}
-        for at, name in enumerate(example.results["classes"] if recalls else ())
-    ]
-    title = f"Each class's test recall, on seed {example.seed}"
-    yield Table("classes", title, records, [Column("class", "Class"), *scores])
-    yield _runs(comparison)
 
 
-def _settings(comparison: Comparison) -> Table:
-    facts = {m.label: m.typical.method_settings | m.typical.tuned for m in comparison.methods}
-    records = [
-        {"Setting": key}
-        | {
-            label: naming.value_text(its, key)
-            for label, its in facts.items()
-            if key in NEUTRAL | its
-        }
-        for key in naming.differing(list(facts.values()))
-        if not key.endswith("._target_")
-    ]
-    columns = [Column(name, name) for name in ("Setting", *facts)]
-    return Table("settings", "Settings that differ between the methods", records, columns)
-
-
-def _runs(comparison: Comparison) -> Table:
-    copied = ("status", "selected_round", "val_accuracy", "test_accuracy")
-    records = [
-        {
-            "method": method.label,
-            "folder": str(trial.run.folder),
-            "in_table": trial in method.scored,
-        }
-        | by_phase(trial, "lr")
-        | {"seed": trial.seed}
-        | {name: trial.results[name] for name in copied}
-        | {"also_tuned": method.assignments(trial, method.varied) or None}
-        | {
-            key: trial.results.get(key)
-            for key in ("val_balanced_accuracy", "test_balanced_accuracy")
-        }
+def _settings_table(comparison: Comparison) -> ReportTable:
+    """Make a table with a column for each method, and a row for each setting that differs."""
+    settings_by_method = {
+        method.label: method.typical.method_settings | method.typical.tuned
         for method in comparison.methods
-        for trial in method.trials
-    ]
-    words = {"method": "Method", "folder": "Folder", "status": "Status", "in_table": "In the table"}
-    words |= {"lr": "lr", "retrain_lr": "Retraining lr", "also_tuned": "Also tuned", "seed": "Seed"}
+    }
+    records = []
+    for key in naming.differing_keys(list(settings_by_method.values())):
+        if key.endswith("._target_"):
+            continue
+        record = {"Setting": key}
+        for label, settings in settings_by_method.items():
+            if key in settings or key in NEUTRAL:
+                record[label] = naming.value_text(settings, key)
+        records.append(record)
+    columns = [Column(name, name) for name in ("Setting", *settings_by_method)]
+    return ReportTable("settings", "Settings that differ between the methods", records, columns)
+
+
+def _clients_table(comparison: Comparison) -> ReportTable:
+    """Make a table of each client's image counts, and of its test score under each method."""
+    clients, records = comparison.example.clients, []
+    for client_id, client in clients.items():
+        record = {"client": client_id} | {split: client[split] for split in SPLITS}
+        for method in comparison.scored:
+            client_results = method.scored[0].clients.get(client_id, {})
+            record[method.label] = client_results.get(comparison.score_key)
+        records.append(record)
     columns = [
-        *(Column(*each) for each in words.items()),
-        Column("selected_round", "Round", whole),
-        Column(f"val_{comparison.measure}", "Validation", percent),
-        Column(comparison.score, comparison.score_name, percent),
+        Column("client", "Client", lambda name: client_text(clients[name]), aligns_left=True),
+        *(Column(split, heading, integer) for split, heading in SPLITS.items()),
+        *_method_columns(comparison),
     ]
-    return Table("runs", "Every run", records, columns)
+    score_name, seed = comparison.score_name.lower(), comparison.example.seed
+    title = f"Each client's images and {score_name}, on seed {seed}"
+    return ReportTable("clients", title, records, columns)
+
+
+def _classes_table(comparison: Comparison) -> ReportTable:
+    """Make a table of each class's recall on the test images, under each method."""
+    recalls = {}  # by method, and then by class number
+    for method in comparison.scored:
+        if class_recall := method.scored[0].results.get("class_recall"):
+            recalls[method.label] = class_recall
+    classes = comparison.example.results["classes"] if recalls else ()
+    records = [
+        {"class": name} | {label: recalls[label][index] for label in recalls}
+        for index, name in enumerate(classes)
+    ]
+    columns = [Column("class", "Class"), *_method_columns(comparison)]
+    title = f"Each class's test recall, on seed {comparison.example.seed}"
+    return ReportTable("classes", title, records, columns)
+
+
+def _method_columns(comparison: Comparison) -> list[Column]:
+    """Make a column of percentages for each method that has a score, keyed by its label."""
+    return [Column(method.label, method.label, percent) for method in comparison.scored]
+
+
+def _runs_table(comparison: Comparison) -> ReportTable:
+    """Make a table with a row for every run, also those whose settings were not chosen."""
+    records = [
+        _run_record(method, trial) for method in comparison.methods for trial in method.trials
+    ]
+    columns = [
+        Column("method", "Method"),
+        Column("folder", "Folder"),
+        Column("status", "Status"),
+        Column("in_table", "In the table"),
+        Column("lr", "lr"),
+        Column("retrain_lr", "Retraining lr"),
+        Column("also_tuned", "Also tuned"),
+        Column("seed", "Seed"),
+        Column("selected_round", "Selected round", round_text),
+        score_column(f"val_{comparison.measure}"),
+        score_column(comparison.score_key),
+    ]
+    return ReportTable("runs", "Every run", records, columns)
+
+
+def _run_record(method: MethodRuns, trial: Trial) -> dict[str, Any]:
+    """Make the row for one of a method's trials in the table of runs."""
+    results = trial.results
+    return {
+        "method": method.label,
+        "folder": str(trial.run.folder),
+        "in_table": trial in method.scored,
+        **values_by_phase(trial, "lr"),
+        "seed": trial.seed,
+        "status": results["status"],
+        "selected_round": results["selected_round"],
+        "val_accuracy": results["val_accuracy"],
+        "test_accuracy": results["test_accuracy"],
+        "also_tuned": method.describe_settings(trial, method.varied_keys) or None,
+        "val_balanced_accuracy": results.get("val_balanced_accuracy"),
+        "test_balanced_accuracy": results.get("test_balanced_accuracy"),
+    }

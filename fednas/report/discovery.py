@@ -1,4 +1,4 @@
-"""The runs in and below some folders."""
+"""Finds the stored runs in and below some folders."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,41 +10,55 @@ from fednas.report.trial import Trial
 from fednas.store import stored
 from fednas.store.stored import StoredRun
 
-STARTED = {"run.json", stored.CONFIG}  # a run's first files
+FIRST_FILES = {"run.json", stored.CONFIG}  # which a run writes as it starts
 
 
 @dataclass
-class Found:
+class FoundRuns:
+    """The runs that a report can use, and what to tell the user about the others."""
+
     runs: list[StoredRun] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # a sentence for each run without a result
 
 
-def find_runs(folders: Sequence[Path]) -> Found:
-    found, seen = Found(), set[Path]()
+def find_runs(folders: Sequence[Path]) -> FoundRuns:
+    """Find each run in or below the folders once, and set the unfinished and damaged ones aside."""
+    found_runs = FoundRuns()
+    visited: set[Path] = set()
     for top in folders:
         if not top.is_dir():
             raise FedNASError(f"{top} is not a folder. Give a run's folder, or one above it.")
-        for folder in _run_folders(top, seen):
+        for folder in _run_folders(top, visited):
             if not (folder / stored.RESULTS).exists():
-                found.left_out.append(f"{folder} is unfinished. Its command continues it.")
+                message = f"{folder} is unfinished. Run its command again to continue it."
+                found_runs.left_out.append(message)
                 continue
             run = StoredRun(folder)
             try:
-                Trial.of(run)
+                Trial.of(run)  # checks the files that a report needs
             except FedNASError as error:
-                found.left_out.append(str(error))
+                found_runs.left_out.append(str(error))
             else:
-                found.runs.append(run)
-    return found
+                found_runs.runs.append(run)
+    return found_runs
 
 
-def _run_folders(top: Path, seen: set[Path]) -> Iterator[Path]:
-    """A run's folder is not entered: it may hold copies of its earlier results."""
-    for name, below, files in os.walk(top, followlinks=True):
+def _run_folders(top: Path, visited: set[Path]) -> Iterator[Path]:
+    """Yield the folders in and below `top` that hold a run, following links.
+
+    A run's own subfolders are not searched, as they may hold copies of its earlier results.
+
+    Args:
+        visited: The resolved paths of folders to skip. Each folder that is met is added.
+    """
+    for name, subfolders, files in os.walk(top, followlinks=True):
         folder = Path(name)
-        repeated = folder.resolve() in seen
-        seen.add(folder.resolve())
-        is_run = STARTED.issubset(files) or stored.RESULTS in files
-        if is_run and not repeated:
+        is_new = folder.resolve() not in visited
+        visited.add(folder.resolve())
+        is_run = FIRST_FILES.issubset(files) or stored.RESULTS in files
+        if is_new and is_run:
             yield folder
-        below[:] = [] if is_run or repeated else sorted(b for b in below if not b.startswith("."))
+        if is_new and not is_run:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        else:
+            subfolders.clear()

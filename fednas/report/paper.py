@@ -1,4 +1,8 @@
-"""The personalized results of He et al., for runs in their setting and no others."""
+"""The personalized results that the FedNAS paper (He et al.) reports, and its settings.
+
+A report shows the paper's figure beside a trial, which is one stored run, only if that run has the
+paper's data and settings. Settings are given by their dotted keys.
+"""
 
 from typing import Any
 
@@ -38,7 +42,8 @@ SEARCH = {
     "search.halves": True,
     "alpha_lr": 3e-4,
 }
-DEPARTURES = (
+# Settings that the paper does not use, so that they must be off.
+EXTENSIONS = (
     "baseline.hessian_free",
     "search.max_parameters",
     "search.max_macs",
@@ -50,17 +55,22 @@ DEPARTURES = (
 
 
 def paper_accuracy(trial: Trial) -> float | None:
+    """Look up the paper's accuracy for a run's method and dataset, as a fraction.
+
+    Returns:
+        None if the paper has no such result, or if the run departs from the paper's settings.
+    """
     settings, clients = trial.settings, trial.results["clients"]
     dataset, baseline = settings["dataset.name"], settings["baseline.name"]
     if baseline not in ACCURACY.get(dataset, {}):
         return None
     network = SEARCH if baseline == "fednas" else {"model.name": "resnet18"}
-    needed = DATA[dataset] | TRAINING | network | {"rounds": ROUNDS[baseline]}
-    images = sum(client[split] for client in clients for split in ("train", "val", "test"))
-    matches = (
-        all(settings.get(key) == value for key, value in needed.items())
-        and not any(settings.get(key) for key in DEPARTURES)
+    required = DATA[dataset] | TRAINING | network | {"rounds": ROUNDS[baseline]}
+    image_count = sum(client["train"] + client["val"] + client["test"] for client in clients)
+    matches_paper = (
+        all(settings.get(key) == value for key, value in required.items())
+        and not any(settings.get(key) for key in EXTENSIONS)
         and settings.get("privacy.name", "none") == "none"
-        and (len(clients), images) == CLIENTS_AND_IMAGES[dataset]
+        and (len(clients), image_count) == CLIENTS_AND_IMAGES[dataset]
     )
-    return ACCURACY[dataset][baseline] if matches else None
+    return ACCURACY[dataset][baseline] if matches_paper else None

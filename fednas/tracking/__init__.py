@@ -1,1 +1,1 @@
-"""Where a run reports as it goes: W&B and other loggers."""
+"""Loggers, which send a run's metrics to Weights & Biases (W&B) or TensorBoard as it trains."""

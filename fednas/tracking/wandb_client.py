@@ -1,10 +1,13 @@
-"""W&B's client, set up to be quiet and never to prompt, and whether it may go online."""
+"""Sets up the Weights & Biases (W&B) client, and decides whether a run may be uploaded.
+
+The client is quiet, and never prompts for a key.
+"""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
-PROJECT = "fednas"
+DEFAULT_PROJECT = "fednas"
 # Any other dataset may be confidential, and so may its client and class names.
 PUBLIC_DATASETS = ("digits", "cifar10", "cifar100", "gld23k")
 PUBLIC_READERS = (
@@ -15,8 +18,8 @@ PUBLIC_READERS = (
 )
 
 
-def client() -> Any:
-    """The `wandb` module, which is slow to import."""
+def import_wandb() -> Any:
+    """Import and return the slow `wandb` module, silenced and with its error reporting off."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -24,27 +27,34 @@ def client() -> Any:
     return wandb
 
 
-def users_mode() -> str:
-    """What WANDB_MODE, or the commands `wandb offline` and `wandb disabled`, have set."""
-    mode = client().setup().settings.mode
+def configured_mode() -> str:
+    """Return "online", "offline" or "disabled", as set by WANDB_MODE or by the `wandb` command."""
+    mode = import_wandb().setup().settings.mode
     return {"dryrun": "offline", "run": "online", "shared": "online"}.get(mode, mode)
 
 
 def logged_in() -> bool:
-    """Whether there is a key, and W&B is not switched offline. It sends nothing."""
-    wandb = client()
+    """Tell whether the user has an API key and has not switched W&B offline. Nothing is sent."""
+    wandb = import_wandb()
     if wandb.run is not None:  # a run of the caller's own, during which `login` does nothing
         return not (wandb.run.offline or wandb.run.disabled)
-    return users_mode() == "online" and wandb.login(prompt=False, verify=False)
+    return configured_mode() == "online" and wandb.login(prompt=False, verify=False)
 
 
 def may_upload(config: Mapping[str, Any]) -> bool:
-    """Whether the run's settings let it leave this machine unasked."""
+    """Tell whether a run may go online: if its data is public, or if logger.mode says so.
+
+    Args:
+        config: All the run's settings, nested as in config.yaml.
+    """
     mode, dataset = config["logger"].get("mode", "auto"), config["dataset"]
     # The name alone proves nothing: it stays when `dataset._target_` is changed.
-    public = dataset.get("_target_") in PUBLIC_READERS and dataset["name"] in PUBLIC_DATASETS
-    return mode == "online" or (mode == "auto" and public)
+    is_public = dataset.get("_target_") in PUBLIC_READERS and dataset["name"] in PUBLIC_DATASETS
+    return mode == "online" or (mode == "auto" and is_public)
 
 
-def chosen_project(logger: Mapping[str, Any]) -> str:
-    return logger.get("project") or client().setup().settings.project or PROJECT
+def choose_project(logger_config: Mapping[str, Any]) -> str:
+    """Name the W&B project: that of the `logger.*` settings, else W&B's own setting, else ours."""
+    return (
+        logger_config.get("project") or import_wandb().setup().settings.project or DEFAULT_PROJECT
+    )

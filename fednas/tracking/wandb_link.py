@@ -1,4 +1,4 @@
-"""Which W&B run belongs to a run's folder."""
+"""The file in a run's folder that says which Weights & Biases (W&B) run logs it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,14 +12,18 @@ FILE = Path("wandb", "fednas.json")
 
 
 @dataclass(frozen=True)
-class Link:
+class WandbLink:
+    """The address of a W&B run."""
+
     id: str
     project: str
     entity: str | None
-    rounds: list[int]  # more rounds make another result, and so another W&B run
+    # The settings `rounds` and `retrain.rounds`. More make another result, and another W&B run.
+    rounds: list[int]
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """Read the link in a run's folder. None if it is missing, damaged or of another format."""
         try:
             fields = json.loads((folder / FILE).read_bytes())
             return cls(**fields["run"]) if fields["format"] == FORMAT else None
@@ -27,4 +31,5 @@ class Link:
             return None
 
     def write(self, folder: Path) -> None:
+        """Store the link in a run's folder."""
         write_json(folder / FILE, {"format": FORMAT, "run": asdict(self)})

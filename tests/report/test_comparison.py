@@ -7,7 +7,7 @@ from fednas.errors import FedNASError
 from fednas.report.cautions import cautions
 from fednas.report.comparison import compare
 from fednas.report.paper import paper_accuracy
-from fednas.report.tables import comparison_table, summary
+from fednas.report.tables import comparison_table, summary_table
 from fednas.report.trial import Trial
 from tests.report.made_up import comparison_of, genotype, make_run, shown
 
@@ -27,7 +27,7 @@ def study(tmp_path):
     return SimpleNamespace(
         add=add,
         rows=lambda: shown(comparison_table(only())),
-        summary=lambda: summary(compare(runs)),
+        summary=lambda: summary_table(compare(runs)),
         labels=lambda: [[method.label for method in each.methods] for each in compare(runs)],
         legend=lambda: comparison_table(only()).legend,
         titles=lambda: [each.title for each in compare(runs)],
@@ -267,8 +267,13 @@ DITTOS = [
 def test_validation_chooses_a_methods_constants_too(tmp_path):
     comparison = comparison_of(tmp_path, *DITTOS, {"baseline": "local"})
     ditto, local = shown(comparison_table(comparison))
-    chosen = [ditto[name] for name in ("Method", "lr", "Also chosen", "Tried", "Test accuracy")]
-    assert (chosen, local["Tried"]) == (["Ditto", "0.1", "baseline.pull=0.1", "3", "40.00"], "1")
+    chosen = [
+        ditto[name] for name in ("Method", "lr", "Also chosen", "Settings tried", "Test accuracy")
+    ]
+    assert (chosen, local["Settings tried"]) == (
+        ["Ditto", "0.1", "baseline.pull=0.1", "3", "40.00"],
+        "1",
+    )
     assert "the best baseline.pull, 0.1, is at the edge" in "".join(cautions(comparison))
 
 
@@ -317,7 +322,7 @@ def test_a_constant_at_0_is_another_method(tmp_path):
         ({"tune": ("pull",)}, "No run has a setting 'pull'"),
         ({"tune": ("seed",)}, "cannot choose seed"),
         ({"tune": ("select",)}, "cannot choose select"),
-        ({"against": "FedNAS"}, "names no one row.*1 Ditto"),
+        ({"against": "FedNAS"}, "does not match exactly one row.*1 Ditto"),
     ],
 )
 def test_a_bad_option_is_refused(tmp_path, options, cause):
@@ -336,7 +341,7 @@ def test_a_warning_is_repeated_even_from_a_setting_that_lost(study):
     study.add(results={"majority_accuracy": 0.4})
     study.add(lr=1.0, val=0.1, results={"warnings": ["It learned nothing."]})
     assert "on seed 0 at lr=1: It learned nothing." in study.cautions()
-    assert "commonest class has a plain accuracy of 40.00" in study.legend()
+    assert "commonest class has a test accuracy of 40.00" in study.legend()
 
 
 def test_the_same_test_images_are_compared_at_any_size(study):

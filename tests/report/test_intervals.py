@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fednas.report.intervals import Paired, margin, paired
-from fednas.report.trial import BALANCED, PLAIN, Trial
+from fednas.report.intervals import ClientDifference, SeedDifference, half_width, seed_difference
+from fednas.report.score_names import BALANCED, PLAIN
+from fednas.report.trial import Trial
 
 STUDIES = 100
 
@@ -75,10 +76,10 @@ def study(world, rng):
             results = scores_of(right, world.images) | {"clients": clients, "status": "finished"}
             settings = {"mode.name": world.mode, "partition.name": world.partition}
             trials[-1].append(Trial(SimpleNamespace(results=results, metrics=[]), settings, {}))
-    return [paired(*pair, world.measure) for pair in zip(*trials, strict=True)]
+    return [seed_difference(*pair, world.measure) for pair in zip(*trials, strict=True)]
 
 
-def misses(world, half=lambda seeds: margin(seeds, 0.05), studies=STUDIES):
+def misses(world, half=lambda seeds: half_width(seeds, 0.05), studies=STUDIES):
     rng = np.random.default_rng(0)
     drawn = (study(world, rng) for _ in range(studies))
     return sum(abs(np.mean([s.difference for s in seeds])) > half(seeds) for seeds in drawn)
@@ -96,7 +97,7 @@ def test_taking_a_sites_clients_as_independent_would_not():
 
 def test_seeds_alone_would_not_on_a_shared_test_set():
     def over_seeds(seeds):
-        return margin([each._replace(test_variance=0) for each in seeds], 0.05)
+        return half_width([each._replace(test_variance=0) for each in seeds], 0.05)
 
     assert misses(WORLDS["a small shared test set"], over_seeds, studies=50) > 10
 
@@ -104,11 +105,13 @@ def test_seeds_alone_would_not_on_a_shared_test_set():
 def test_over_seeds_alone_it_is_students_interval():
     differences = [0.11, 0.1, 0.14]
     low, high = stats.ttest_1samp(differences, 0).confidence_interval()
-    seeds = [Paired(each, [], 0) for each in differences]
-    assert margin(seeds, 0.05) == pytest.approx((high - low) / 2)
+    seeds = [SeedDifference(each, [], 0) for each in differences]
+    assert half_width(seeds, 0.05) == pytest.approx((high - low) / 2)
 
 
 def test_over_sites_alone_it_is_students_interval_over_their_means():
     clients = [("a", 1, 0.1), ("a", 1, 0.3), ("b", 1, 0), ("b", 1, 0), ("c", 1, 0.4), ("c", 1, 0.6)]
     low, high = stats.ttest_1samp([0.2, 0, 0.5], 0).confidence_interval(0.9)
-    assert margin([Paired(0.7 / 3, clients, 0)] * 2, 0.1) == pytest.approx((high - low) / 2)
+    assert half_width(
+        [SeedDifference(0.7 / 3, [ClientDifference(*each) for each in clients], 0)] * 2, 0.1
+    ) == pytest.approx((high - low) / 2)

@@ -11,8 +11,8 @@ def test_a_site_has_its_network_costs_score_and_score_alone(tmp_path):
         "Site": "phone",
         "Network": "mobilenetv3_small_100.lamb_in1k at 160 px",
         "Balanced accuracy": "80.00",
-        "Alone": "65.00",
-        "Gain": "+15.00",
+        "Alone (balanced)": "65.00",
+        "Gain from joining (95% interval)": "cannot tell: no interval",
         "Test images": "1,000",
         "MACs": "29 M",
         "Parameters": "1.5 M",
@@ -23,7 +23,8 @@ def test_a_site_has_its_network_costs_score_and_score_alone(tmp_path):
     }
     assert (silent["Balanced accuracy"], silent["MACs"], silent["Note"]) == ("–", "–", "no score")
     (row,) = shown(comparison_table(comparison))
-    assert (row["Alone"], row["Worst tenth"], row["Weights trained"]) == ("65.00", "75.00", "head")
+    assert (row["Alone (balanced)"], row["Worst tenth (balanced)"]) == ("65.00", "75.00")
+    assert row["Fine-tuning kept"] == "none"
 
 
 def test_a_method_without_budgets_is_scored_on_each_budgets_clients(tmp_path):

@@ -6,14 +6,16 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
-from fednas.report.table_formats import Column, Table, latex_text, one_line
+from fednas.report.table_formats import Column, ReportTable, latex_text, one_line
 
 TEXT = st.text("\\`*_[]()<>|&~$#!%^{}:-=\n\x1b ab", min_size=1, max_size=12)
 
 
 def table(*rows, header=("Name", "Value")):
     columns = [Column(header[0], header[0]), *(Column(name, name, format) for name in header[1:])]
-    return Table("t", "A table", [dict(zip(header, row, strict=True)) for row in rows], columns)
+    return ReportTable(
+        "t", "A table", [dict(zip(header, row, strict=True)) for row in rows], columns
+    )
 
 
 @settings(max_examples=50)
@@ -51,7 +53,7 @@ def test_a_latex_table():
 
 def test_csv_has_unrounded_numbers_and_no_formulas(tmp_path):
     records = [{"client": "=1+1", "score": 1 / 3}, {"client": 'a,"b"\nc', "more": -1}]
-    Table("t", "A table", records, [Column("client", "Client")]).write(tmp_path, "t")
+    ReportTable("t", "A table", records, [Column("client", "Client")]).write(tmp_path, "t")
     with (tmp_path / "t.csv").open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file)) == [
             ["client", "score", "more"],
@@ -62,7 +64,7 @@ def test_csv_has_unrounded_numbers_and_no_formulas(tmp_path):
 
 def test_a_narrow_terminal_gets_every_column_in_blocks():
     wide = table(["北京\x1b[2J", "1", "22", "333"], header=("Site", "First", "Second", "Third"))
-    blocks = list(wide.blocks(24))
+    blocks = list(wide.text_blocks(24))
     assert blocks == [
         ["Site      First  Second", "北京 [2J      1      22"],
         ["Site      Third", "北京 [2J    333"],

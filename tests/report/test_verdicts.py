@@ -6,7 +6,7 @@ from fednas.cli import main
 from fednas.report import costs, differences
 from fednas.report.comparison import compare
 from fednas.report.discovery import find_runs
-from fednas.report.tables import comparison_table, summary
+from fednas.report.tables import comparison_table, summary_table
 from fednas.store.files import read_csv, write_csv
 from tests.report.made_up import client, comparison_of, make_run, scoring, shown
 
@@ -34,8 +34,8 @@ def test_always_saying_healthy_loses_where_balanced_accuracy_selects(tmp_path, m
     (found,) = differences.table(comparison).records
     assert (found["difference"], found["verdict"]) == (pytest.approx(0.5 - 0.8), "lower")
     useful, idle = shown(comparison_table(comparison))
-    assert (useful["Plain accuracy"], idle["Plain accuracy"]) == ("64.00 ± 0.00", "90.00 ± 0.00")
-    assert summary([comparison]).bold == {(0, "Digits")}
+    assert (useful["Test accuracy"], idle["Test accuracy"]) == ("64.00 ± 0.00", "90.00 ± 0.00")
+    assert summary_table([comparison]).bold == {(0, "Digits")}
     assert costs.table(comparison).records[1]["test_balanced_accuracy_within_bytes"] == 0.5
 
 

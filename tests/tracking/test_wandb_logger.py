@@ -13,7 +13,7 @@ from fednas.config import composed
 from fednas.store.files import read_csv, write_csv
 from fednas.store.stored import StoredRun
 from fednas.tracking import wandb_client
-from fednas.tracking.wandb_link import Link
+from fednas.tracking.wandb_link import WandbLink
 from fednas.tracking.wandb_logger import WandbLogger
 from tests.report.made_up import make_run, make_sites_run
 from tests.tracking.stand_in import ENTITY
@@ -70,7 +70,7 @@ def track(made, first=0, last=None):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("fednas.report.figures.pictures_of", lambda _: ())
+    monkeypatch.setattr("fednas.report.figures.single_run_charts", lambda _: ())
 
 
 def test_it_is_the_default_logger():
@@ -116,7 +116,7 @@ def test_without_a_login_the_whole_run_is_kept_offline(run, service, messages, m
 
 def test_offline_a_resumed_run_keeps_its_id_and_has_every_round(tmp_path, no_pictures):
     made = make_run(tmp_path / "run", "fednas", mode__name="transfer", rounds=1, retrain__rounds=3)
-    first = Link.read(track(made, last=2)).id
+    first = WandbLink.read(track(made, last=2)).id
     records = read_back(offline_files(track(made, first=2))[-1])
     assert records["run"][0]["run_id"] == first
     assert column(history(records), "search/round") == [1]
@@ -129,7 +129,7 @@ def test_online_a_resumed_run_continues_and_sends_each_round_once(
 ):
     made = make_run(tmp_path / "run", rounds=4)
     track(made, last=2)
-    link = Link.read(track(made, first=2))
+    link = WandbLink.read(track(made, first=2))
     assert (list(service.history), link.entity) == ([link.id], ENTITY)
     assert column(service.history[link.id], "train/round") == [1, 2, 3, 4]
     assert not offline_files(made.folder)
@@ -139,17 +139,29 @@ def test_a_run_of_sites_logs_round_0_its_budgets_and_its_networks(tmp_path, no_p
     made = make_sites_run(tmp_path / "run")
     results = made.results
     results["clients"][1]["budget"] = {}  # a site without a limit
+    results["clients"][1] |= {
+        "gain_balanced_accuracy_low": -0.01,
+        "gain_balanced_accuracy_high": 0.2,
+    }
     (made.folder / "results.json").write_text(json.dumps(results))
     header = ["phase", "round", "test_accuracy", "test_balanced_accuracy"]
     write_csv(made.folder / "metrics.csv", [header, ["train", 0, 0.8, 0.7]])
     (file,) = offline_files(track(made))
-    rows = history(read_back(file))
+    records = read_back(file)
+    rows = history(records)
+    summary = [each["update"] for each in records["summary"]]
+    assert column(summary, "test_balanced_worst_tenth") == [0.75]  # as in the report
     assert column(rows, "tested/test_balanced_accuracy") == [0.7]
     table = json.loads((file.parent / "files" / column(rows, "clients.path")[0]).read_text())
     assert {"8 MB, 5 ms", "mobilenetv3_small_100.lamb_in1k at 160 px"} <= set(
         map(str, table["data"][0])
     )
     assert table["data"][1][table["columns"].index("budget")] is None
+    assert [row[table["columns"].index("gain_text")] for row in table["data"]] == [
+        "cannot tell: no interval",
+        "+10.00 (−1.00 to +20.00), no clear difference",
+        None,
+    ]
     assert len(messages) == 1  # how to sync, and no warning
 
 
@@ -169,7 +181,7 @@ def test_another_result_is_another_wandb_run(tmp_path):
     def id_of(**changes):
         made = make_run(tmp_path / "run", **changes)
         with WandbLogger().track(made.folder, made.config):
-            return Link.read(made.folder).id
+            return WandbLink.read(made.folder).id
 
     first, started_over = id_of(), id_of()
     (tmp_path / "run/checkpoint").mkdir()
@@ -219,7 +231,7 @@ def test_a_key_in_netrc_is_a_login(service):
 def test_error_reporting_is_off(monkeypatch):
     monkeypatch.delenv("WANDB_ERROR_REPORTING")
     monkeypatch.setattr(wandb, "setup", lambda settings: None)
-    assert not wandb_client.client().env.error_reporting_enabled()
+    assert not wandb_client.import_wandb().env.error_reporting_enabled()
 
 
 @pytest.mark.parametrize("refused", ["query", "UpsertBucket"])
@@ -229,7 +241,7 @@ def test_a_refusing_service_sends_the_run_offline(tmp_path, service, logged_in, 
     track(ended, last=1)
     assert any("logs offline" in line for line in messages)
     (file,) = offline_files(ended.folder)
-    assert Link.read(ended.folder).id in file.name
+    assert WandbLink.read(ended.folder).id in file.name
     assert b"train/val_accuracy" in file.read_bytes()
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from fednas.cli import main
 from fednas.cli.report import after_sweep
-from fednas.tracking.wandb_link import Link
+from fednas.tracking.wandb_link import WandbLink
 from tests.report.made_up import make_run, make_sites_run
 from tests.tracking.stand_in import ENTITY
 
@@ -20,7 +20,7 @@ def make_sweep(folder, **changes):
         for lr, val in ((0.01, 0.6), (0.1, 0.8)):
             name = f"{baseline}-{val * 10:.0f}"
             make_run(folder / name, baseline, lr=lr, val=val, test=val - 0.05, **changes)
-            Link(name, "cells", None, [5, 20]).write(folder / name)
+            WandbLink(name, "cells", None, [5, 20]).write(folder / name)
     return folder
 
 
@@ -44,11 +44,11 @@ def test_the_request_holds_the_table_and_the_runs_behind_it(tmp_path, service, l
 
 
 def test_one_run_opens_with_its_sites_and_has_no_empty_panel(tmp_path, service, logged_in):
-    Link("sites", "cells", None, [0, 20]).write(make_sites_run(tmp_path / "run").folder)
+    WandbLink("sites", "cells", None, [0, 20]).write(make_sites_run(tmp_path / "run").folder)
     assert main(["report", str(tmp_path / "run"), "--wandb"]) == 0
     blocks = json.loads(service.variables_of("upsertView")[0]["spec"])["blocks"]
     first = next(each["content"] for each in blocks if each["type"] == "markdown-block")
-    assert first.startswith("| Site | Network | Balanced accuracy | Alone |")
+    assert first.startswith("| Site | Network | Balanced accuracy | Alone (balanced) |")
     (grid,) = (each["metadata"] for each in blocks if each["type"] == "panel-grid")
     panels = [each["config"]["mediaKeys"] for each in grid["panelBankSectionConfig"]["panels"]]
     assert panels == [["candidates"], ["partition"]]

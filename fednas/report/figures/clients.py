@@ -1,8 +1,13 @@
-"""What the clients hold, and which classes are confused."""
+"""Two heat maps of classes: how many images each client holds, and which classes are confused.
+
+A comparison is a group of methods that had the same test images. Both maps show its example run,
+which is the reference method on its lowest seed.
+"""
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
 
 from fednas.report.comparison import Comparison
 from fednas.report.figures import style
@@ -12,40 +17,53 @@ from fednas.report.figures.style import Chart
 BLUES = ListedColormap(colormaps["Blues"](np.linspace(0.15, 1, 128)))
 
 
-def partition(comparison: Comparison) -> Chart | None:
-    clients, classes, counts = comparison.example.optional("partition") or ([], [], np.zeros(0))
+def draw_partition(comparison: Comparison) -> Chart | None:
+    """Draw the image counts by client and class, or return None for one client or lost counts."""
+    partition = comparison.example.read_optional("partition")
+    if partition is None:
+        return None
+    clients, classes, counts = partition
     if len(clients) < 2 or counts.shape != (len(clients), len(classes)):
         return None
-    caption = f"Images by client and class, on seed {comparison.example.seed}. White is none."
-    if len(clients) > style.NAMED:  # too many to look one up, so show the pattern
+    caption = (
+        f"How many images of each class each client holds, on seed {comparison.example.seed}. "
+        "White means none."
+    )
+    if len(clients) > style.MAX_TICK_NAMES:  # too many to look one up, so show the pattern
         order = np.lexsort((-counts.sum(1), counts.argmax(1)))
-        clients, counts = [clients[at] for at in order], counts[order]
+        clients = [clients[index] for index in order]
+        counts = counts[order]
         caption += " Clients are sorted by their commonest class."
-    return _map("partition", caption, np.ma.masked_equal(counts, 0), clients, classes, "Images")
+    figure = _heat_map(np.ma.masked_equal(counts, 0), clients, classes, "Images")
+    return Chart("partition", caption, figure)
 
 
-def confusion(comparison: Comparison) -> Chart | None:
+def draw_confusion(comparison: Comparison) -> Chart | None:
+    """Draw the confusion matrix in percent of each true class, or return None if there is none."""
     trial = comparison.example
     if trial.failed or not trial.results.get("confusion"):
         return None
     classes = trial.results["classes"]
-    counts = np.zeros((len(classes), len(classes) + 1))  # the last is for outputs of no number
-    for true, named, images in trial.results["confusion"]:
-        counts[true, named] = images
-    shares = 100 * np.ma.masked_equal(counts, 0) / counts.sum(1, keepdims=True)
+    counts = np.zeros((len(classes), len(classes) + 1))  # the last column counts outputs of NaN
+    for label, predicted, images in trial.results["confusion"]:
+        counts[label, predicted] = images
+    percentages = 100 * np.ma.masked_equal(counts, 0) / counts.sum(1, keepdims=True)
     caption = (
-        f"{comparison.reference.label} on seed {trial.seed}: a row is a true class, and a column "
-        "the class that was named."
+        f"The test predictions of {comparison.reference.label}, on seed {trial.seed}. A row is the "
+        "true class, and a column the predicted class."
     )
-    return _map("confusion", caption, shares[:, :-1], classes, classes, "Of the true class (%)")
+    figure = _heat_map(percentages[:, :-1], classes, classes, "Of the true class (%)")
+    return Chart("confusion", caption, figure)
 
 
-def _map(
-    name: str, caption: str, values: np.ndarray, down: list[str], across: list[str], unit: str
-) -> Chart:
-    width = style.COLUMN if len(across) <= 12 else style.PAGE
-    figure, (axes,) = style.panels(width, 1.6 + 0.13 * min(len(down), style.NAMED))
-    figure.colorbar(axes.imshow(values, cmap=BLUES, vmin=0, aspect="auto"), label=unit)
-    style.name_ticks(axes.yaxis, down)
-    style.name_ticks(axes.xaxis, across)
-    return Chart(name, caption, figure)
+def _heat_map(
+    values: np.ndarray, row_names: list[str], column_names: list[str], colour_bar_label: str
+) -> Figure:
+    """Draw a rows × columns array in shades of blue, with masked values in white."""
+    width = style.COLUMN_WIDTH if len(column_names) <= 12 else style.PAGE_WIDTH
+    height = 1.6 + 0.13 * min(len(row_names), style.MAX_TICK_NAMES)
+    figure, (axes,) = style.make_panels(width, height)
+    figure.colorbar(axes.imshow(values, cmap=BLUES, vmin=0, aspect="auto"), label=colour_bar_label)
+    style.name_ticks(axes.yaxis, row_names)
+    style.name_ticks(axes.xaxis, column_names)
+    return figure
