@@ -1,1 +1,1 @@
-"""Rounds: tasks out, updates back, one new state."""
+"""The coordinator's side of federated learning: it sends tasks to sites and adds up the answers."""

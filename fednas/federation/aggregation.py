@@ -1,4 +1,8 @@
-"""From a round's total to the next global tensors: an average, private or plain, then a rule."""
+"""Turns the sum of a round's client updates into the next global model.
+
+The updates are first averaged, with noise under differential privacy. The learner's `server_step`
+hook may then change that average, and last the server rule (such as FedAdam) steps the weights.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,55 +22,90 @@ from fednas.tensors import Layout, Tensors
 
 @dataclass(frozen=True)
 class Aggregation:
+    """The server's work at the end of one round.
+
+    Attributes:
+        server: Averages the updates, plainly or privately.
+        rule: The server optimizer, which moves the weights towards that average.
+        learner: The server's instance of the training method, for its hooks.
+        parts: Which global tensors belong to each network whose clients may send an update.
+        clients: The number of clients that train in the run (K), whether sampled or not.
+    """
+
     server: Server
     rule: ServerRule
     learner: Learner
-    parts: Sequence[Part]  # of the clients that may send
-    clients: int  # K, which counts those too that were not sampled
+    parts: Sequence[Part]
+    clients: int
 
     def layout(self, shared: Tensors) -> Layout:
-        """Give the tensors that a round can change. Privacy's noise must not move the others."""
-        travelling = {name for part in self.parts for name in part.on_server.names}
-        return shared.layout.part(travelling)
+        """Return the names and shapes of those global tensors (`shared`) that clients may send.
 
-    def after(
+        The round changes only these, so privacy's noise never moves a frozen tensor.
+        """
+        sent_names = {name for part in self.parts for name in part.on_server.names}
+        return shared.layout.part(sent_names)
+
+    def apply(
         self, before: Snapshot, total: Total, of_changes: bool
     ) -> tuple[Tensors, Tensors | None]:
-        """Give the global tensors after the next round, and the state of the server's rule.
+        """Compute the global tensors after a round.
 
         Args:
-            of_changes: Whether the total is of changes, or of the trained values.
+            before: The global tensors and the rule's state that the round began with.
+            total: The weighted sum of the clients' updates.
+            of_changes: Whether `total` sums changes to the tensors, rather than trained values.
+
+        Returns:
+            The new global tensors, and the new state of the server rule, if it has one.
         """
-        previous, hook = before.shared, self.learner.server_step
-        moving = previous.select(total.layout)
-        values = self.server.average(moving.flat, total, of_changes, before.round + 1)
-        increments = moving.layout.positions(set(filter(self.learner.is_increment, moving)))
-        values[increments] = moving.flat[increments] + total.sums[increments] / self.clients
-        average = previous.updated(moving.with_values(values))
+        previous = before.shared
+        sent = previous.select(total.layout)
+        values = self.server.average(sent.flat, total, of_changes, before.round + 1)
+        # Increments, such as SCAFFOLD's control variates, are added up and divided by K instead.
+        increments = sent.layout.positions(set(filter(self.learner.is_increment, sent)))
+        values[increments] = sent.flat[increments] + total.sums[increments] / self.clients
+        average = previous.updated(sent.with_values(values))
+
+        hook = self.learner.server_step
         average = average.updated(hooks.tensors(hook, hook(previous, average), previous.layout))
-        if type(self.rule) is ServerRule:
+        if type(self.rule) is ServerRule:  # plain FedAvg
             return average, None
-        moved = {name for part in self.parts for name in part.weights}
+
+        weight_names = {name for part in self.parts for name in part.weight_names}
         if not self.server.hides_senders:  # a tensor that nobody trained stays, as does its state
-            moved = {name for name in moved if total.weight_of(name)}
-        return _stepped(self.rule, before, average, previous.layout.positions(moved))
+            weight_names = {name for name in weight_names if total.weight_of(name)}
+        return _step_rule(self.rule, before, average, previous.layout.positions(weight_names))
 
 
-def _stepped(
-    rule: ServerRule, before: Snapshot, average: Tensors, moved: Tensor
+def _step_rule(
+    rule: ServerRule, before: Snapshot, average: Tensors, positions: Tensor
 ) -> tuple[Tensors, Tensors | None]:
+    """Take one step of the server optimizer.
+
+    Args:
+        rule: The server optimizer.
+        before: The global tensors and the rule's state that the round began with.
+        average: The global tensors as the clients' average has them.
+        positions: The indices in the flat vector that the rule moves. The rest keep the average.
+
+    Returns:
+        The new global tensors, and the rule's new state, if it has one.
+    """
     previous = before.shared.flat
-    # Rounded as the weights are, here and not in the checkpoint, so that resuming changes nothing.
-    whole = {
+    # The state is rounded to the weights' precision here, and not only in the checkpoint, so that
+    # resuming changes nothing.
+    full_state = {
         kind: before.server[kind].clone() if before.server else torch.full_like(previous, start)
         for kind, start in rule.initial_state().items()
     }
-    state = {kind: values[moved].double() for kind, values in whole.items()}
-    weights, values = previous[moved].double(), average.flat.to(torch.float64, copy=True)
-    stepped = rule.step(weights, values[moved] - weights, state)
+    state = {kind: values[positions].double() for kind, values in full_state.items()}
+    weights = previous[positions].double()
+    values = average.flat.to(torch.float64, copy=True)
+    stepped = rule.step(weights, values[positions] - weights, state)
     if not (isinstance(stepped, Tensor) and stepped.shape == weights.shape):
         raise hooks.mistake(rule.step, "the next weights, as a vector like `weights`", stepped)
-    values[moved] = stepped.double()
-    for kind in whole:
-        whole[kind][moved] = state[kind].to(previous.dtype)
-    return average.with_values(values), Tensors.of(whole) if whole else None
+    values[positions] = stepped.double()
+    for kind in full_state:
+        full_state[kind][positions] = state[kind].to(previous.dtype)
+    return average.with_values(values), Tensors.of(full_state) if full_state else None

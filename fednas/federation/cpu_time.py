@@ -1,4 +1,4 @@
-"""A clock of CPU time that also counts what worker processes have spent on this one's tasks.
+"""A clock of CPU time that also counts what worker processes have spent on this process's tasks.
 
 Workers report their time beside an answer and never in it, so traffic stays equal for equal runs.
 """
@@ -7,16 +7,16 @@ import threading
 import time
 
 _lock = threading.Lock()
-_of_workers = 0.0
+_worker_seconds = 0.0
 
 
 def cpu_seconds() -> float:
-    """Read the clock. As with `time.process_time`, only a difference has a meaning."""
-    return time.process_time() + _of_workers
+    """Return the CPU seconds of this process and its workers. Only differences have a meaning."""
+    return time.process_time() + _worker_seconds
 
 
-def count_worker(seconds: float) -> None:
-    """Advance the clock by what a task took in another process."""
-    global _of_workers
+def add_worker_time(seconds: float) -> None:
+    """Advance the clock by the CPU seconds that a task took in another process."""
+    global _worker_seconds
     with _lock:
-        _of_workers += seconds
+        _worker_seconds += seconds

@@ -1,6 +1,16 @@
-"""The coordinator's side of a masked sum (Bonawitz et al., 2017). Sites' is `site/masking.py`.
+"""The coordinator's side of secure aggregation (Bonawitz et al., 2017). See `site/masking.py` too.
 
-No total is unmasked over one site, over too few images, or over two different sets of sites.
+A masked sum takes three exchanges with the sites, which go by their indices:
+
+1. Prepare. Each site carries out its task, stores the values, and says that it is "ready".
+2. Mask. Each ready site sends its values as integers ("words"), under a self mask and a pairwise
+   mask for each other site. The sites whose words arrive are the "answerers". Each also sends the
+   seed of its self mask, encrypted ("sealed") once for every ready site.
+3. Unmask. The answerers reveal the self masks' seeds, and those of their pairs with absent sites.
+
+Masks cancel only among sites that send the same elements, so the elements fall into numbered
+"groups", each with its own set of sites. No total is unmasked over one site, over too few images,
+or over two different sets of sites.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,7 +21,7 @@ import numpy as np
 import torch
 
 from fednas.federation.channel import Channel, Request
-from fednas.federation.holders import Holders, Holding, Runs
+from fednas.federation.holders import Holders, Holding
 from fednas.federation.total import Term, Total
 from fednas.secure import masks
 from fednas.secure.keys import SEALED_BYTES, SECRET_BYTES
@@ -21,107 +31,153 @@ from fednas.tensors import Layout
 
 LARGEST_EXPONENT = 400  # beyond any product of two float32 values
 
+GroupsByNumber = dict[int, Group]  # a `Group` lists its sites, and counts their images
+WordsByGroup = dict[int, np.ndarray]  # a group's number → the sum of its answerers' words
+SealedSeedsBySite = dict[int, np.ndarray]  # an answerer → its seed, in a row for each ready site
+
 
 class Ready(NamedTuple):
-    """What a site says once it has stored its values. The arrays go by its tensors."""
+    """What a site announces in step 1, once it has stored its values.
+
+    Attributes:
+        layout: The names and shapes of the site's tensors.
+        nonce: Random bytes, so that no two sums ever share a mask.
+        weights: Each tensor's weight in the sum.
+        images: The number of images that each tensor describes.
+        exponents: For each tensor, an e such that its weighted values lie within ±2 ** e.
+        earlier_answerers: The answerers, if this site has helped to unmask this sum before.
+    """
 
     layout: Layout
     nonce: np.ndarray
     weights: np.ndarray
     images: np.ndarray
     exponents: np.ndarray
-    named: frozenset[int]  # the answerers, if it has helped to unmask this sum before
+    earlier_answerers: frozenset[int]
 
 
 @dataclass
 class MaskedSum:
+    """One sum under secure aggregation.
+
+    Attributes:
+        channel: The connection to the sites.
+        name: Tells this sum from the others of its stage and round.
+        layout: The names and shapes of the total's tensors.
+    """
+
     channel: Channel
     name: str
     layout: Layout
 
     def add_up(self, terms: Iterable[Term], needs_all: bool) -> Total:
-        """Run the three steps. The total has no values if too few sites got through them."""
+        """Run the three steps, and return the total. It has no values if too few sites finish.
+
+        Args:
+            terms: The request for each site's values.
+            needs_all: Whether the total stays masked unless every one of those sites answers.
+        """
         total = Total.empty(self.layout)
         self._asked: set[int] = set()
         self._ready = self._collect_ready(terms, total)
-        named = self._named_before()
-        if named:
-            self._ready = {site: self._ready[site] for site in self._ready if site in named}
-        required = named | self._asked if needs_all else named
+        # A sum that was unmasked before may be repeated only over exactly the same sites.
+        earlier = self._earlier_answerers()
+        if earlier:
+            self._ready = {site: self._ready[site] for site in self._ready if site in earlier}
+        required = earlier | self._asked if needs_all else earlier
         total.sites = list(self._ready)
         if len(self._ready) < 2 or not required <= self._ready.keys():
             return total
 
-        self._sites = tuple(sorted(self._ready))
+        self._ready_sites = tuple(sorted(self._ready))
         self._holders = Holders(self.layout, self._holdings())
-        self._sent = self._hiding_groups(self._sites)
-        if not self._sent:
+        self._masked_groups = self._safe_groups(self._ready_sites)
+        if not self._masked_groups:
             return total
         self._exponents = self._common_exponents()
         words, sealed_seeds = self._collect_masked()
         total.sites = [site for site in total.sites if site in sealed_seeds]
+
         answerers = tuple(sorted(sealed_seeds))
-        opened = self._hiding_groups(answerers)
-        if opened and required <= set(answerers) and self._unmask(words, sealed_seeds, opened):
-            self._fill(total, words, opened)
+        groups = self._safe_groups(answerers)
+        if groups and required <= set(answerers) and self._unmask(words, sealed_seeds, groups):
+            self._fill_total(total, words, groups)
         return total
 
     def _collect_ready(self, terms: Iterable[Term], total: Total) -> dict[int, Ready]:
-        ready = {}
-        for result in self.channel.ask(map(self._preparing, terms)):
-            if result is not None:
-                site, total.answers[site], its_part = result
-                if its_part:
-                    ready[site] = its_part
-        return ready
+        """Run step 1 for the requests in `terms`, and return the ready sites' announcements.
 
-    def _preparing(self, term: Term) -> Request:
-        task, count = term.request.task, len(term.layout.names)
+        The JSON part of every answer is stored in `total.answers`.
+        """
+        ready_by_site = {}
+        for result in self.channel.ask(map(self._prepare_request, terms)):
+            if result is not None:
+                site, answer, ready = result
+                total.answers[site] = answer
+                if ready:
+                    ready_by_site[site] = ready
+        return ready_by_site
+
+    def _prepare_request(self, term: Term) -> Request:
+        """Make step 1's request from a site's `term`, and note that the site was asked.
+
+        The request yields the site's index, its answer, and its `Ready` if it has values to add.
+        """
+        task = term.request.task
         assert isinstance(task, Work)
         self._stage, self._round = task.stage, task.round
         self._asked.add(task.site)
-        all_images = self.channel.roster.member(task.site).counts.sum()
+        tensor_count = len(term.layout.names)
+        site_images = self.channel.roster.member(task.site).counts.sum()
 
         def read(answer: Answer, arrays: Arrays) -> tuple[int, Any, Ready | None]:
             term.check(answer)
-            if answer.withheld or not count:
+            if answer.withheld or not tensor_count:
                 return task.site, answer, None
             ready = Ready(
                 term.layout,
                 checked_array(arrays, "nonce", (NONCE_BYTES,), np.uint8),
-                checked_array(arrays, "weights", (count,), np.float64),
-                checked_array(arrays, "images", (count,), np.int64),
-                checked_array(arrays, "exponents", (count,), np.int16),
+                checked_array(arrays, "weights", (tensor_count,), np.float64),
+                checked_array(arrays, "images", (tensor_count,), np.int64),
+                checked_array(arrays, "exponents", (tensor_count,), np.int16),
                 frozenset(np.flatnonzero(arrays["named"]).tolist()),
             )
             counts = np.concatenate([ready.weights, ready.images])
             in_range = np.abs(ready.exponents.astype(int)).max() <= LARGEST_EXPONENT
-            if not (in_range and counts.min() >= 0 and counts.max() <= all_images):
+            if not (in_range and counts.min() >= 0 and counts.max() <= site_images):
                 raise ValueError("its weights are not those of its images")
             return task.site, answer, ready
 
-        if count or task.needs_masks:
+        if tensor_count or task.needs_masks:
             task = task.model_copy(update={"masked_as": self.name})
-        return Request(task, term.request.payload, read, 32 * count)
+        return Request(task, term.request.payload, read, 32 * tensor_count)
 
-    def _named_before(self) -> frozenset[int]:
-        """The sites remember too, in case the coordinator was restored from a backup."""
-        log = self.channel.answerer_log
-        assert log is not None
+    def _earlier_answerers(self) -> frozenset[int]:
+        """Return the sites over which this sum was unmasked before a restart, if it was.
+
+        The sites' own records count too, in case the coordinator was restored from a backup.
+        """
+        answerer_log = self.channel.answerer_log
+        assert answerer_log is not None
         if not self._ready:
             return frozenset()
-        remembered = [log.get(self._stage, self._round, self.name)]
-        remembered += [ready.named for ready in self._ready.values()]
-        return next(filter(None, remembered), frozenset())
+        records = [answerer_log.get(self._stage, self._round, self.name)]
+        records += [ready.earlier_answerers for ready in self._ready.values()]
+        return next(filter(None, records), frozenset())
 
     def _holdings(self) -> dict[int, Holding]:
+        """Return each ready site's tensors and their image counts. Weight 0 counts as no images."""
         return {
             site: Holding(ready.layout, np.where(ready.weights > 0, ready.images, 0))
             for site, ready in self._ready.items()
         }
 
-    def _hiding_groups(self, sites: Sequence[int]) -> dict[int, Group]:
-        """The groups in which those sites are two or more, with enough images for each of them."""
+    def _safe_groups(self, sites: Sequence[int]) -> GroupsByNumber:
+        """Select the groups whose total over `sites` may be revealed.
+
+        Two or more of `sites` must be in such a group, and their images together must reach the
+        `min_images` of every one of them.
+        """
         groups = {}
         for number, images_by_site in enumerate(self._holders.groups):
             senders = [site for site in images_by_site if site in sites]
@@ -132,121 +188,155 @@ class MaskedSum:
         return groups
 
     def _common_exponents(self) -> np.ndarray:
+        """Return each tensor's largest exponent at any site, which sets its fixed-point scale."""
         exponents = np.full(len(self.layout.names), -LARGEST_EXPONENT, np.int16)
         for ready in self._ready.values():
-            np.maximum.at(exponents, self._places(ready.layout), ready.exponents)
+            np.maximum.at(exponents, self._tensor_indices(ready.layout), ready.exponents)
         return exponents
 
-    def _collect_masked(self) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
-        """Give each group's masked total, and each answerer's sealed seeds."""
-        _, slices = by_group(*self._holders.runs().only(list(self._sent)))
-        words = {number: np.zeros(at.stop - at.start, masks.WORD) for number, at in slices.items()}
+    def _collect_masked(self) -> tuple[WordsByGroup, SealedSeedsBySite]:
+        """Run step 2, and return each group's masked total and each answerer's sealed seeds."""
+        _, slices = by_group(*self._holders.runs().only(list(self._masked_groups)))
+        words = {
+            number: np.zeros(elements.stop - elements.start, masks.WORD)
+            for number, elements in slices.items()
+        }
         self._slices: dict[int, dict[int, slice]] = {}  # by site and group, in the site's vector
         sealed_seeds = {}
-        answers = self.channel.ask(map(self._masking, self._sites))
-        for site, answer in zip(self._sites, answers, strict=True):
+        answers = self.channel.ask(map(self._mask_request, self._ready_sites))
+        for site, answer in zip(self._ready_sites, answers, strict=True):
             if answer is not None:
                 masked, sealed_seeds[site] = answer
                 for number, elements in self._slices[site].items():
                     words[number] += masked[elements]
         return words, sealed_seeds
 
-    def _masking(self, site: int) -> Request:
-        groups = _groups_of(site, self._sent)
+    def _mask_request(self, site: int) -> Request:
+        """Make step 2's request for a site. It yields the site's masked words and sealed seeds."""
+        groups = _groups_of(site, self._masked_groups)
         runs = self._holders.runs(site).only(list(groups))
-        self._slices[site] = by_group(*runs)[1]
-        length = _length(self._slices[site])
+        _, self._slices[site] = by_group(*runs)
+        length = _vector_length(self._slices[site])
 
         def read(answer: Answer, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
             if answer.withheld:
                 raise ValueError("it has lost the values that it prepared")
-            shape = len(self._sites), SEALED_BYTES
+            shape = len(self._ready_sites), SEALED_BYTES
             sealed_seeds = checked_array(arrays, "sealed_seeds", shape, np.uint8)
             return checked_array(arrays, "masked", (length,), masks.WORD), sealed_seeds
 
         arrays = {
             "nonces": self._nonces(),
-            "exponents": self._exponents[self._places(self._ready[site].layout)],
+            "exponents": self._exponents[self._tensor_indices(self._ready[site].layout)],
             "run_groups": runs.groups,
             "run_lengths": runs.lengths,
         }
-        max_bytes = masks.WORD.itemsize * length + SEALED_BYTES * len(self._sites)
-        return Request(Mask(**self._fields(site), groups=groups), packed(arrays), read, max_bytes)
+        task = Mask(**self._task_fields(site), groups=groups)
+        max_bytes = masks.WORD.itemsize * length + SEALED_BYTES * len(self._ready_sites)
+        return Request(task, packed(arrays), read, max_bytes)
 
     def _unmask(
-        self,
-        words: dict[int, np.ndarray],
-        sealed_seeds: dict[int, np.ndarray],
-        opened: dict[int, Group],
+        self, words: WordsByGroup, sealed_seeds: SealedSeedsBySite, groups: GroupsByNumber
     ) -> bool:
-        """Remove the masks that did not cancel. Gives False if a seed for that is missing."""
-        answerers, log = tuple(sorted(sealed_seeds)), self.channel.answerer_log
-        assert log is not None
-        log.put(self._stage, self._round, self.name, answerers)
-        requests = (self._unmasking(site, sealed_seeds, opened) for site in answerers)
+        """Run step 3: remove the masks that did not cancel. Return False if a seed is missing.
+
+        Args:
+            words: Each group's masked total. It is unmasked in place.
+            sealed_seeds: What the answerers sent in step 2.
+            groups: The groups whose totals may be revealed.
+        """
+        answerers = tuple(sorted(sealed_seeds))
+        answerer_log = self.channel.answerer_log
+        assert answerer_log is not None
+        answerer_log.put(self._stage, self._round, self.name, answerers)
+        requests = (self._unmask_request(site, sealed_seeds, groups) for site in answerers)
         self_seeds = None
-        complete = True
+        has_all_pair_seeds = True
         for site, answer in zip(answerers, self.channel.ask(requests), strict=True):
-            pairs = absent_pairs(_groups_of(site, opened), answerers)
+            pairs = absent_pairs(_groups_of(site, groups), answerers)
             if answer is None:
-                complete = complete and not pairs
+                if pairs:
+                    has_all_pair_seeds = False
                 continue
-            self_seeds, pair_seeds = answer  # any one site can reveal all the former
+            self_seeds, pair_seeds = answer  # any one site reveals the self seeds of all
             for (number, absent), seed in zip(pairs, pair_seeds, strict=True):
                 masks.add_mask(words[number], seed.tobytes(), -masks.pair_sign(site, absent))
-        if self_seeds is None or not complete:
+        if self_seeds is None or not has_all_pair_seeds:
             return False
         for site, seed in zip(answerers, self_seeds, strict=True):
-            self_mask = np.zeros(_length(self._slices[site]), masks.WORD)
+            self_mask = np.zeros(_vector_length(self._slices[site]), masks.WORD)
             masks.add_mask(self_mask, seed.tobytes(), 1)
             for number, elements in self._slices[site].items():
                 words[number] -= self_mask[elements]
         return True
 
-    def _unmasking(
-        self, site: int, sealed_seeds: dict[int, np.ndarray], opened: dict[int, Group]
+    def _unmask_request(
+        self, site: int, sealed_seeds: SealedSeedsBySite, groups: GroupsByNumber
     ) -> Request:
-        answerers, groups = tuple(sorted(sealed_seeds)), _groups_of(site, opened)
-        counts = len(answerers), len(absent_pairs(groups, answerers))
+        """Make step 3's request for a site. It yields all self seeds, and the site's pair seeds.
+
+        Args:
+            site: The answerer to ask.
+            sealed_seeds: What the answerers sent in step 2. The site gets those sealed for it.
+            groups: The groups whose totals may be revealed.
+        """
+        answerers = tuple(sorted(sealed_seeds))
+        site_groups = _groups_of(site, groups)
+        self_count = len(answerers)
+        pair_count = len(absent_pairs(site_groups, answerers))
 
         def read(answer: Answer, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
             if answer.withheld:
                 raise ValueError("it cannot open another site's sealed seed")
-            self_seeds = checked_array(arrays, "self_seeds", (counts[0], SECRET_BYTES), np.uint8)
-            pair_seeds = checked_array(arrays, "pair_seeds", (counts[1], SECRET_BYTES), np.uint8)
+            self_seeds = checked_array(arrays, "self_seeds", (self_count, SECRET_BYTES), np.uint8)
+            pair_seeds = checked_array(arrays, "pair_seeds", (pair_count, SECRET_BYTES), np.uint8)
             return self_seeds, pair_seeds
 
-        for_site = [sealed_seeds[sender][self._sites.index(site)] for sender in answerers]
-        payload = packed({"nonces": self._nonces(), "sealed_seeds": np.stack(for_site)})
-        task = Unmask(**self._fields(site), groups=groups, answerers=answerers)
-        return Request(task, payload, read, SECRET_BYTES * sum(counts))
+        row = self._ready_sites.index(site)
+        sealed_for_site = np.stack([sealed_seeds[sender][row] for sender in answerers])
+        payload = packed({"nonces": self._nonces(), "sealed_seeds": sealed_for_site})
+        task = Unmask(**self._task_fields(site), groups=site_groups, answerers=answerers)
+        return Request(task, payload, read, SECRET_BYTES * (self_count + pair_count))
 
-    def _fill(self, total: Total, words: dict[int, np.ndarray], opened: dict[int, Group]) -> None:
-        runs: Runs = self._holders.runs().only(list(opened))
-        order, slices = by_group(*runs)
+    def _fill_total(self, total: Total, words: WordsByGroup, groups: GroupsByNumber) -> None:
+        """Turn the unmasked `words` of `groups` back into floats, and write them into `total`.
+
+        The elements of all other groups get weight 0, as if nobody had sent them.
+        """
+        positions, slices = by_group(*self._holders.runs().only(list(groups)))
         sums = total.sums.numpy()
-        sums[order] = masks.from_words(np.concatenate([words[number] for number in slices]))
-        sums *= masks.steps(self._exponents, len(self._sites)).repeat(self.layout.sizes)
+        sums[positions] = masks.from_words(np.concatenate([words[number] for number in slices]))
+        sums *= masks.steps(self._exponents, len(self._ready_sites)).repeat(self.layout.sizes)
         for site in total.sites:
             total.add_weights(self._ready[site].layout, self._ready[site].weights)
-        is_opened = np.zeros(len(sums), bool)
-        is_opened[order] = True
-        total.keep_only(torch.from_numpy(is_opened))
+        is_unmasked = np.zeros(len(sums), bool)
+        is_unmasked[positions] = True
+        total.keep_only(torch.from_numpy(is_unmasked))
 
-    def _fields(self, site: int) -> dict[str, Any]:
-        where = {"site": site, "stage": self._stage, "round": self._round}
-        return where | {"name": self.name, "sites": self._sites}
+    def _task_fields(self, site: int) -> dict[str, Any]:
+        """Return the fields that a site's tasks of steps 2 and 3 have in common."""
+        return {
+            "site": site,
+            "stage": self._stage,
+            "round": self._round,
+            "name": self.name,
+            "sites": self._ready_sites,
+        }
 
     def _nonces(self) -> np.ndarray:
-        return np.stack([self._ready[site].nonce for site in self._sites])
+        """Stack the ready sites' nonces, with a row for each site."""
+        return np.stack([self._ready[site].nonce for site in self._ready_sites])
 
-    def _places(self, part: Layout) -> list[int]:
-        return [self.layout.order[name] for name in part.names]
+    def _tensor_indices(self, site_layout: Layout) -> list[int]:
+        """Return the index of each of a site's tensors among the sum's tensors."""
+        return [self.layout.order[name] for name in site_layout.names]
 
 
-def _groups_of(site: int, groups: dict[int, Group]) -> dict[int, Group]:
+def _groups_of(site: int, groups: GroupsByNumber) -> GroupsByNumber:
+    """Select the groups that the site belongs to."""
     return {number: group for number, group in groups.items() if site in group.sites}
 
 
-def _length(slices: dict[int, slice]) -> int:
-    return max((elements.stop for elements in slices.values()), default=0)
+def _vector_length(slices_by_group: dict[int, slice]) -> int:
+    """Return the length of a site's vector of words, given each group's slice of it."""
+    return max((elements.stop for elements in slices_by_group.values()), default=0)

@@ -47,7 +47,7 @@ def after_rounds(stage, count, senders=lambda round: [None]):
         raised = snapshot.shared.with_values(snapshot.shared.flat + 1)
         parts = (raised.layout.part(names or raised) for names in senders(round))
         total = total_of(raised.layout, [(1, raised.select(part)) for part in parts])
-        shared, state = aggregation.after(snapshot, total, of_changes=False)
+        shared, state = aggregation.apply(snapshot, total, of_changes=False)
         snapshot = Snapshot(round, shared, server=state)
     return {n: (snapshot.shared[n] - start.shared[n]).double().mean().item() for n in start.shared}
 

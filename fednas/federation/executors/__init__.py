@@ -1,1 +1,4 @@
-"""Places to carry out tasks. With the same thread count, all give the same bits."""
+"""Executors: the places where a simulation's client tasks are carried out.
+
+With the same number of threads for each client, all of them give the same bits.
+"""

@@ -1,4 +1,8 @@
-"""Which device to train on, and which GPU each worker gets."""
+"""Chooses the device to train on, and the GPU that each worker process gets.
+
+A bare `cuda` stands for every GPU, and `each_of` lists them. A GPU in exclusive mode admits only
+one process.
+"""
 
 import logging
 import re
@@ -14,36 +18,48 @@ from fednas.site.drivers import each_of
 log = logging.getLogger(__name__)
 
 
-def choose_device(wanted: str) -> torch.device:
-    """A GPU must pass its check. If it fails, `auto` takes the CPU, and a named one is refused."""
-    device = find_device(wanted)
-    fault = next(filter(None, map(fault_of, each_of(device))), None)
-    if fault is None:
+def choose_device(setting: str) -> torch.device:
+    """Return the device to train on, after checking that each of its GPUs computes correctly.
+
+    Args:
+        setting: The value of `device=`: auto, cpu, cuda, cuda:N or mps. If a GPU fails its check,
+            `auto` falls back on the CPU with a warning, and any other value is refused.
+    """
+    device = find_device(setting)
+    problem = next(filter(None, map(fault_of, each_of(device))), None)
+    if problem is None:
         return device
-    others = " device=cuda:N takes one GPU alone." * (len(each_of(device)) > 1)
-    if wanted != "auto":
-        raise FedNASError(f"device={wanted} cannot be used. {fault}{others} Or use device=cpu.")
-    log.warning("%s%s This run takes the CPU, which is far slower.", fault, others)
+    if len(each_of(device)) > 1:
+        problem += " device=cuda:N takes one GPU alone."
+    if setting != "auto":
+        raise FedNASError(f"device={setting} cannot be used. {problem} Or use device=cpu.")
+    log.warning("%s This run takes the CPU, which is far slower.", problem)
     return torch.device("cpu")
 
 
-def find_device(wanted: str) -> torch.device:
-    """`auto` is CUDA, else MPS, else the CPU. The device is there, and has not been checked."""
-    # Not `is_available`, which would pass over a GPU with an old driver in silence.
-    gpus = torch.cuda.device_count() if wanted.startswith(("auto", "cuda")) else 0
-    if wanted == "auto":
-        wanted = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
-    kind, _, number = wanted.partition(":")
-    if not re.fullmatch(r"(cpu|cuda|mps)(:0|:[1-9][0-9]*)?", wanted):
-        raise FedNASError(f"device={wanted} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
+def find_device(setting: str) -> torch.device:
+    """Return the device that `device=` names, if it exists. Its results are not checked here.
+
+    Args:
+        setting: auto, cpu, cuda, cuda:N or mps. `auto` is CUDA, else MPS, else the CPU.
+    """
+    # Not `is_available`, which would silently ignore a GPU with an old driver.
+    gpus = torch.cuda.device_count() if setting.startswith(("auto", "cuda")) else 0
+    if setting == "auto":
+        if gpus:
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    if not re.fullmatch(r"(cpu|cuda|mps)(:0|:[1-9][0-9]*)?", setting):
+        raise FedNASError(f"device={setting} is unknown. Use auto, cpu, cuda, cuda:N or mps.")
+    kind, _, number = setting.partition(":")
     if kind == "cuda" and int(number or 0) >= gpus:
         raise FedNASError(
-            f"device={wanted}, but PyTorch sees {gpus} CUDA devices. "
+            f"device={setting}, but PyTorch sees {gpus} CUDA devices. "
             "Use device=cpu, or check the driver and that torch is a CUDA build."
         )
     if kind == "mps" and not torch.backends.mps.is_available():
         raise FedNASError("device=mps, but PyTorch cannot train on MPS here. Use device=cpu.")
-    return torch.device(wanted if kind == "cuda" else kind)
+    return torch.device(setting if kind == "cuda" else kind)
 
 
 def has_exclusive_gpu(device: torch.device) -> bool:

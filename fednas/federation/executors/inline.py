@@ -1,4 +1,4 @@
-"""Clients one after another, in this process."""
+"""`executor=inline`: runs the simulated clients' tasks one after another, in this process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +10,18 @@ from fednas.federation.executors.base import Executor, Workload
 
 
 class Inline(Executor):
+    """An executor without worker processes."""
+
     @contextmanager
     def start(self, workload: Workload) -> Iterator[Execute]:
-        # The run has already set this process's thread count.
+        """Provide a function that takes tasks, carries them out here, and yields their answers.
+
+        Args:
+            workload: The sites' data and the device. The run has already set the thread count.
+        """
         worker = workload.worker()
-        yield lambda envelopes: (worker.perform(each.message) for each in envelopes)
+        yield lambda envelopes: (worker.perform(envelope.message) for envelope in envelopes)
 
     def reserves(self, device: torch.device) -> bool:
+        """Tell whether `device` must be left to worker processes. It never must: there are none."""
         return False

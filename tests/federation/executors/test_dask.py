@@ -64,7 +64,7 @@ def test_a_cluster(run, tmp_path, monkeypatch, subtests):
 
         with subtests.test("a run's own outlives a killed worker"), monkeypatch.context() as patch:
             patch.setattr(dask_executor, "_local_cluster", lambda _: nullcontext(address))
-            with dask_executor._connected(address) as client:
+            with dask_executor._connect(address) as client:
                 (doomed,) = client.run(exec, DYING, {}).keys()
                 broken = run(*SMALL_NETWORK, "executor=dask", out="broken")
                 assert doomed not in client.nthreads()
@@ -106,7 +106,7 @@ def test_a_scheduler_takes_tasks_without_fednas_and_its_loss_is_explained(monkey
 
     def requests(process, address):
         yield bench.trainings()[0]
-        with dask_executor._connected(address) as client:  # the setup, the payload and the task
+        with dask_executor._connect(address) as client:  # the setup, the payload and the task
             wait_until(lambda: len(client.who_has()) == 3, seconds=60)
         process.kill()
 

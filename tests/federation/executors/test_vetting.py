@@ -74,7 +74,7 @@ def test_a_planted_wrong_gradient_keeps_runs_off_the_gpu(gpu):
 def test_a_check_that_ends_badly_is_remembered_only_if_it_crashed(
     gpu, monkeypatch, program, message, checks
 ):
-    monkeypatch.setattr(vetting, "PATIENCE_SECONDS", 0.2 if "sleep" in program else 600)
+    monkeypatch.setattr(vetting, "TIMEOUT_SECONDS", 0.2 if "sleep" in program else 600)
     started = gpu(program)
     assert_refused(message)
     assert len(started) == checks
