@@ -1,1 +1,1 @@
-"""From settings to the stages of a run."""
+"""Turns a run's settings into its sites and its list of stages, and refuses unsound runs."""

@@ -1,4 +1,8 @@
-"""From settings to a list of stages: this chooses the search, and the search gives the list."""
+"""Turns a run's settings into its list of stages (phases), such as a search and a retraining.
+
+The settings choose a kind of search. That search's `Recipe` has a step for each stage: a function
+that makes the stage from the `StageResult` (genotypes and weights) of the stages before it.
+"""
 
 from functools import cached_property
 
@@ -17,25 +21,38 @@ from fednas.searches.setup import Setup
 
 
 class Plan(Setup):
+    """A run's settings applied to its clients, with the recipe for its stages."""
+
     def __init__(self, settings: Settings, roster: Roster) -> None:
+        """Load any genotypes that the settings name, and choose the recipe.
+
+        Args:
+            settings: The run's checked settings.
+            roster: The sites' ids and class counts.
+        """
         blueprints = Blueprints(settings, roster)
         super().__init__(blueprints, given_genotypes(blueprints))
-        self.recipe = self._recipe()
+        self.recipe = self._choose_recipe()
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """As they can be foreseen: with stand-ins for a search's result, and random weights."""
+        """A preview of the run's stages, for estimates and checks before they run.
+
+        It has stand-ins for the genotypes that a search will find, and random weights.
+        """
         return [step(self.recipe.foreseen()) for step in self.recipe.steps]
 
     def foresee(self, latest: StageResult) -> None:
-        """Foresee the stages again, once one has narrowed what the later ones may meet."""
+        """Update the preview in `stages`, given a stage's result that narrows the later ones."""
         self.stages = [step(self.recipe.foreseen(latest)) for step in self.recipe.steps]
 
     @property
     def training_stages(self) -> list[Federated]:
+        """The previewed stages whose rounds are federated training."""
         return [stage for stage in self.stages if isinstance(stage, Federated)]
 
-    def _recipe(self) -> Recipe:
+    def _choose_recipe(self) -> Recipe:
+        """Return the recipe of the search that the settings ask for, or one without a search."""
         if self.settings.among_backbones:
             return BackboneRecipe(self)
         if self.settings.picks_networks:

@@ -1,1 +1,1 @@
-"""A run's folder: its identity, checkpoints and results."""
+"""A run's folder on the disk: what identifies the run, its checkpoints, and its results."""

@@ -1,8 +1,11 @@
-"""What the earlier releases stored, brought to today's format. No other module knows of theirs.
+"""Converts what earlier releases of FedNAS stored to today's format. No other module knows theirs.
 
-The first two wrote `"format": 1`, and the third 3. Their files are converted in memory as they are
-opened, and on the disk only when a run goes on. Their ways of reading images stay in `data/`,
-chosen by `dataset.decoding`.
+The first two releases wrote `"format": 1`, and the third 3. Their files are converted in memory as
+they are opened, and on the disk only when a run continues. Their ways of reading images stay in
+`data/`, chosen by `dataset.decoding`.
+
+In most functions, `stored` is a file's parsed content. A client's "personal" tensors are those
+that it keeps to itself, and a manifest is the JSON file that lists a checkpoint's files.
 """
 
 import hashlib
@@ -18,8 +21,10 @@ from fednas.errors import FedNASError
 from fednas.options import locate
 from fednas.store import sanity
 
-FORMAT = 4
-FIRST_TWO, THIRD = 1, 3
+FORMAT = 4  # today's
+FIRST_TWO = 1  # the format of the first two releases
+THIRD = 3  # the format of the third
+RUN_FORMATS = (FIRST_TWO, THIRD, FORMAT)
 # Keys that the first release lacked, each with the value at which it changes nothing.
 NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(f"dataset.{key}" for key in ("decoding", "window", "layout", "sheet", "url")),
@@ -55,69 +60,101 @@ NEUTRAL: dict[str, Any] = {
     "secure_aggregation": False,
     "label": None,
 }
+# Classes that a stored `_target_` may name: their first import path, and today's.
 MOVED = {
     "fednas.data.tensors.OwnTensors": "fednas.data.own_tensors.OwnTensors",
     "fednas.outputs.logger.Logger": "fednas.tracking.logger.Logger",
     "fednas.outputs.wandb_logger.WandbLogger": "fednas.tracking.wandb_logger.WandbLogger",
 }
-FIRST_NAMES = {now: first for first, now in MOVED.items()}  # which default folders' names hold
+# The reverse, because default folders' names hold a checksum of the first paths.
+FIRST_NAMES = {today: first for first, today in MOVED.items()}
 BACKBONE_MODEL = {"name": "backbone", "_target_": "fednas.models.backbone.Backbone"}
 LONGEST_JOB_NAME = 160  # in bytes, of the folders in the first release's sweeps
+# The packages whose code the second release did not count as the user's own.
 LIBRARIES = {"fednas", "torch", "lightning", "pydantic", *sys.stdlib_module_names}
 
 
-def require_format(found: object, known: Sequence[int], path: Path) -> None:
-    if found not in known:
+def require_format(version: object, known: Sequence[int], path: Path) -> None:
+    """Raise an error that asks for an upgrade, unless a file's format is one that can be read.
+
+    Args:
+        version: The file's "format" field.
+        known: The versions that can be read.
+        path: The file, for the error.
+    """
+    if version not in known:
         raise FedNASError(
-            f"{path} has format {found!r:.20}, and this FedNAS reads formats up to {max(known)}. "
+            f"{path} has format {version!r:.20}, and this FedNAS reads formats up to {max(known)}. "
             "Upgrade FedNAS."
         )
 
 
-def is_released(content: Mapping[str, Any], path: Path) -> bool:
-    """Tell whether one of the first two releases wrote it. Refuses a format from the future."""
-    require_format(content["format"], (FIRST_TWO, THIRD, FORMAT), path)
-    return content["format"] == FIRST_TWO
+def is_released(stored: Mapping[str, Any], path: Path) -> bool:
+    """Tell whether one of the first two releases wrote a run's JSON file, which lies at `path`.
+
+    Raises an error for a format that is newer than today's.
+    """
+    require_format(stored["format"], RUN_FORMATS, path)
+    return stored["format"] == FIRST_TWO
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
-    """With the settings that today make it compute what it computed."""
-    names = [stored.get(group) for group in ("space", "baseline")]
-    names = [group.get("name") if isinstance(group, dict) else None for group in names]
-    if names == ["backbones", "local"] and "secure_aggregation" not in stored:
+    """Convert a run's config.yaml, adding the settings that make it compute today what it did."""
+    space, baseline = _choice_name(stored.get("space")), _choice_name(stored.get("baseline"))
+    if space == "backbones" and baseline == "local" and "secure_aggregation" not in stored:
         # It searched among backbones whatever its model was.
         stored = stored | {"model": stored["model"] | BACKBONE_MODEL}
     privacy = stored.get("privacy")
-    if not isinstance(privacy, dict) or "repeatable" in privacy:
+    if not isinstance(privacy, dict) or "repeatable" in privacy:  # which the third release added
         return stored
-    new: dict[str, Any] = {"refresh_norms": False} | deepcopy(stored)
-    for group in (each for each in new.values() if isinstance(each, dict) and "_target_" in each):
-        group["_target_"] = MOVED.get(group["_target_"], group["_target_"])
-    new["privacy"]["repeatable"] = privacy.get("name") == "dp"  # its noise came from the seed
-    search = new["search"] = {"halves": True} | new.get("search", {})
+
+    converted: dict[str, Any] = {"refresh_norms": False} | deepcopy(stored)
+    for group in converted.values():
+        if isinstance(group, dict) and "_target_" in group:
+            group["_target_"] = MOVED.get(group["_target_"], group["_target_"])
+    converted["privacy"]["repeatable"] = privacy.get("name") == "dp"  # its noise came from the seed
+    search = converted["search"] = {"halves": True} | converted.get("search", {})
     if search.get("pick", "best") != "best" and search.get("shared_rounds") != 0:
-        # Controls had no shared phase.
-        keeps_null = search.get("shared_rounds") is None and new.get("pretrained")
+        # Runs that pick a network without searching had no phase of shared training.
+        keeps_null = search.get("shared_rounds") is None and converted.get("pretrained")
         search["shared_rounds"] = None if keeps_null else 0
-    return new
+    return converted
+
+
+def _choice_name(group: Any) -> str | None:
+    """Return the `name` in a group of stored settings, such as `space`, or None if it has none."""
+    return group.get("name") if isinstance(group, dict) else None
 
 
 def results(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    is_early = is_released(stored, path)
+    """Convert a run's results.json, adding the fields that its release lacked.
+
+    Args:
+        stored: The parsed file.
+        path: The file, for the error about an unknown format.
+    """
+    is_format_1 = is_released(stored, path)
     if stored["format"] < FORMAT and "sites" in stored:
         stored = stored | {"sites": list(map(_with_calibration_figures, stored["sites"]))}
-    if not is_early:
+    if not is_format_1:
         return stored
-    nominal = {"nominal_epsilon": stored["epsilon"]} if "epsilon" in stored else {}
-    # The first release did not store what its scores say against it.
-    warnings = stored.get("warnings", [])
-    failed = [] if "image_size" in stored else list(sanity.of_run(stored))
-    return stored | nominal | {"warnings": list(dict.fromkeys([*warnings, *failed]))}
+    converted = dict(stored)
+    if "epsilon" in stored:
+        converted["nominal_epsilon"] = stored["epsilon"]
+    warnings = list(stored.get("warnings", []))
+    if "image_size" not in stored:  # the first release, which did not warn of poor scores
+        warnings += sanity.of_run(stored)
+    converted["warnings"] = list(dict.fromkeys(warnings))
+    return converted
 
 
 def _with_calibration_figures(site: dict[str, Any]) -> dict[str, Any]:
-    """Sites used to send their calibration's bins, and now send the figures from those."""
-    bins = site["calibration"]  # images, mean confidence and accuracy
+    """Add to a site's entry in an old results.json the figures that its calibration bins imply.
+
+    Those are its test images, its expected calibration error (ECE), and the ECE that a perfectly
+    calibrated model would show by chance. Sites used to send the bins, and now send the figures.
+    """
+    bins = site["calibration"]  # each has its images, mean confidence and accuracy
     images = sum(count for count, _, _ in bins)
     gaps = sum(count * abs(confidence - accuracy) for count, confidence, accuracy in bins)
     by_chance = sum(math.sqrt(2 / math.pi * count * abs(p * (1 - p))) for count, p, _ in bins)
@@ -125,7 +162,12 @@ def _with_calibration_figures(site: dict[str, Any]) -> dict[str, Any]:
 
 
 def halving_score(stored: Any) -> dict[str, Any]:
-    """The third release stored a list for each site, with its sums over validation images."""
+    """Convert one validation score of a candidate backbone, from a search's checkpoint.
+
+    Args:
+        stored: Today's dict, which is returned as it is, or the third release's list of a site's
+            index, its validation images, its summed error and its correct predictions.
+    """
     if isinstance(stored, dict):
         return stored
     site, images, error, hits = stored
@@ -133,85 +175,138 @@ def halving_score(stored: Any) -> dict[str, Any]:
 
 
 def site_head(shared: Mapping[str, Any], site: int) -> Any:
-    """Give a site's head on a backbone, which the third release kept with the global tensors."""
+    """Return a site's own head on a backbone from a checkpoint of the third release, or None.
+
+    Args:
+        shared: The checkpoint's global tensors by name, among which that release kept such heads.
+        site: The site's index.
+    """
     return shared.get(f"own/{site}")
 
 
 def joined_study(stored: dict[str, Any]) -> dict[str, Any]:
-    """Convert a site's study.json, whose format 1 had other names."""
+    """Convert the study.json that a real site stored when it joined. Format 1 had other names."""
     if "terms" not in stored:
         return stored
     config, rules = dict(stored["terms"]), dict(stored["rules"])
-    config["assignment"], rules["min_images"] = config.pop("seat"), rules.pop("fewest")
+    config["assignment"] = config.pop("seat")
+    rules["min_images"] = rules.pop("fewest")
     folder = stored["working_folder"]
     return {"config": config, "rules": rules, "working_folder": folder, "decoding": 3}
 
 
 def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Of run.json."""
+    """Convert a run's run.json, which records its checksums and its software environment.
+
+    Args:
+        stored: The parsed file.
+        path: The file, for the error about an unknown format.
+    """
     if not is_released(stored, path):
         return stored
-    environment = {"decoding": "2" if "numerics" in stored["environment"] else "1", "numerics": "1"}
+    is_second_release = "numerics" in stored["environment"]
+    environment = {"decoding": "2" if is_second_release else "1", "numerics": "1"}
     environment |= stored["environment"]
     environment.pop("learner source", None)
     code = {kind: environment.pop(kind) for kind in list(environment) if kind.endswith(" code")}
-    return stored | {"environment": environment, "code": _joined(code)}
+    return stored | {"environment": environment, "code": _join_checksums(code)}
 
 
 def released_code(settings: Any) -> str:
-    """The checksum of the user's code as the second release took it: of whole modules' text."""
+    """Compute the checksum of the user's own code as the second release did, from whole modules.
 
-    def text(each: Any) -> str:
-        try:
-            return inspect.getsource(inspect.getmodule(each) or each)
-        except (OSError, TypeError):
-            return getattr(each, "__qualname__", "")
+    Args:
+        settings: A run's `Settings`, which name its learner, server rule, network and space.
 
+    Returns:
+        Text to compare with the one in such a run's run.json. It is "" without any such code.
+    """
     space, search = settings.space.space_class, settings.search
-    parts = {
+    operations = [locate(name) for name in search.candidates if ":" in name]
+    code_by_kind = {
         "learner code": [settings.baseline.learner_class],
         "server code": [type(settings.server)],
         "network code": [locate(settings.model.target), locate(search.target)],
-        "space code": [space, space.network, *(locate(x) for x in search.candidates if ":" in x)],
+        "space code": [space, space.network, *operations],
     }
-    digests = {}
-    for kind, named in parts.items():
-        bases = (each for code in named for each in getattr(code, "__mro__", [code]))
-        if own := "".join(text(x) for x in bases if x.__module__.split(".")[0] not in LIBRARIES):
-            digests[kind] = hashlib.sha256(own.encode()).hexdigest()[:12]
-    return _joined(digests)
+    checksums = {}
+    for kind, definitions in code_by_kind.items():
+        source = "".join(map(_users_source, definitions))
+        if source:
+            checksums[kind] = hashlib.sha256(source.encode()).hexdigest()[:12]
+    return _join_checksums(checksums)
 
 
-def _joined(checksums: Mapping[str, str]) -> str:
+def _users_source(definition: Any) -> str:
+    """Return the text of the modules that define a function, or a class and its bases.
+
+    Those of `LIBRARIES` are skipped. Where a module's text is not at hand, the name stands in.
+    """
+    texts = []
+    for code in getattr(definition, "__mro__", [definition]):
+        if code.__module__.split(".")[0] not in LIBRARIES:
+            try:
+                texts.append(inspect.getsource(inspect.getmodule(code) or code))
+            except (OSError, TypeError):
+                texts.append(getattr(code, "__qualname__", ""))
+    return "".join(texts)
+
+
+def _join_checksums(checksums: Mapping[str, str]) -> str:
+    """Join checksums of code, by kind, into one text such as "learner code 1a2b, space code 3c"."""
     return ", ".join(f"{kind} {checksums[kind]}" for kind in sorted(checksums))
 
 
 def personal(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """`privacy.local_alpha` kept α under its plain name, where `keep_local` marks it."""
-    own = [name for name in tensors if not name.startswith("kept:")]
-    alpha = own if all(name.startswith("architecture.") for name in own) else ()
-    return {f"kept:{name}" if name in alpha else name: tensors[name] for name in tensors}
+    """Convert the names of a client's personal tensors from an old checkpoint.
+
+    `privacy.local_alpha` kept the architecture parameters α under their plain names. Today they
+    start with "kept:", as all do that `keep_local` keeps.
+    """
+    unmarked = [name for name in tensors if not name.startswith("kept:")]
+    if not all(name.startswith("architecture.") for name in unmarked):
+        return dict(tensors)  # they are a learner's own personal model
+    return {f"kept:{name}" if name in unmarked else name: tensors[name] for name in tensors}
 
 
 def round_of_personal(reference: str) -> int | None:
-    """Personal tensors lay beside the global ones, in files such as client-0-round-3-…."""
+    """Return the round in an old reference to personal tensors, or None for one of today's.
+
+    An old one is the name of a file beside the global tensors, such as client-0-round-3-….
+    """
     return int(reference.split("-")[3]) if reference.startswith("client-") else None
 
 
-def manifest(body: dict[str, Any], hand_over: Callable[[int, int, str], str]) -> dict[str, Any]:
-    """`hand_over` gives such a file to its site, and returns the site's reference."""
-    new = deepcopy(body)
-    for entry in filter(None, (new["latest"], new["selected"])):
-        for client, name in entry["personal"].items():
-            if round := round_of_personal(name):
-                entry["personal"][client] = hand_over(int(client), round, name)
-    return new
+def manifest(body: dict[str, Any], move_to_site: Callable[[int, int, str], str]) -> dict[str, Any]:
+    """Return a copy of a manifest's body whose old references to personal tensors are today's.
+
+    Args:
+        body: The manifest's content, with its "latest" and "selected" rounds.
+        move_to_site: Takes a client's index, a round and an old file's name. It stores that file's
+            tensors in the client's own folder, and returns the new reference.
+    """
+    converted = deepcopy(body)
+    for entry in filter(None, (converted["latest"], converted["selected"])):
+        for client, reference in entry["personal"].items():
+            if round := round_of_personal(reference):
+                entry["personal"][client] = move_to_site(int(client), round, reference)
+    return converted
 
 
 def private_rounds(earlier_results: list[dict[str, Any]]) -> dict[str, int]:
-    """The retrainings that a longer search replaced. The first release kept no count of them."""
+    """Count the rounds of the retrainings that were replaced when a run's search was extended.
+
+    They have spent privacy too, and the first release kept no count of them.
+
+    Args:
+        earlier_results: The run's results.json from before each of its extensions.
+
+    Returns:
+        The number of rounds, by the name of each retraining's checkpoint folder.
+    """
     rounds: dict[str, int] = {}
-    for phases in (each["phases"] for each in earlier_results):
+    for earlier in earlier_results:
+        phases = earlier["phases"]
         if {"search", "retrain"} <= phases.keys():
             name = f"retrain-after-{phases['search']['rounds']}"
             rounds[name] = max(rounds.get(name, 0), phases["retrain"]["rounds"])

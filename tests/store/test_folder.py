@@ -95,7 +95,9 @@ def test_raising_a_total_that_the_run_does_not_use_only_warns(folder, warnings):
     before = contents(folder.path)
     folder.claim(identity(retrain={"rounds": 30}, totals={"rounds": []}), overwrite=False)
     assert contents(folder.path) == before
-    assert warnings == ["Raising retrain.rounds changes nothing: this run goes by rounds."]
+    assert warnings == [
+        "Raising retrain.rounds changes nothing: this run's length is set by rounds."
+    ]
 
 
 @pytest.mark.parametrize(("rounds", "warns"), [(5, True), (6, False)])
