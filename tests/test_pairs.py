@@ -1,5 +1,6 @@
 """Any two choices work together, on workers and across a crash, or are refused with a reason."""
 
+import re
 from itertools import combinations
 
 import pytest
@@ -32,6 +33,16 @@ REFUSED = {
     ("ditto", "[alpha]"): "matches no tensor",
 }
 PAIRS = [(a, b) for a, b in combinations(CHOICES, 2) if a.split("=")[0] != b.split("=")[0]]
+# Each run's choices among those that exclude each other. It also takes all others that it can.
+EXCLUSIVE = (
+    *("fednas fedavgm alpha privacy", "fednas fedadam alpha patience"),
+    *("fednas fedyogi alpha patience", "fednas fedavgm norms patience"),
+    "fednas fedadam head privacy",
+    *("scaffold fedavgm patience", "scaffold fedadam patience", "scaffold fedyogi patience"),
+    *("fedrep fedavgm head patience", "fedrep fedadam norms privacy"),
+    "fedrep fedyogi head patience",
+    *("ditto fedavgm head patience", "ditto fedadam norms patience", "ditto fedyogi norms privacy"),
+)
 
 
 def reason(pair):
@@ -39,17 +50,19 @@ def reason(pair):
 
 
 def covering():
-    """A few runs that between them hold every pair that works."""
-    allowed = {frozenset(pair) for pair in PAIRS if not reason(pair)}
-    left, runs = [pair for pair in PAIRS if not reason(pair)], []
-    while left:
-        chosen = set(left[0])
-        for pair in left:
-            if all(frozenset(each) in allowed for each in combinations({*chosen, *pair}, 2)):
-                chosen |= set(pair)
-        runs.append(" ".join(each for each in CHOICES if each in chosen))
-        left = [pair for pair in left if not set(pair) <= chosen]
-    return runs
+    """The fewest runs that between them hold every pair that works."""
+    runs = []
+    for row in EXCLUSIVE:
+        words = [rf"(^|=|\[){word}\b" for word in row.split()]
+        chosen = [next(each for each in CHOICES if re.search(word, each)) for word in words]
+        for extra in CHOICES:
+            pairs = [tuple(sorted((each, extra), key=CHOICES.index)) for each in chosen]
+            if all(pair in PAIRS and not reason(pair) for pair in pairs):
+                chosen.append(extra)
+        runs.append(sorted(chosen, key=CHOICES.index))
+    held = {pair for chosen in runs for pair in combinations(chosen, 2)}
+    assert held == {pair for pair in PAIRS if not reason(pair)}
+    return [" ".join(chosen) for chosen in runs]
 
 
 @pytest.mark.parametrize("pair", list(filter(reason, PAIRS)), ids=" ".join)

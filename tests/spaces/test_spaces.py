@@ -101,12 +101,13 @@ def test_cells_and_choices_are_not_taken_for_each_other():
         darts.require(resnets.genotype(resnets.smallest()))
 
 
-@pytest.mark.parametrize("share", [0.2, 1 / 3, 0.7])
-def test_the_largest_control_finds_the_costliest_cell(share):
+def test_the_largest_control_finds_the_costliest_cell():
     space = NasBench201("nasbench201", CIFAR, 16, 15)
-    most = int(share * space.whole_cost)
-    best = space.cost(space.costliest(all_points(space), most))
-    assert space.cost(picking.control(space, "largest", most, stream(0))) == best
+    costs = {space.cost(point) for point in all_points(space) if space.allows(point)}
+    for share in (0.2, 1 / 3, 0.7):
+        budget = int(share * space.whole_cost)
+        best = max(cost for cost in costs if cost <= budget)
+        assert space.cost(picking.control(space, "largest", budget, stream(0))) == best
 
 
 def test_the_resnet_controls_are_what_their_names_say():

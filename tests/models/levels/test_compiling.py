@@ -10,13 +10,20 @@ import pytest
 from fednas.models.levels.fused.compiling import kernel
 from tests.support import REPOSITORY
 
-ONE_PASS = """
+TWO_PASSES = """
+import os
+import numba
 import torch
 from fednas.models.derived import DerivedNetwork
-from fednas.models.levels.fused import convolutions
 from fednas.models.spec import NetworkSpec
 from fednas.tensors import Tensors
 from tests.models.genotypes import EVERY_OPERATION
+
+# The child goes first, and fills the cache. A fork spares a second import of torch.
+if child := os.fork():
+    os.waitpid(child, 0)
+
+from fednas.models.levels.fused import convolutions
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
@@ -30,13 +37,11 @@ print(len(convolutions.forward_in_bands.compiled.stats.cache_hits))
 def test_a_cold_and_a_warm_cache_give_the_same_bits(tmp_path):
     options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, "cwd": REPOSITORY}
 
-    cold, warm = (
-        subprocess.check_output([sys.executable, "-c", ONE_PASS], text=True, **options).split()
-        for _ in range(2)
-    )
+    output = subprocess.check_output([sys.executable, "-c", TWO_PASSES], text=True, **options)
 
-    assert (cold[1], warm[1]) == ("0", "1")
-    assert cold[0] == warm[0]
+    cold_bits, cold_hits, warm_bits, warm_hits = output.split()
+    assert (cold_hits, warm_hits) == ("0", "1")
+    assert cold_bits == warm_bits
 
 
 @pytest.fixture

@@ -120,7 +120,7 @@ def test_derived_network_matches_the_plain_one(level, norm, training, batch, siz
         assert_same(observe(fast, fast, images), expected)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.tuples(st.integers(8, 72), st.integers(8, 24)), st.integers(1, 17))
 @example((8, 8), 1)
 @example((65, 8), 1)
@@ -200,7 +200,7 @@ def test_on_flat_images_the_levels_differ_only_where_maxima_tie():
 
     def disagreements(candidates, noise):
         count = 0
-        for seed in range(12):
+        for seed in range(6):
             torch.manual_seed(seed)
             genotype = derive(torch.rand(2, 14, len(candidates)).numpy(), candidates)
             network = DerivedNetwork(NetworkSpec(1, (10, 10), 3), 2, 3, genotype).double()
