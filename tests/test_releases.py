@@ -283,7 +283,8 @@ def test_a_clients_model_is_the_one_that_its_release_exported(copy):
     ours, theirs = fednas.load_model(copy("sites"), "north"), fednas.load_model("exported")
     weights = ours.network.state_dict(), theirs.network.state_dict()
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
-    assert ours.card.model_dump(exclude={"origin"}) == theirs.card.model_dump(exclude={"origin"})
+    added = {"origin", "not_tested"}
+    assert ours.card.model_dump(exclude=added) == theirs.card.model_dump(exclude=added)
 
 
 @pytest.mark.parametrize("release", [FIRST, SECOND])

@@ -1,4 +1,4 @@
-"""The `fednas` command."""
+"""The `fednas` command: it picks the subcommand, and turns errors into messages and exit codes."""
 
 import logging
 import os
@@ -26,12 +26,13 @@ SUBCOMMANDS = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command and give its exit code."""
+    """Run the command with `arguments`, by default the process's, and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "train"
     show_messages()
     # A `_target_` may lie there. It comes last, so that it hides no installed package.
-    path, sys.path = sys.path, [*sys.path, os.getcwd()]
+    original_path = sys.path
+    sys.path = [*original_path, os.getcwd()]
     try:
         with stop_on_signals():
             return import_module(f"fednas.cli.{command}").main(arguments)
@@ -39,16 +40,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         errors.print(f"Stopped. {_how_to_continue(command, arguments)}")
         return stop.exit_code
     except Exception as error:
-        if (message := advice_for(error)) is None:
+        message = advice_for(error)
+        if message is None:
             raise
         errors.print(f"Error: {message}")
         return 1
     finally:
-        sys.path = path
+        sys.path = original_path
 
 
 def advice_for(error: Exception) -> str | None:
-    """What to tell the user, or None for a fault of ours, which deserves its traceback."""
+    """Return what to tell the user of an error, or None for a bug, which deserves its traceback."""
     if os.environ.get("FEDNAS_TRACEBACK"):
         return None
     if isinstance(error, FedNASError):
@@ -62,6 +64,7 @@ def advice_for(error: Exception) -> str | None:
 
 
 def _how_to_continue(command: str, arguments: Sequence[str]) -> str:
+    """Return the advice for a user who has stopped that subcommand, given its `arguments`."""
     if command not in ("train", "resume"):
         return "Run the same command again to finish."
     for argument in arguments:
@@ -72,8 +75,10 @@ def _how_to_continue(command: str, arguments: Sequence[str]) -> str:
 
 
 def show_messages() -> None:
+    """Print FedNAS's log messages on the terminal, whatever characters they hold."""
     logger = logging.getLogger("fednas")
-    logger.handlers, logger.propagate = [MessageHandler()], False
+    logger.handlers = [MessageHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # an ASCII terminal must not crash on α or a name

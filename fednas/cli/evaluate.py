@@ -1,4 +1,8 @@
-"""`fednas evaluate DIR dataset.root=… out=DIR`: score a finished model on labelled images."""
+"""`fednas evaluate DIR dataset.root=… out=DIR`: score a finished model on labelled images.
+
+A model's "home" is the folder of the run or the site that it comes from, which can tell what it was
+trained on. A `Shard` is some images of an `ImageSet`, which is a dataset.
+"""
 
 import logging
 from argparse import Namespace
@@ -34,26 +38,29 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = _parsed(arguments)
-    from fednas.inference.evaluating import require_free  # these need torch, and --help does not
+    """Run the command with the `arguments` after its name, and return the exit code."""
+    options = _parse(arguments)
+    from fednas.inference.evaluating import require_free_folder  # these need torch; --help does not
     from fednas.on_device import thread_count
 
-    require_free(out := Path(composed(options.out)["out"]).expanduser())
+    out = Path(composed(options.out)["out"]).expanduser()
+    require_free_folder(out)
     model = fednas.load_model(
         options.folder, options.client, data=options.data, trust=options.trust
     )
     with thread_count(options.threads):
-        evaluation = _evaluation(model, options)
+        evaluation = _evaluate(model, options)
         evaluation.write_data(out)
         evaluation.write_page(out, model)
     _print_measures(evaluation.measures)
-    for caution in evaluation.all_cautions():
+    for caution in evaluation.cautions():
         console.print(printable(caution))
     console.print(f"report.html, evaluation.json and predictions.csv are in {out}")
     return 0
 
 
-def _parsed(arguments: Sequence[str]) -> Namespace:
+def _parse(arguments: Sequence[str]) -> Namespace:
+    """Parse the command line. Its key=value settings become the lists `dataset` and `out`."""
     parser = model_parser("evaluate", "Score a model on labelled images, with 95% intervals.")
     about = "out, and dataset settings; without those, the model's own test images are scored"
     parser.add_argument("settings", nargs="*", metavar="key=value", help=about)
@@ -62,71 +69,90 @@ def _parsed(arguments: Sequence[str]) -> Namespace:
     by_group: dict[str, list[str]] = {"dataset": [], "out": []}
     for setting in options.settings:
         key, equals, _ = setting.lstrip("+").partition("=")
-        if not equals or key.partition(".")[0] not in by_group:
+        group = "dataset" if key.startswith("dataset.") else key
+        if not equals or group not in by_group:
             raise FedNASError(
                 f"evaluate has no use for {setting!r:.100}. It takes dataset.root=PATH, other "
                 "dataset settings, and out=DIR."
             )
-        by_group[key.partition(".")[0]].append(setting)
-    options.dataset, options.out = by_group.values()
-    if options.out[-1:] in ([], ["out="], ["out=null"]):
+        by_group[group].append(setting)
+    options.dataset = by_group["dataset"]
+    options.out = by_group["out"]
+    if not options.out or options.out[-1] in ("out=", "out=null"):
         raise FedNASError("Name a folder for the evaluation, as out=runs/check.")
     if options.threads < 1:
         raise FedNASError("--threads counts from 1. Give 1 or more.")
     return options
 
 
-def _evaluation(model: "Classifier", options: Namespace) -> "Evaluation":
+def _evaluate(model: "Classifier", options: Namespace) -> "Evaluation":
+    """Run the model on the dataset that the command's `options` name, or on its own test images."""
     from fednas.cli.model_home import Home, require_home
     from fednas.inference import new_images
     from fednas.inference.evaluating import OWN_TEST, Evaluation
 
-    source, card = Path(options.folder).expanduser(), model.card
-    home, seen, cautions = Home.of(source, options.data, options.trust), None, []
-    try:
-        seen = home.seen_images(card.client) if home else None
-    except FedNASError as error:
-        log.warning("%s", error)
-
+    card = model.card
+    source = Path(options.folder).expanduser()
+    home = Home.find(source, options.data, options.trust)
     if options.dataset:
-        images, data = new_images.read_for(card, options.dataset), " ".join(options.dataset)
-        shard, left_out = new_images.fit_for_testing(images, seen)
-        cautions = [*images.warnings, *new_images.overlap_cautions(card, images, shard, seen)]
+        images = new_images.read_dataset(card, options.dataset)
+        description = " ".join(options.dataset)
     else:
-        home = require_home(
-            home, source, "Without dataset.root, evaluate needs a run's test images"
-        )
-        own = home.own_images(
-            card.client, "Without dataset.root, the run's test images are scored."
-        )
-        images, shard, data, left_out = own.images, own.test, OWN_TEST, {}
-    outputs = model.outputs(_with_progress(model, images, shard))
+        need = "Without dataset.root, evaluate needs a run's test images"
+        purpose = "Without dataset.root, the run's test images are scored."
+        site_images = require_home(home, source, need).read_site_images(card.client, purpose)
+        images = site_images.images
+        description = OWN_TEST
+    try:
+        seen = home.gather_seen_images(card.client) if home else None
+    except FedNASError as error:  # the evaluation then says that nothing could be left out
+        log.warning("%s", error)
+        seen = None
+
+    left_out: dict[str, int] = {}
+    cautions = []
+    if options.dataset:
+        test, left_out = new_images.select_test_images(images, seen)
+        cautions = [*images.warnings, *new_images.overlap_cautions(card, images, test, seen)]
+    elif len(site_images.test):
+        test = site_images.test
+    else:
+        raise FedNASError("This model's site has no test images. Give some, as dataset.root=PATH.")
+    outputs = model.run(_batches_with_progress(model, images, test))
     cohorts = seen.cohorts() if seen else {}
-    return Evaluation(card, images, shard, outputs, data, cohorts, left_out, cautions)
+    return Evaluation(card, images, test, outputs, description, cohorts, left_out, cautions)
 
 
-def _with_progress(model: "Classifier", images: "ImageSet", shard: "Shard") -> Iterator["Tensor"]:
+def _batches_with_progress(
+    model: "Classifier", images: "ImageSet", test: "Shard"
+) -> Iterator["Tensor"]:
+    """Yield the `test` images of `images` in batches for the model, while showing the progress."""
     done = 0
-    with activity(lambda: f"Scored {done:,} of {len(shard):,} images"):
-        for batch in model.inputs.batches_of_rows(images.pixels.open(), shard.rows):
+    with activity(lambda: f"Scored {done:,} of {len(test):,} images"):
+        for batch in model.inputs.batches_of_rows(images.pixels.open(), test.rows):
             yield batch
             done += len(batch)
 
 
 def _print_measures(measures: dict[str, Any]) -> None:
-    images, patients = measures["images"], measures["patients"]
-    whose = f" of {patients:,} patients" if patients < images else ""
-    console.print(f"\nOn {images:,} images{whose}, in percent, with 95% intervals:")
-    for key, name in OVERALL.items():
-        console.print(f" {name:19}{_shown(measures[key])}")
+    """Print the main figures of evaluation.json, whose content is `measures`."""
+    images = measures["images"]
+    patients = measures["patients"]
+    of_patients = f" of {patients:,} patients" if patients < images else ""
+    console.print(f"\nOn {images:,} images{of_patients}, in percent, with 95% intervals:")
+    for key, heading in OVERALL.items():
+        console.print(f" {heading:19}{_format_estimate(measures[key])}")
     table = Table("Class", "Images", *BY_CLASS.values(), box=None)
-    for name, own in list(measures["classes"].items())[:CLASSES_LISTED]:
-        cells = [_shown(own[key]) for key in BY_CLASS] if own["images"] else ["not tested"]
-        table.add_row(printable(name), f"{own['images']:,}", *cells)
+    for name, of_class in list(measures["classes"].items())[:CLASSES_LISTED]:
+        cells = ["not tested"]
+        if of_class["images"]:
+            cells = [_format_estimate(of_class[key]) for key in BY_CLASS]
+        table.add_row(printable(name), f"{of_class['images']:,}", *cells)
     console.print(table)
 
 
-def _shown(estimate: Sequence[float] | None) -> str:
+def _format_estimate(estimate: Sequence[float] | None) -> str:
+    """Format a share and the ends of its interval in percent, as "82.0 (68.6–91.4)"."""
     if estimate is None:
         return "–"
     value, low, high = (100 * share for share in estimate)

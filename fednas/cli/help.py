@@ -1,4 +1,7 @@
-"""`fednas --help`. Hydra's own copies all its configs for each group, which takes seconds."""
+"""Prints `fednas --help`: the commands, the groups of settings, and every setting's value.
+
+Hydra's own help copies all its configs for each group, which takes seconds.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,6 +37,12 @@ Settings, changed as key=value:
 
 
 def show_help(overrides: Sequence[str], own_choices: Path | None) -> int:
+    """Print the help, and return the exit code 0.
+
+    Args:
+        overrides: Settings as key=value, which are applied to the values that are shown.
+        own_choices: The user's --config-dir, whose options are listed too.
+    """
     choices: dict[str, set[str]] = defaultdict(set)
     for folder in filter(None, (config.CONF, own_choices)):
         for path in folder.glob("*/*.yaml"):

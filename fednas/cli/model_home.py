@@ -1,13 +1,19 @@
-"""The simulated run or the real site that a model comes from, and the images that it has there."""
+"""Finds a model's "home", and reads the model's own images there.
+
+The home is the folder of the simulated run, or of the real site (the `out` of `fednas join`), that
+the model comes from. A client is one site. `SiteImages` are a model's training, validation and test
+images, and `SeenImages` is a record of the first two kinds that needs no data.
+"""
 
 import os
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from fednas.config import literal
+from fednas.data.splits import Federation
 from fednas.errors import FedNASError
 from fednas.inference.card import is_personalized, is_private
 from fednas.inference.seen import SeenImages
@@ -16,117 +22,170 @@ from fednas.site.storage import COMMON, SITES, simulated_folder
 from fednas.store.stored import RESULTS, StoredRun
 from fednas.study.records import STUDY, JoinedStudy
 
-# Where, below a run's or a site's folder, its models and their default exports lie.
+# Where, below a home, its models and their default exports lie.
 MODEL_PLACES = (
-    *("export", "export-int8", "export/client-*", COMMON, f"{COMMON}/export*"),
-    *(f"{COMMON}/export/client-*", f"{SITES}/*", f"{SITES}/*/{COMMON}"),
+    "export",
+    "export-int8",
+    "export/client-*",
+    COMMON,
+    f"{COMMON}/export*",
+    f"{COMMON}/export/client-*",
+    f"{SITES}/*",
+    f"{SITES}/*/{COMMON}",
 )
+NO_RECORD = "The folder has no record of its training images."
 
 
 @dataclass
 class Home:
+    """The folder of a simulated run or of a real site, from which its data can be read again."""
+
     folder: Path
     data: str | None  # where its dataset.root has moved to
-    trust: bool
+    trust: bool  # whether its settings may name Python code that is not part of FedNAS
+    _federation: Federation | None = field(default=None, init=False, repr=False)
 
     @classmethod
-    def of(cls, source: Path, data: str | None, trust: bool) -> Self | None:
-        """Find it from the model's folder. A copied export and a real coordinator have none."""
+    def find(cls, source: Path, data: str | None, trust: bool) -> Self | None:
+        """Find the home of a model. A copied export and a real study's coordinator have none.
+
+        Args:
+            source: The model's folder, or one of its files.
+            data: Where the home's dataset has moved to, if it has.
+            trust: Whether the home's settings may name Python code that is not part of FedNAS.
+        """
         source = source.resolve().parent if source.is_file() else source.resolve()
         for folder in (source, *source.parents[:3]):
-            below = source.relative_to(folder)
-            fits = (below.match(x) and len(below.parts) == x.count("/") + 1 for x in MODEL_PLACES)
-            if folder == source or any(fits):
-                if (folder / STUDY).is_file():
-                    return cls(folder, data, trust)
-                if (folder / RESULTS).is_file():
-                    is_simulated = StoredRun(folder).results.get("simulated") is not False
-                    return cls(folder, data, trust) if is_simulated else None
+            if folder != source and not _is_model_place(source.relative_to(folder)):
+                continue
+            if (folder / STUDY).is_file():
+                return cls(folder, data, trust)
+            if (folder / RESULTS).is_file():
+                is_simulated = StoredRun(folder).results.get("simulated") is not False
+                return cls(folder, data, trust) if is_simulated else None
         return None
 
     @cached_property
     def joined(self) -> JoinedStudy | None:
-        """None for a simulation."""
+        """The study that this real site took part in, or None for a simulation."""
         return JoinedStudy.of(self.folder) if (self.folder / STUDY).is_file() else None
 
     @cached_property
     def run(self) -> StoredRun:
+        """The simulated run in this folder."""
         return StoredRun(self.folder)
 
     @property
     def is_private(self) -> bool:
+        """Whether the study or the run was trained under differential privacy."""
         if self.joined:
             return self.joined.config.settings.get("privacy.name") == "dp"
         return is_private(self.run.results)
 
-    def own_images(self, client: str | None, why: str) -> SiteImages:
-        """Read again the images of that client's model, or of the global one.
+    def read_site_images(self, client_id: str | None, purpose: str) -> SiteImages:
+        """Read a model's training, validation and test images again.
 
         Args:
-            why: A sentence on what needs them, for an error.
+            client_id: The client whose model it is, or None for the global model.
+            purpose: A sentence on what needs the images, with which any error begins.
         """
         if self.joined:
-            return self._of_site(self.joined, why)
-        from fednas.inference.replay import dealt_again  # brings in Lightning, which takes seconds
+            return self._read_real_site(self.joined, purpose)
+        federation = self._read_federation(purpose)
+        for client in federation.clients:
+            if client.id == client_id:
+                return SiteImages.of_client(federation.images, client)
+        return SiteImages.of_all(federation, self._unseen_clients)
 
-        federation = dealt_again(self.run, self.data, self.trust, why).federation
-        for member in federation.clients:
-            if member.id == client:
-                return SiteImages.of_client(federation.images, member)
-        return SiteImages.of_all(federation, self._unseen)
+    def gather_seen_images(self, client_id: str | None) -> SeenImages:
+        """Gather all images here that went into a model, from the stored records if there are any.
 
-    def seen_images(self, client: str | None) -> SeenImages:
-        """Gather all images here that went into that client's model, or into the global one."""
-        why = "The folder has no record of its training images."
+        Args:
+            client_id: The client whose model it is, or None for the global model.
+        """
         if self.joined:
-            return SeenImages.load(self.folder) or SeenImages.of(self.own_images(client, why))
+            record = SeenImages.load(self.folder)
+            return record or SeenImages.of(self._read_real_site(self.joined, NO_RECORD))
         # Other clients' images have trained it too, through the global model.
-        clients, personalized = self.run.results["clients"], is_personalized(self.run.results)
+        results = self.run.results
+        adapted_id = client_id if is_personalized(results) else None
         indices = [
             index
-            for index, member in enumerate(clients)
-            if index not in self._unseen or (personalized and member["id"] == client)
+            for index, client in enumerate(results["clients"])
+            if not client.get("unseen") or client["id"] == adapted_id
         ]
-        records = [SeenImages.load(simulated_folder(self.folder, index).path) for index in indices]
-        if all(records):
-            return SeenImages.joined(list(filter(None, records)))
-        from fednas.inference.replay import dealt_again
-
-        federation = dealt_again(self.run, self.data, self.trust, why).federation
-        owns = (SiteImages.of_client(federation.images, federation.clients[x]) for x in indices)
-        return SeenImages.joined(list(map(SeenImages.of, owns)))
+        records = []
+        for index in indices:
+            record = SeenImages.load(simulated_folder(self.folder, index).path)
+            if record is None:
+                federation = self._read_federation(NO_RECORD)
+                site_images = SiteImages.of_client(federation.images, federation.clients[index])
+                record = SeenImages.of(site_images)
+            records.append(record)
+        return SeenImages.join(records)
 
     @property
-    def _unseen(self) -> list[int]:
-        return [at for at, client in enumerate(self.run.results["clients"]) if client.get("unseen")]
+    def _unseen_clients(self) -> list[int]:
+        """The numbers of the simulated run's clients that were held out of training."""
+        clients = self.run.results["clients"]
+        return [index for index, client in enumerate(clients) if client.get("unseen")]
 
-    def _of_site(self, joined: JoinedStudy, why: str) -> SiteImages:
-        """As it took part. It refuses images that are not those of the study."""
-        from fednas.study.participant import Participant  # brings in Lightning
+    def _read_federation(self, purpose: str) -> Federation:
+        """Read the simulated run's clients' images, once. Any error begins with `purpose`."""
+        from fednas.inference.replay import reload_simulation  # brings in Lightning, which is slow
 
-        rules, working_folder = joined.rules, joined.working_folder
-        settings = [each for each in rules.settings if each.lstrip("+").startswith("dataset")]
+        if self._federation is None:
+            simulation = reload_simulation(self.run, self.data, self.trust, purpose)
+            self._federation = simulation.federation
+        return self._federation
+
+    def _read_real_site(self, joined: JoinedStudy, purpose: str) -> SiteImages:
+        """Read and split a real site's images as it did in the study, and refuse any others.
+
+        Args:
+            joined: The study's settings, and those that the site joined with.
+            purpose: A sentence on what needs the images, with which any error begins.
+        """
+        from fednas.study.participant import Participant  # brings in Lightning, which is slow
+
+        settings = [
+            text for text in joined.rules.settings if text.lstrip("+").startswith("dataset")
+        ]
         if self.data:
             root = os.path.abspath(os.path.expanduser(self.data))
             settings.append(f"dataset.root={literal(root)}")
-        if not self.trust and any("_target_" in each for each in settings):
+        if not self.trust and any("_target_" in text for text in settings):
             raise FedNASError(f"{self.folder} reads its images with code of its own. Add --trust.")
-        rules = rules.model_copy(update={"settings": tuple(settings), "trust": self.trust})
+        rules = joined.rules.model_copy(update={"settings": tuple(settings), "trust": self.trust})
         site = Participant("site", self.folder, rules, joined)
         try:
-            with chdir(working_folder if os.path.isdir(working_folder) else "."):
+            with chdir(joined.working_folder if os.path.isdir(joined.working_folder) else "."):
                 site.accept(joined.config)
         except FedNASError as error:
             moved = "If the data has moved, say where with --data PATH."
-            raise FedNASError(f"{why} {error}\n{moved}") from None
+            raise FedNASError(f"{purpose} {error}\n{moved}") from None
         assert site.site_images is not None
         return site.site_images
 
 
 def require_home(home: Home | None, source: Path, need: str) -> Home:
+    """Return `home`, or refuse a model that has none.
+
+    Args:
+        source: The model's folder.
+        need: What needs the model's images, such as "--int8 needs training images".
+    """
     if home is None:
         raise FedNASError(
             f"{need}, and {source} has none. Give the folder of a simulated run, or the out= of a "
             "site's `fednas join`."
         )
     return home
+
+
+def _is_model_place(relative_path: Path) -> bool:
+    """Tell whether a path below a home is, as a whole, one of the patterns in `MODEL_PLACES`."""
+    return any(
+        relative_path.match(place) and len(relative_path.parts) == len(Path(place).parts)
+        for place in MODEL_PLACES
+    )

@@ -1,4 +1,7 @@
-"""The measures of evaluation.json, each with its 95% interval."""
+"""Computes the measures of evaluation.json, each as its value and the ends of its 95% interval.
+
+`Cases` holds a model's probabilities for labelled test images, with each image's patient.
+"""
 
 from typing import Any
 
@@ -12,54 +15,64 @@ FORMAT = 1
 CLASS_MEASURES = ("sensitivity", "specificity", "ppv", "npv", "auroc")
 
 
-def evaluation_of(cases: Cases) -> dict[str, Any]:
-    """Work out every measure, by image and by patient. One that was not tested is None."""
-    by_image = _measures(cases)
-    by_patient = _measures(cases.by_patient()) if cases.shares_patients else by_image
-    point, flags = cases.operating_point, cases.unfamiliar
+def compute_measures(cases: Cases) -> dict[str, Any]:
+    """Compute every measure, by image and by patient. One that was not tested is None."""
+    by_image = _estimate_all(cases)
+    by_patient = _estimate_all(cases.by_patient()) if cases.shares_patients else by_image
     return {
         "format": FORMAT,
-        **_with_counts(by_image, cases),
-        "by_patient": _with_counts(by_patient, cases),
-        "unfamiliar": None if flags is None else int(flags.sum()),
-        "operating_point": point.model_dump() if point else None,
+        **_add_counts(by_image, cases),
+        "by_patient": _add_counts(by_patient, cases),
+        "unfamiliar": None if cases.unfamiliar is None else int(cases.unfamiliar.sum()),
+        "operating_point": cases.operating_point.model_dump() if cases.operating_point else None,
     }
 
 
-def _measures(cases: Cases) -> dict[str, Any]:
-    hits, patients = cases.predicted == cases.labels, cases.patients
+def _estimate_all(cases: Cases) -> dict[str, Any]:
+    """Estimate both accuracies, the calibration error, and each class's measures."""
+    hits = cases.predicted == cases.labels
     # Calibration concerns the probabilities, whatever threshold is applied to them.
+    confidence = cases.probabilities.max(1)
     likeliest_is_true = cases.probabilities.argmax(1) == cases.labels
     return {
-        "accuracy": intervals.proportion(hits, patients),
-        "balanced_accuracy": intervals.balanced_accuracy(hits, cases.labels, patients),
-        "ece": intervals.calibration_error(cases.probabilities.max(1), likeliest_is_true, patients),
-        "classes": {name: _of_class(cases, label) for label, name in enumerate(cases.classes)},
+        "accuracy": intervals.proportion(hits, cases.patients),
+        "balanced_accuracy": intervals.balanced_accuracy(hits, cases.labels, cases.patients),
+        "ece": intervals.calibration_error(confidence, likeliest_is_true, cases.patients),
+        "classes": {
+            name: _estimate_class(cases, label) for label, name in enumerate(cases.classes)
+        },
     }
 
 
-def _of_class(cases: Cases, label: int) -> dict[str, Estimate | None]:
-    """Measure one class against all the others."""
-    positive, called = cases.labels == label, cases.predicted == label
+def _estimate_class(cases: Cases, label: int) -> dict[str, Estimate | None]:
+    """Estimate the measures of the class with index `label`, against all the other classes."""
+    positive = cases.labels == label
+    predicted_positive = cases.predicted == label
     measures: dict[str, Estimate | None] = dict.fromkeys(CLASS_MEASURES)
     if not positive.any():
         return measures
-    right, denominators = positive == called, {"sensitivity": positive}
+    denominators = {"sensitivity": positive}
     if not positive.all():  # or else both predictive values would be certain beforehand
-        denominators |= {"specificity": ~positive, "ppv": called, "npv": ~called}
+        denominators["specificity"] = ~positive
+        denominators["ppv"] = predicted_positive
+        denominators["npv"] = ~predicted_positive
         measures["auroc"] = intervals.auroc(cases.probabilities[:, label], positive, cases.patients)
-    for name, among in denominators.items():
-        if among.any():
-            measures[name] = intervals.proportion(right[among], cases.patients[among])
+    hits = positive == predicted_positive
+    for name, mask in denominators.items():
+        if mask.any():
+            measures[name] = intervals.proportion(hits[mask], cases.patients[mask])
     return measures
 
 
-def _with_counts(measures: dict[str, Any], cases: Cases) -> dict[str, Any]:
-    def counts(patients: np.ndarray) -> dict[str, int]:
-        return {"images": len(patients), "patients": len(set(patients.tolist()))}
-
+def _add_counts(measures: dict[str, Any], cases: Cases) -> dict[str, Any]:
+    """Return `measures` with the numbers of images and patients, overall and for each class."""
     classes = {
-        name: counts(cases.patients[cases.labels == label]) | measures["classes"][name]
+        name: _count(cases.patients[cases.labels == label]) | measures["classes"][name]
         for label, name in enumerate(cases.classes)
     }
-    return counts(cases.patients) | measures | {"classes": classes}
+    return _count(cases.patients) | measures | {"classes": classes}
+
+
+def _count(patients: np.ndarray) -> dict[str, int]:
+    """Count the images and the distinct patients, given a patient's number for each image."""
+    return {"images": len(patients), "patients": len(np.unique(patients))}

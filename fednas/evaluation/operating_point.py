@@ -1,4 +1,7 @@
-"""A threshold on one class's probability, chosen on validation images to reach a target."""
+"""Chooses and applies a threshold on one class's probability, which is called an operating point.
+
+The threshold is chosen on validation images, to reach a wanted sensitivity or specificity.
+"""
 
 import math
 from typing import Annotated, Literal, Self
@@ -14,7 +17,7 @@ ROUNDING = 1e-9
 
 
 class OperatingPoint(Options):
-    """An image gets the positive class from `threshold` up, and otherwise the likeliest other."""
+    """A rule that predicts `positive` from `threshold` up, and else the likeliest other class."""
 
     positive: str
     threshold: NonNegative
@@ -23,7 +26,7 @@ class OperatingPoint(Options):
     patients: Count  # behind it: those with the class for a sensitivity, else those without
 
     @classmethod
-    def chosen(
+    def choose(
         cls,
         positive: str,
         measure: Measure,
@@ -32,61 +35,93 @@ class OperatingPoint(Options):
         has_class: np.ndarray,
         patients: np.ndarray,
     ) -> Self:
-        """Choose the strictest threshold at which a new patient's image is expected to reach it.
+        """Choose the tightest threshold at which new patients are expected to reach the target.
 
         This is conformal prediction with each patient counting once (Lee et al., 2023): the new
         patient is counted too, as if all their images were missed.
 
         Args:
+            positive: The name of the class that the threshold is for.
+            measure: What the threshold aims at.
+            target: The wanted value of that measure, between 0 and 1.
             scores: Each validation image's probability of the positive class.
             has_class: Whether that is its true class.
             patients: A number from 0 for each image, equal for one patient's.
         """
         # A specificity is the negatives' sensitivity, with the scores turned round.
-        sign, counted = (1, has_class) if measure == "sensitivity" else (-1, ~has_class)
-        count, needed = len(np.unique(patients[counted])), patients_needed(target)
-        if count < needed:
-            whose = f"{'with' if measure == 'sensitivity' else 'without'} {positive!r}"
-            instead = f", or ask for {math.floor(100 * count / (count + 1)) / 100} at most"
-            raise FedNASError(
-                f"A {measure} of {target} needs {needed:,} validation patients {whose}, and there "
-                f"are {count:,}. Train with more images or a larger val_share"
-                f"{instead if count else ''}."
-            )
-        order = np.argsort(sign * scores[counted])
-        ordered, owners = sign * scores[counted][order], patients[counted][order]
-        missed = np.cumsum(1 / np.bincount(owners)[owners])
-        allowed = (1 - target) * (count + 1) - 1
-        last_kept = ordered[min(np.count_nonzero(missed <= allowed + ROUNDING), len(ordered) - 1)]
+        sign = 1 if measure == "sensitivity" else -1
+        counted = has_class if measure == "sensitivity" else ~has_class
+        signed_scores = sign * scores
+        patient_count = len(np.unique(patients[counted]))
+        _require_enough_patients(positive, measure, target, patient_count)
+
+        order = np.argsort(signed_scores[counted])
+        sorted_scores = signed_scores[counted][order]
+        sorted_patients = patients[counted][order]
+        patients_missed = np.cumsum(1 / np.bincount(sorted_patients)[sorted_patients])
+        allowed_misses = (1 - target) * (patient_count + 1) - 1
+        images_missed = np.count_nonzero(patients_missed <= allowed_misses + ROUNDING)
+        last_kept = sorted_scores[min(images_missed, len(sorted_scores) - 1)]
 
         # Halfway to the next score, so that no validation image depends on rounding.
-        beyond = sign * scores[sign * scores < last_kept]
-        next_score = beyond.max() if len(beyond) else min(0, sign)
+        lower_scores = signed_scores[signed_scores < last_kept]
+        next_score = lower_scores.max() if len(lower_scores) else min(0, sign)
         threshold = abs(last_kept + next_score) / 2
-        if measure == "specificity":
+        if measure == "specificity":  # a score equal to the threshold would count as positive
             threshold = max(threshold, np.nextafter(-last_kept, 2))
         return cls(
-            positive=positive, threshold=threshold, measure=measure, target=target, patients=count
+            positive=positive,
+            threshold=threshold,
+            measure=measure,
+            target=target,
+            patients=patient_count,
         )
 
     def __str__(self) -> str:
+        """Describe the rule in words that can follow "It predicts"."""
         return (
             f"{self.positive!r} from a probability of {self.threshold:.4g}, chosen on "
             f"{self.patients:,} validation patients for a {self.measure} of {self.target}"
         )
 
 
-def patients_needed(target: float) -> int:
-    """Count the fewest patients who support that claim: n of them support n / (n + 1)."""
+def count_patients_needed(target: float) -> int:
+    """Count the patients that a sensitivity or specificity needs: n support n / (n + 1)."""
     return max(1, math.ceil(target / (1 - target) - ROUNDING))
 
 
-def decided(
+def predict_classes(
     probabilities: np.ndarray, classes: tuple[str, ...], point: OperatingPoint | None
 ) -> np.ndarray:
-    """Give the number of each image's predicted class, from images × classes."""
+    """Return the index of each image's predicted class.
+
+    Args:
+        probabilities: Images × classes.
+        classes: The names of those columns.
+        point: The threshold to apply. Without one, the likeliest class is predicted.
+    """
     if point is None:
         return probabilities.argmax(1)
-    positive, others = classes.index(point.positive), probabilities.copy()
-    others[:, positive] = -1
-    return np.where(probabilities[:, positive] >= point.threshold, positive, others.argmax(1))
+    positive = classes.index(point.positive)
+    without_positive = probabilities.copy()
+    without_positive[:, positive] = -1
+    is_positive = probabilities[:, positive] >= point.threshold
+    return np.where(is_positive, positive, without_positive.argmax(1))
+
+
+def _require_enough_patients(
+    positive: str, measure: Measure, target: float, patient_count: int
+) -> None:
+    """Refuse a `target` for the class `positive` that so few validation patients cannot support."""
+    needed = count_patients_needed(target)
+    if patient_count >= needed:
+        return
+    relation = "with" if measure == "sensitivity" else "without"
+    remedy = "Train with more images or a larger val_share"
+    if patient_count:
+        supported = math.floor(100 * patient_count / (patient_count + 1)) / 100
+        remedy += f", or ask for {supported} at most"
+    raise FedNASError(
+        f"A {measure} of {target} needs {needed:,} validation patients {relation} {positive!r}, "
+        f"and there are {patient_count:,}. {remedy}."
+    )

@@ -1,4 +1,9 @@
-"""A network's features of a site's images. They are computed once, and stay at the site."""
+"""Computes and caches a network's features of a site's images. They never leave the site.
+
+A site is one hospital, or one simulated client. Features are what the network's last layer takes
+in: `Features` holds them as images × width, with the labels. A `Shard` is some of the site's
+images, and a `Sample` says how many of its training and validation images a head is solved on.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -33,47 +38,53 @@ CHECKSUM = "checksum"  # in a cache's file: of the weights behind its features
 
 
 class NotFinite(Exception):
-    """Training has left weights whose features are no numbers."""
+    """Raised where training has left weights whose features are not finite."""
 
 
 @dataclass(frozen=True)
 class SiteFeatures:
     """The features under the weights of one task: those in its payload, or else the built ones."""
 
-    worker: Worker
+    worker: Worker  # holds the site's images and folder
     task: Work
-    arrays: Arrays
+    arrays: Arrays  # the task's payload
     sample: Sample
 
     def train(self) -> Features:
+        """Return the features of the sample's training images."""
         raise NotImplementedError
 
     def val(self) -> Features:
+        """Return the features of the sample's validation images."""
         raise NotImplementedError
 
     def norms(self) -> dict[str, np.ndarray]:
-        """Give BN's statistics by name, if they were measured."""
+        """Return batch norm's running statistics by name, or {} if they were not measured."""
         return {}
 
     def train_shard(self) -> Shard:
+        """Return the training images in the order that samples take them: classes take turns."""
         client = self.worker.holdings.clients[self.task.site]
-        return self.sample.by_turns(client.train, client.index, self._order())
+        return self.sample.by_turns(client.train, client.index, self._order_rng())
 
     def val_shard(self) -> Shard:
+        """Return the validation images in the fixed random order that samples take them."""
         client = self.worker.holdings.clients[self.task.site]
-        return self.sample.shuffled(client.val, self._order())
+        return self.sample.shuffled(client.val, self._order_rng())
 
-    def _order(self) -> np.random.Generator:
+    def _order_rng(self) -> np.random.Generator:
+        """Return a fresh generator that shuffles this site's images alike for every task."""
         return stream(self.task.blueprint.seed, "sample", self.task.site)
 
-    def _network(self) -> Any:
+    def _load_network(self) -> Any:
+        """Return the task's network, with the task's weights loaded into it."""
         job = self.worker.visit(self.task, self.arrays)
         job.learner.receive(job.visit)
         return job.learner.network
 
     @cached_property
     def _weights_checksum(self) -> bytes:
-        """Empty for a network as it is built."""
+        """A SHA-256 of the task's weights, or b"" if it has none and uses the network as built."""
         names = sorted(name for name in self.arrays if name.startswith(("flat:", START)))
         if not (self.task.personal or any(self.arrays[name].size for name in names)):
             return b""
@@ -82,10 +93,12 @@ class SiteFeatures:
             digest.update(np.ascontiguousarray(self.arrays[name]).data)
         return digest.digest()
 
-    def _path(self, name: str) -> Path:
+    def _cache_path(self, name: str) -> Path:
+        """Return the path of the cache file with that name, in the site's folder."""
         return self.worker.holdings.folder(self.task.site).path / "features" / f"{name}.safetensors"
 
     def _require_finite(self, rows: np.ndarray) -> None:
+        """Refuse features that are not finite, naming the pretrained weights if they are why."""
         if np.isfinite(rows).all():
             return
         weights = self.task.blueprint.weights
@@ -99,51 +112,60 @@ class SiteFeatures:
 
 
 class BackboneFeatures(SiteFeatures):
-    """For a network whose BN is frozen. A larger sample only adds to what a smaller one cached."""
+    """The features of a pretrained backbone, whose batch norms are frozen.
+
+    So a larger sample only adds to what a smaller one has cached. A backbone has an early and a
+    last "exit": the depths at which its features can be taken.
+    """
 
     def train(self) -> Features:
+        """Return the features of the sample's training images."""
         return self._first(self.train_shard(), self.sample.train)
 
     def val(self) -> Features:
+        """Return the features of the sample's validation images."""
         return self._first(self.val_shard(), self.sample.val)
 
     def all_val(self) -> Features:
-        """Give the features of all validation images, and not only of the sample."""
+        """Return the features of all validation images, and not only of the sample."""
         return self.whole(self.val_shard())
 
     def whole(self, shard: Shard) -> Features:
-        """Give the features of all those images, in their order."""
+        """Return the features of all of a shard's images, in their order."""
         return self._first(shard, len(shard))
 
     def _first(self, shard: Shard, images: int) -> Features:
-        blueprint, images = self.task.blueprint, min(images, len(shard))
+        """Return the features of a shard's first `images` images. Those not cached are computed."""
+        blueprint = self.task.blueprint
+        images = min(images, len(shard))
         choices = dict((blueprint.network.genotype or {})["choices"])
         exit = choices.pop("exit")  # an earlier exit comes with the same pass, and shares its file
-        about = (
+        key = (
             choices,
             blueprint.spec,
-            blueprint.weights and blueprint.weights.sha256,
+            blueprint.weights.sha256 if blueprint.weights else None,
             self.worker.holdings.pixels.sha256,
             bool(self._weights_checksum),  # a later round's features replace an earlier one's
         )
-        path = self._path(hashlib.sha256(repr(about).encode() + shard.rows.tobytes()).hexdigest())
+        path = self._cache_path(
+            hashlib.sha256(repr(key).encode() + shard.rows.tobytes()).hexdigest()
+        )
         cached = _read_cache(path, self._weights_checksum)
         cached_images = len(cached.get(exit, ()))
         if cached_images < images:
             batches = _batches_between(cached_images, images)
-            done = batches[0].start
+            reused = batches[0].start
             by_exit = self._compute([shard[batch] for batch in batches])
             for name, rows in zip(EXITS[EXITS.index(exit) :: -1], by_exit[::-1], strict=False):
-                cached[name] = np.concatenate([cached[name][:done], rows]) if done else rows
+                cached[name] = np.concatenate([cached[name][:reused], rows]) if reused else rows
             _write_cache(path, self._weights_checksum, cached)
-        return Features(
-            cached[exit][:images] if images else np.empty((0, 0)), shard.labels[:images]
-        )
+        rows = cached[exit][:images] if images else np.empty((0, 0))
+        return Features(rows, shard.labels[:images])
 
     @torch.no_grad()
     @without_tf32()
     def _compute(self, batches: Sequence[Shard]) -> list[np.ndarray]:
-        """Compute the features of those images, as one array for each exit."""
+        """Run the network on those batches, and return an array of features for each exit."""
         task = self.task
         owner = task.site if task.personal or task.site_start else None
         key = task.blueprint.key, self._weights_checksum, owner
@@ -160,39 +182,48 @@ class BackboneFeatures(SiteFeatures):
         return by_exit
 
     def _inference_network(self) -> Backbone:
+        """Return a copy of the task's network that is made quicker for inference."""
         spec = self.task.blueprint.spec
         shape = 1, spec.in_channels, *spec.image_size
         noise = stream(0, "example").standard_normal(shape, np.float32)
-        return for_inference(self._network(), torch.from_numpy(noise).to(self.worker.device))
+        return for_inference(self._load_network(), torch.from_numpy(noise).to(self.worker.device))
 
 
 @dataclass(frozen=True)
 class NetworkFeatures(SiteFeatures):
-    """For any network that ends in a linear layer. Only the latest network's are cached."""
+    """The features of any network that ends in a linear layer. Only the latest are cached."""
 
-    measures_norms: bool = False
+    measures_norms: bool = False  # whether batch norm's statistics are measured in the same pass
 
     def train(self) -> Features:
+        """Return the features of the sample's training images."""
         return Features(self._arrays["train"], self._arrays["train_labels"])
 
     def val(self) -> Features:
+        """Return the features of the sample's validation images."""
         return Features(self._arrays["val"], self._arrays["val_labels"])
 
     def norms(self) -> dict[str, np.ndarray]:
+        """Return batch norm's running statistics by name, or {} if they were not measured."""
         names = (name for name in self._arrays if name.startswith(NORMS))
         return {name.removeprefix(NORMS): self._arrays[name] for name in names}
 
     @cached_property
     def _arrays(self) -> Arrays:
-        about = self.task.blueprint.key, self.sample, self.measures_norms
-        checksum = hashlib.sha256(repr(about).encode() + self._weights_checksum).digest()
-        path = self._path("latest")
-        if not (arrays := _read_cache(path, checksum)):
-            _write_cache(path, checksum, arrays := self._compute())
+        """Both splits' features and labels and any norms, from the cache or else computed."""
+        key = self.task.blueprint.key, self.sample, self.measures_norms
+        checksum = hashlib.sha256(repr(key).encode() + self._weights_checksum).digest()
+        path = self._cache_path("latest")
+        arrays = _read_cache(path, checksum)
+        if not arrays:
+            arrays = self._compute()
+            _write_cache(path, checksum, arrays)
         return arrays
 
     def _compute(self) -> dict[str, np.ndarray]:
-        network, feed = self._network(), self.worker.feed(self.task)
+        """Run the network on the sample, for both splits' features and labels and any norms."""
+        network = self._load_network()
+        feed = self.worker.feed(self.task)
         on_train = features_while_measuring if self.measures_norms else features
         train = self.train_shard()[: self.sample.train]
         arrays: dict[str, np.ndarray] = {}
@@ -205,7 +236,8 @@ class NetworkFeatures(SiteFeatures):
                 rows, labels = compute(network, replace(feed, shard=shard))
             arrays |= {split: rows, f"{split}_labels": labels}
         if self.measures_norms:
-            arrays |= {NORMS + name: x.cpu().numpy() for name, x in statistics(network).items()}
+            for name, tensor in statistics(network).items():
+                arrays[NORMS + name] = tensor.cpu().numpy()
         for values in arrays.values():
             self._require_finite(values)
         return arrays
@@ -221,6 +253,7 @@ def _batches_between(start: int, stop: int) -> list[slice]:
 
 
 def _read_cache(path: Path, checksum: bytes) -> dict[str, np.ndarray]:
+    """Read a cache file's arrays, or return {} if it is damaged or has another `checksum`."""
     with suppress(OSError, SafetensorError, KeyError):
         arrays = unpacked(path.read_bytes())
         if arrays.pop(CHECKSUM).tobytes() == checksum:
@@ -229,4 +262,5 @@ def _read_cache(path: Path, checksum: bytes) -> dict[str, np.ndarray]:
 
 
 def _write_cache(path: Path, checksum: bytes, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write arrays to a cache file, with the `checksum` of the weights that they came from."""
     write_bytes(path, packed({**arrays, CHECKSUM: np.frombuffer(checksum, np.uint8)}))

@@ -1,4 +1,8 @@
-"""From files and arrays to what a model's network takes, as its own images were prepared."""
+"""Turns image files and arrays into a network's input, just as its training images were prepared.
+
+`Preprocessing` is the part of a model's card that says how: the size, the channels, the scale of
+images with more than 8 bits, and each channel's mean and standard deviation.
+"""
 
 import logging
 import os
@@ -26,72 +30,85 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
+    """Prepares images for the one model whose preprocessing is `steps`."""
+
     steps: Preprocessing
 
     def batches(self, images: Any) -> Iterator[Tensor]:
-        """Normalise a file, a list of files, or an array of images × channels × height × width."""
-        steps = self.steps
-        normalise = Augmentation(mean=steps.mean, std=steps.std).normalise
+        """Yield normalised batches, each images × channels × height × width.
+
+        Args:
+            images: A file, a list of files, or an array of images × channels × height × width.
+        """
+        normalise = Augmentation(mean=self.steps.mean, std=self.steps.std).normalise
         if _is_path(images):
             images = [images]
         are_files = isinstance(images, list | tuple) and all(map(_is_path, images))
-        fitted = self._read if are_files else self._fit
         if not are_files:
-            images = self._checked(as_pixels(self._on_scale(images), "The images"))
+            images = as_pixels(self._reduce_bit_depth(images), "The images")
+            self._require_channels(images)
+        prepare = self._read if are_files else self._resize
         for start in range(0, len(images), BATCH_SIZE):
-            pixels = np.stack([fitted(image) for image in images[start : start + BATCH_SIZE]])
-            yield normalise(rescaled(torch.from_numpy(pixels), steps.size).contiguous())
+            pixels = np.stack([prepare(image) for image in images[start : start + BATCH_SIZE]])
+            yield normalise(rescaled(torch.from_numpy(pixels), self.steps.size).contiguous())
 
     def batches_of_rows(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[Tensor]:
-        """Normalise those rows of a dataset's pixel file, which may be larger than memory."""
+        """Yield normalised batches of some of a dataset's images.
+
+        Args:
+            pixels: All its images, as uint8. It may be a memory map larger than memory.
+            rows: The indices of the images to take, in order.
+        """
         for start in range(0, len(rows), BATCH_SIZE):
             images = np.asarray(pixels[rows[start : start + BATCH_SIZE]])
-            yield from self.batches(self._with_its_channels(images))
+            yield from self.batches(self._convert_channels(images))
 
-    def _with_its_channels(self, images: np.ndarray) -> np.ndarray:
-        """Files are read in colour, and arrays may be grey, whatever the model takes."""
-        channels = images.shape[1], self.steps.channels
-        if channels == (3, 1):
-            return np.stack(list(map(_grey, images)))
-        return images.repeat(3, axis=1) if channels == (1, 3) else images
+    def _convert_channels(self, images: np.ndarray) -> np.ndarray:
+        """Convert uint8 images from colour to grey or back, if the model takes the other kind."""
+        if images.shape[1] == 3 and self.steps.channels == 1:
+            return np.stack(list(map(_to_grey, images)))
+        if images.shape[1] == 1 and self.steps.channels == 3:
+            return images.repeat(3, axis=1)
+        return images
 
-    def _on_scale(self, images: Any) -> np.ndarray:
-        """Arrays of more than 8 bits are scaled as the model's own images were."""
-        images, decoding = as_array(images, "The images"), self.steps.of_files
+    def _reduce_bit_depth(self, images: Any) -> np.ndarray:
+        """Scale an array of more than 8 bits to uint8, as the model's own images were scaled."""
+        images = as_array(images, "The images")
+        decoding = self.steps.file_decoding
         window = decoding.window or decoding.scale
         if not window or images.dtype == np.uint8 or images.dtype.kind not in "biuf":
             return images
         # On a scale this wide, floats from 0 to 1 can only mean what they mean to every model.
-        fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
-        if fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
+        may_be_fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
+        if may_be_fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
             return images
         return eight_bits(Raw(images), decoding)[0]
 
-    def _checked(self, pixels: np.ndarray) -> np.ndarray:
-        found, needed = pixels.shape[1], self.steps.channels
-        if found != needed:
+    def _require_channels(self, pixels: np.ndarray) -> None:
+        """Refuse an array of images whose second axis is not the model's number of channels."""
+        if pixels.shape[1] != self.steps.channels:
             raise FedNASError(
-                f"The model takes images × {needed} × height × width, and these images are "
-                f"{' × '.join(map(str, pixels.shape))}. For one image, give image[None]."
+                f"The model takes images × {self.steps.channels} × height × width, and these "
+                f"images are {' × '.join(map(str, pixels.shape))}. For one image, give image[None]."
             )
-        return pixels
 
-    def _fit(self, pixels: np.ndarray) -> np.ndarray:
+    def _resize(self, pixels: np.ndarray) -> np.ndarray:
+        """Bring one uint8 image (channels × height × width) to the size of the training data."""
         steps = self.steps
-        return (
-            pixels
-            if pixels.shape[1:] == steps.size
-            else resized(pixels, steps.stored or steps.size, steps.fit)
-        )
+        if pixels.shape[1:] == steps.size:
+            return pixels
+        return resized(pixels, steps.stored or steps.size, steps.fit)
 
     def _read(self, path: str | os.PathLike[str]) -> np.ndarray:
+        """Decode one file to uint8 (channels × height × width), at the training data's size."""
         steps = self.steps
         if steps.channels not in (1, 3):
             raise FedNASError(
                 f"The model takes {steps.channels} channels, which no image file gives. "
                 "Pass arrays to fednas.load_model(...).predict."
             )
-        file, size = Path(path).expanduser(), steps.stored or steps.size
+        file = Path(path).expanduser()
+        size = steps.stored or steps.size
         if steps.decoding > 3 and steps.frame is None and (frames := frame_count(file)) > 1:
             raise Unreadable(
                 file,
@@ -99,19 +116,22 @@ class Inputs:
                 "train with dataset.frame",
             )
         try:
-            colour = decode(file, size, steps.bits, steps.of_files).pixels
+            colour = decode(file, size, steps.bits, steps.file_decoding).pixels
         except Unreadable:
             if steps.decoding > 1 or not is_dicom(file):
                 raise
             colour = read_image(file, size, steps.bits)  # decoding 1 knew no DICOM
-        if (window := steps.window or steps.scale) and np.ptp(colour) <= 1:
+        window = steps.window or steps.scale
+        if window and np.ptp(colour) <= 1:
             log.warning("%s is blank on the model's scale, from %g to %g.", file, *window)
-        return colour if steps.channels == 3 else _grey(colour)
+        return colour if steps.channels == 3 else _to_grey(colour)
 
 
-def _grey(colour: np.ndarray) -> np.ndarray:
+def _to_grey(colour: np.ndarray) -> np.ndarray:
+    """Convert one uint8 image from 3 × height × width to 1 × height × width."""
     return np.asarray(Image.fromarray(colour.transpose(1, 2, 0)).convert("L"))[None]
 
 
-def _is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
+def _is_path(value: Any) -> bool:
+    """Tell whether a value is text or a path, and so names a file."""
+    return isinstance(value, str | os.PathLike)

@@ -1,4 +1,9 @@
-"""Labelled images for a finished model: read by any reader, and prepared as its own were."""
+"""Reads new labelled images for a finished model, prepared just as its training images were.
+
+A model's `Card` describes it, with its classes and preprocessing. A `Reader` loads one kind of
+dataset into an `ImageSet`, and a `Shard` is some of that set's images. `SeenImages` records the
+images that the model was trained and validated on.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,59 +26,77 @@ from fednas.inference.seen import SeenImages
 from fednas.site.origin import Origin, checksum_key
 
 READERS = {".csv": "table", ".tsv": "table", ".xlsx": "table", ".npz": "npz"}  # by root's suffix
-SET_BY_THE_MODEL = ("image_size", "augment", "decoding")
+SET_BY_THE_MODEL = ("dataset.image_size", "dataset.augment", "dataset.decoding")
 
 
-def read_for(card: Card, overrides: Sequence[str]) -> ImageSet:
-    """Read the dataset that those `dataset` settings name. Its labels are the model's classes."""
-    given = {key.lstrip("+"): value for key, _, value in (x.partition("=") for x in overrides)}
-    for key in given:
-        if key.startswith(tuple(f"dataset.{name}" for name in SET_BY_THE_MODEL)):
+def read_dataset(card: Card, overrides: Sequence[str]) -> ImageSet:
+    """Read a dataset for the model of `card`, with labels that index that model's classes.
+
+    Args:
+        overrides: The `dataset` settings from the command line, such as "dataset.root=scans".
+    """
+    values = {}
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if key.startswith(SET_BY_THE_MODEL):
             raise FedNASError(f"The model decides {key}. Remove it.")
-    if "dataset" not in given:
-        suffix = Path(given.get("dataset.root", "").strip("'\"")).suffix.lower()
+        values[key] = value
+    if "dataset" not in values:
+        suffix = Path(values.get("dataset.root", "").strip("'\"")).suffix.lower()
         overrides = [f"dataset={READERS.get(suffix, 'folder')}", *overrides]
 
-    config, steps = composed(overrides), card.preprocessing
-    dataset = config["dataset"]
-    dataset["image_size"] = steps.stored or steps.size
-    if "frame" in dataset and "dataset.frame" not in given:
-        dataset["frame"] = steps.frame
-    reader = Settings.checked(config).dataset
-    has_own_scale = bool(given.keys() & {"dataset.bits", "dataset.window"})
-    images = _loaded(reader, steps, has_own_scale)
-    return _with_classes(images, card.classes)
+    config = composed(overrides)
+    steps = card.preprocessing
+    config["dataset"]["image_size"] = steps.stored or steps.size
+    if "frame" in config["dataset"] and "dataset.frame" not in values:
+        config["dataset"]["frame"] = steps.frame
+    user_sets_scale = "dataset.bits" in values or "dataset.window" in values
+    images = _load_as_in_training(Settings.checked(config).dataset, steps, user_sets_scale)
+    return _relabel(images, card.classes)
 
 
-def fit_for_testing(images: ImageSet, seen: SeenImages | None) -> tuple[Shard, dict[str, int]]:
-    """Give the images that can test a model, and how many others were left out, by reason."""
-    every = images.test + images.val + images.train
-    reasons = seen.among(images, every.rows) if seen else {}
+def select_test_images(images: ImageSet, seen: SeenImages | None) -> tuple[Shard, dict[str, int]]:
+    """Select the images of a dataset that can test a model.
+
+    Args:
+        seen: The model's training and validation images, if they are known.
+
+    Returns:
+        Those images, and the number of others that were left out, by reason.
+    """
+    everything = images.test + images.val + images.train
+    masks = seen.find_among(images, everything.rows) if seen else {}
     if len(images.test):  # some model has been trained on the rest, and it may be this one
-        reasons["outside_test_split"] = np.arange(len(every)) >= len(images.test)
-    kept, left_out = np.ones(len(every), bool), {}
-    for reason, applies in reasons.items():
-        left_out[reason] = int(np.sum(kept & applies))
-        kept &= ~applies
+        masks["outside_test_split"] = np.arange(len(everything)) >= len(images.test)
+    kept = np.ones(len(everything), bool)
+    left_out = {}
+    for reason, mask in masks.items():
+        left_out[reason] = int(np.sum(kept & mask))
+        kept &= ~mask
     if not kept.any():
         raise FedNASError(
-            f"None of the {len(every):,} images can test this model, as it was trained or "
+            f"None of the {len(everything):,} images can test this model, as it was trained or "
             "validated on them. Give images that it has not met."
         )
-    return every[kept], left_out
+    return everything[kept], left_out
 
 
 def overlap_cautions(
-    card: Card, images: ImageSet, tested: Shard, seen: SeenImages | None
+    card: Card, images: ImageSet, test: Shard, seen: SeenImages | None
 ) -> Iterator[str]:
-    """Say what may still tie the tested images to the model's training."""
+    """Yield a caution if the `test` images of `images` may still overlap with a model's training.
+
+    Args:
+        card: Describes the model.
+        seen: Its training and validation images, if they are known.
+    """
     if seen is None:
         doubt = "The model may have met some of these images. " if _overlaps(card, images) else ""
         yield (
             f"{doubt}The model's folder cannot tell which images it was trained on, so none is "
             "left out for that. The folder of its run or its site can."
         )
-    elif count := seen.count_namesakes(images, tested.rows):
+    elif count := seen.count_shared_patients(images, test.rows):
         yield (
             f"{count:,} of these patients have the id of one that the model was trained or "
             "validated on. If they are the same people, the figures are too good."
@@ -81,53 +104,71 @@ def overlap_cautions(
 
 
 def _overlaps(card: Card, images: ImageSet) -> bool:
-    """Tell by the card's checksums whether the model's data has images in common with this."""
-    nobody = Client(0, "", Shard.empty(), Shard.empty(), Shard.empty())
-    tested = images.test if len(images.test) else images.train + images.val
-    federation = Federation(images, (nobody,), tested)
-    ours = Origin.of(federation, (), Folder(image_size=8), "")
-    origins = map(Origin.model_validate, card.origin)
-    return any(origin.may_have_met_tests(ours, federation, checksum_key()) for origin in origins)
+    """Tell by the checksums in a model's card whether its data shares images with `images`."""
+    empty_client = Client(0, "", Shard.empty(), Shard.empty(), Shard.empty())
+    test = images.test if len(images.test) else images.train + images.val
+    federation = Federation(images, (empty_client,), test)
+    new_origin = Origin.of(federation, (), Folder(image_size=8), "")
+    return any(
+        Origin.model_validate(fields).may_have_met_tests(new_origin, federation, checksum_key())
+        for fields in card.origin
+    )
 
 
-def _loaded(reader: Reader, steps: Preprocessing, has_own_scale: bool) -> ImageSet:
-    """Files are listed and grouped by today's rules, and become pixels by the model's."""
-    scale = {} if has_own_scale else {"bits": steps.bits, "window": steps.window}
+def _load_as_in_training(reader: Reader, steps: Preprocessing, user_sets_scale: bool) -> ImageSet:
+    """Load a dataset: list and group its files by today's rules, and decode them by a model's.
 
-    class ForModel(type(reader)):  # type: ignore[misc]
+    Args:
+        steps: The model's preprocessing.
+        user_sets_scale: Whether the reader's own `bits` or `window` replace the model's scale for
+            images of more than 8 bits.
+    """
+    scale = {} if user_sets_scale else {"bits": steps.bits, "window": steps.window}
+
+    class ReaderForModel(type(reader)):  # type: ignore[misc]
+        """The same kind of reader, which decodes and resizes as the model's did."""
+
         @property
         def fit(self) -> Fit:
+            """Whether an image is cropped or stretched to the model's size."""
             return steps.fit
 
         @property
         def asked_decoding(self) -> Decoding:
+            """The rules by which a file becomes pixels, with the model's version and scale."""
             return replace(super().asked_decoding, version=steps.decoding, **scale)
 
         def refuse(self, message: str, files: Sequence[str] = ()) -> None:
-            # The model's scale has no bearing on images of 8 bits, which is no fault of theirs.
-            if has_own_scale or not message.startswith("dataset.window and dataset.bits are"):
+            """Refuse bad data, but not images of 8 bits for the model's own unused scale."""
+            if user_sets_scale or not message.startswith("dataset.window and dataset.bits are"):
                 super().refuse(message, files)
 
-    reader = ForModel.model_construct(**dict(reader))
+    reader = ReaderForModel.model_construct(**dict(reader))
     images = reader.load(one_site=True)
-    measured = images.pixels.decoding.scale if images.pixels.decoding else None
-    is_deep = isinstance(reader, ScaledReader) and measured and not has_own_scale
-    if is_deep and steps.scale not in (None, measured):  # a reader fits the scale to its images
+    # A reader fits the scale of deep images to their own values, where the model's must hold.
+    fitted_scale = images.pixels.decoding.scale if images.pixels.decoding else None
+    has_fitted_scale = isinstance(reader, ScaledReader) and fitted_scale and not user_sets_scale
+    if has_fitted_scale and steps.scale not in (None, fitted_scale):
         scale["window"] = steps.scale
         return reader.load(one_site=True)
     return images
 
 
-def _with_classes(images: ImageSet, classes: tuple[str, ...]) -> ImageSet:
-    by_spelling = {plain(name): label for label, name in enumerate(classes)}
+def _relabel(images: ImageSet, classes: tuple[str, ...]) -> ImageSet:
+    """Make a dataset's labels index the model's `classes`, matching names in any spelling."""
     by_name = {name: label for label, name in enumerate(classes)}
-    labels = np.array([by_name.get(x, by_spelling.get(plain(x), -1)) for x in images.classes])
+    by_spelling = {plain(name): label for label, name in enumerate(classes)}
+    new_labels = np.array(
+        [by_name.get(name, by_spelling.get(plain(name), -1)) for name in images.classes]
+    )
     present = np.unique((images.train + images.val + images.test).labels)
-    if unknown := [images.classes[label] for label in present if labels[label] < 0]:
+    if unknown := [images.classes[label] for label in present if new_labels[label] < 0]:
         raise FedNASError(
             f"The model has no class {some(unknown)}, only {some(classes)}. Match the names with "
             "dataset.rename={OLD:NEW}, or leave those images out with dataset.ignore."
         )
-    shards = images.train, images.val, images.test
-    train, val, test = (Shard(shard.rows, labels[shard.labels]) for shard in shards)
+    train, val, test = (
+        Shard(shard.rows, new_labels[shard.labels])
+        for shard in (images.train, images.val, images.test)
+    )
     return replace(images, classes=classes, train=train, val=val, test=test)

@@ -13,7 +13,7 @@ import torch
 
 from fednas.data.images import Shard
 from fednas.evaluation import unfamiliar
-from fednas.evaluation.unfamiliar import Described, Detector
+from fednas.evaluation.unfamiliar import Descriptors, Detector
 from fednas.heads.sampling import Sample
 from fednas.inference.card import Card
 from fednas.inference.classifier import Classifier, Outputs
@@ -40,27 +40,28 @@ class ScoredModel:
         Returns:
             None for a private run, a network that is not pretrained, or too few images.
         """
-        train, val = self.site_images.train, self.site_images.val
         if self.card.private or not self.card.network.pretrained:
             return None
+        train = self.site_images.train
+        val = self.site_images.val
         # Classes take turns, so that a rare one is familiar too.
         train = self._sample(Sample(train=0, val=0).by_turns(train, 0, stream(0)))
         patients = self.site_images.patients(train)
-        if not unfamiliar.has_enough(patients):
+        if not unfamiliar.has_enough_images(patients):
             return None
         val = self._sample(val[stream(0).permutation(len(val))])
         features, layouts = self._describe(train + val)
         if not np.isfinite(features).all():
             return None
-        on_train = Described(features[: len(train)], layouts[: len(train)])
-        on_val = Described(features[len(train) :], layouts[len(train) :])
-        return Detector.fitted(on_train, patients, on_val)
+        on_train = Descriptors(features[: len(train)], layouts[: len(train)])
+        on_val = Descriptors(features[len(train) :], layouts[len(train) :])
+        return Detector.fit(on_train, patients, on_val)
 
     def evaluate(self, test: Shard, detector: Detector | None) -> Evaluation:
         """Evaluate the model on the `test` images, of which `detector` flags the unfamiliar."""
         logits = self._look_up(LOGITS, test)
         if logits is None:
-            outputs = self.load_model().outputs(self._batches(test))
+            outputs = self.load_model().run(self._batches(test))
         else:
             outputs = Outputs.of(logits, None)
         if detector:
@@ -77,13 +78,13 @@ class ScoredModel:
             shard = shard[has_features]
         return shard[: unfamiliar.MAX_IMAGES]
 
-    def _describe(self, shard: Shard) -> Described:
+    def _describe(self, shard: Shard) -> Descriptors:
         """Return the features and the layout scores of a shard's images."""
         features = self._look_up(FEATURES, shard)
         if features is None:
-            features = self.load_model().features(self._batches(shard))
-        layouts = torch.cat([unfamiliar.layout_of(batch) for batch in self._batches(shard)])
-        return Described(features, layouts.numpy())
+            features = self.load_model().compute_features(self._batches(shard))
+        layouts = torch.cat([unfamiliar.measure_layouts(batch) for batch in self._batches(shard)])
+        return Descriptors(features, layouts.numpy())
 
     def _batches(self, shard: Shard) -> Iterator[torch.Tensor]:
         """Yield a shard's images in batches, normalised as the network takes them."""

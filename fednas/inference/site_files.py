@@ -21,7 +21,7 @@ from fednas.inference import export
 from fednas.inference.card import Card, client_card
 from fednas.inference.classifier import Classifier
 from fednas.inference.evaluating import require_no_foreign_files
-from fednas.inference.loading import global_model
+from fednas.inference.loading import load_global_model
 from fednas.inference.scored_model import ScoredModel
 from fednas.inference.seen import SeenImages
 from fednas.inference.site_images import SiteImages
@@ -43,7 +43,7 @@ def write_real_site_files(
         is_unseen: Whether the study held this site out of training.
     """
     site = SiteFolder(folder)
-    kept_outputs = site.outputs(*export.scored_in(folder))
+    kept_outputs = site.outputs(*export.read_scored_round(folder))
     scored = ScoredModel(model.card, lambda: model, site_images, [kept_outputs])
     detector = _fit_detector(scored, folder)
     if site.common.path.is_dir():  # the common model has the same features
@@ -76,7 +76,7 @@ def write_simulated_site_files(
     federation, roster = simulation.federation, simulation.roster
     members = [member for member in roster.clients if stage.serves(member)]
     folders = {member.index: simulated_folder(run, member.index) for member in members}
-    load_global = cache(partial(global_model, run, results, data=None, trust=True))
+    load_global = cache(partial(load_global_model, run, results, data=None, trust=True))
 
     global_detector = None
     if results["global_model"]:

@@ -1,4 +1,7 @@
-"""A network as one ONNX file that takes any number of images."""
+"""Exports a torch network as one ONNX graph that takes a batch of any size.
+
+A supernet is a network that mixes candidate operations by the architecture weights α.
+"""
 
 import io
 import logging
@@ -16,7 +19,9 @@ from fednas.models.architecture import SearchNetwork
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 
-INPUT, OUTPUT, BATCH = "images", "logits", "batch"
+INPUT = "images"
+OUTPUT = "logits"
+BATCH = "batch"  # the name of the first axis
 OPTIONS: dict[str, Any] = {"input_names": [INPUT], "opset_version": 18}
 CARD_KEY = "fednas"
 
@@ -24,7 +29,13 @@ CARD_KEY = "fednas"
 def to_onnx(
     network: nn.Module, channels: int, size: tuple[int, int], outputs: Sequence[str] = (OUTPUT,)
 ) -> onnx.ModelProto:
-    """Write a network's graph. `outputs` names the tensors that it returns."""
+    """Return a network's ONNX graph, in evaluation mode.
+
+    Args:
+        channels: Of the images that it takes.
+        size: Their height and width, in pixels.
+        outputs: A name for each tensor that the network returns.
+    """
     # Two images, because a size of one would be taken for a constant.
     example = torch.zeros(2, channels, *size, device=next(network.parameters()).device)
     network.eval()
@@ -33,18 +44,26 @@ def to_onnx(
     # One module for each operation: the plainest graph, in which a runtime can fold every norm.
     with _quiet(), torch.no_grad(), forced(Termwise):
         try:
-            return _traced(network, example, outputs)
+            return _export_by_tracing(network, example, outputs)
         except Exception:  # whatever the tracer cannot do, or a PyTorch that has dropped it
-            return _captured(network, example, outputs)
+            return _export_with_dynamo(network, example, outputs)
 
 
 def with_card(model: onnx.ModelProto, card_text: str) -> bytes:
+    """Put the JSON text that describes a model into its graph's metadata, and return the file."""
     onnx.helper.set_model_props(model, {CARD_KEY: card_text})
     return model.SerializeToString()
 
 
-def _traced(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
-    """PyTorch's older exporter, which is some twenty times quicker on a supernet."""
+def _export_by_tracing(
+    network: nn.Module, example: Tensor, outputs: Sequence[str]
+) -> onnx.ModelProto:
+    """Export with PyTorch's older, tracing exporter, which is twenty times quicker on a supernet.
+
+    Args:
+        example: A batch of the shape that the network takes.
+        outputs: A name for each tensor that the network returns.
+    """
     file: Any = io.BytesIO()
     with warnings.catch_warnings():
         # The tracer warns when it freezes a value, such as the batch size, into the graph. Our
@@ -64,7 +83,15 @@ def _traced(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx
     return onnx.load_from_string(file.getvalue())
 
 
-def _captured(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
+def _export_with_dynamo(
+    network: nn.Module, example: Tensor, outputs: Sequence[str]
+) -> onnx.ModelProto:
+    """Export with PyTorch's newer exporter, which is slow but handles more operations.
+
+    Args:
+        example: A batch of the shape that the network takes.
+        outputs: A name for each tensor that the network returns.
+    """
     try:
         # Given the module, older exporters would go on to ways that freeze its branches.
         shapes = ({0: torch.export.Dim.DYNAMIC},)
@@ -83,8 +110,8 @@ def _captured(network: nn.Module, example: Tensor, outputs: Sequence[str]) -> on
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     model = program.model_proto
-    for end in (*model.graph.input, *model.graph.output):
-        end.type.tensor_type.shape.dim[0].dim_param = BATCH
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = BATCH
     return model
 
 
@@ -92,24 +119,27 @@ class _FixedMixing(nn.Module):
     """A supernet at its present α. An exporter cannot follow choices that depend on α's values."""
 
     def __init__(self, network: SearchNetwork) -> None:
+        """Share the supernet of `network`, and fix the mixing weights that its α gives now."""
         super().__init__()
         self.supernet = network.supernet
         with torch.no_grad():
             self.mixing = network.architecture()
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits of a batch of images, under the fixed mixing weights."""
         return self.supernet(images, self.mixing)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters remark on their own internals."""
+    """Silence the exporters' logs and warnings inside the block, as they concern only internals."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     # A tracer that fails prints its whole graph from C++, and PyTorch has no switch for that.
     core: Any = torch._C
-    printer, core._jit_onnx_log = getattr(core, "_jit_onnx_log", None), lambda *_: None
+    printer = getattr(core, "_jit_onnx_log", None)
+    core._jit_onnx_log = lambda *_: None
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

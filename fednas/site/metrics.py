@@ -1,4 +1,8 @@
-"""A site's figures for one model on one split. Each covers at least `min_images` images."""
+"""The figures that a site (a hospital, or a simulated client) reports of a model on one split.
+
+They are all that the coordinator learns of single predictions. To protect patients, each figure
+covers at least `min_images` images, and is withheld otherwise.
+"""
 
 from collections import Counter
 from statistics import fmean
@@ -11,7 +15,7 @@ from pydantic import Field
 from fednas.evaluation import intervals
 from fednas.options import Count, CountOrZero, Options
 
-ENOUGH_EVIDENCE = 2.0  # standard errors; five images won and none lost are the least that pass
+ENOUGH_EVIDENCE = 2.0  # standard errors; five images won and none lost are the fewest that pass
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Difference = Annotated[float, Field(ge=-1, le=1)]
@@ -27,6 +31,7 @@ class Predictions(NamedTuple):
 
     @property
     def predicted(self) -> np.ndarray:
+        """Each image's likeliest class, or one past the last class if its logits are not finite."""
         if not len(self.labels):
             return self.labels
         finite = np.isfinite(self.logits).all(1)
@@ -34,22 +39,25 @@ class Predictions(NamedTuple):
 
     @property
     def probabilities(self) -> np.ndarray:
+        """The softmax of the logits, in float64. They are 0 where the logits are not finite."""
         return torch.from_numpy(self.logits).double().softmax(1).nan_to_num(0).numpy()
 
     def recalls(self) -> dict[int, float]:
-        """Give the share of each class's images that were predicted rightly."""
+        """Return the share of each class's images that were predicted rightly, by its number."""
         images = np.bincount(self.labels)
         hits = np.bincount(self.labels[self.predicted == self.labels], minlength=len(images))
         return {int(label): float(hits[label] / images[label]) for label in np.flatnonzero(images)}
 
 
 class Accuracies(Options):
+    """A model's plain and balanced accuracy on some images."""
+
     accuracy: Share
     balanced_accuracy: Share  # the mean recall of the classes that occur
 
     @classmethod
     def of(cls, predictions: Predictions, min_images: int) -> Self | None:
-        """Work the figures out, or give None for too few images."""
+        """Compute the figures from a model's outputs, or return None for too few images."""
         images = len(predictions.labels)
         if images < min_images:
             return None
@@ -60,10 +68,11 @@ class Accuracies(Options):
 
     @classmethod
     def _details(cls, predictions: Predictions, min_images: int) -> dict[str, object]:
+        """Compute the further fields of a subclass, by name. This class has none."""
         return {}
 
     def named(self, split: str) -> dict[str, float]:
-        """Give both under the names that results have, such as `val_accuracy`."""
+        """Return both accuracies as results.json names them: `val_accuracy` for the split "val"."""
         return {
             f"{split}_accuracy": self.accuracy,
             f"{split}_balanced_accuracy": self.balanced_accuracy,
@@ -71,12 +80,13 @@ class Accuracies(Options):
 
 
 class Metrics(Accuracies):
-    """With the rows of the confusion matrix whose classes have enough images."""
+    """The accuracies, and those rows of the confusion matrix whose classes have enough images."""
 
     confusion: tuple[Cell, ...] = ()
 
     @classmethod
     def _details(cls, predictions: Predictions, min_images: int) -> dict[str, object]:
+        """Compute the confusion matrix's cells, for the true classes that have enough images."""
         images = np.bincount(predictions.labels)
         cells = Counter(
             zip(predictions.labels.tolist(), predictions.predicted.tolist(), strict=True)
@@ -85,21 +95,22 @@ class Metrics(Accuracies):
         return {"confusion": tuple((*cell, cells[cell]) for cell in shown)}
 
     def fits(self, counts: np.ndarray, min_images: int, exactly: bool) -> bool:
-        """Tell whether it could come from a site with that many images of each class.
+        """Tell whether these figures could be true of a site with that many images of each class.
 
         Args:
+            counts: The site's images in this split, by class.
             exactly: Whether it must have every row that `min_images` allows.
         """
-        rows: Counter[int] = Counter()
+        row_totals: Counter[int] = Counter()
         for label, _, images in self.confusion:
-            rows[label] += images
+            row_totals[label] += images
         by_class = dict(enumerate(counts.tolist()))
         shown = {label: images for label, images in by_class.items() if images >= min_images}
         hits = sum(images for label, predicted, images in self.confusion if label == predicted)
-        hidden = int(counts.sum()) - rows.total()
+        hidden = int(counts.sum()) - row_totals.total()
         return (
-            (rows == shown or not exactly)
-            and all(rows[label] == by_class.get(label) for label in rows)
+            (row_totals == shown or not exactly)
+            and all(total == by_class.get(label) for label, total in row_totals.items())
             and all(predicted <= len(counts) for _, predicted, _ in self.confusion)
             and len({cell[:2] for cell in self.confusion}) == len(self.confusion)
             and hits <= round(self.accuracy * counts.sum()) <= hits + hidden
@@ -107,7 +118,7 @@ class Metrics(Accuracies):
 
 
 class FinalMetrics(Metrics):
-    """For test images: also the figures that need each image's probabilities."""
+    """The figures of the test images, which add those that need each image's probabilities."""
 
     auroc: Share | None = None  # one class against the rest, averaged over those that occur
     ece: Share = 0.0  # the mean gap between confidence and accuracy (Guo et al., 2017)
@@ -115,14 +126,17 @@ class FinalMetrics(Metrics):
 
     @classmethod
     def _details(cls, predictions: Predictions, min_images: int) -> dict[str, object]:
-        labels, probabilities = predictions.labels, predictions.probabilities
+        """Compute the confusion matrix's cells, the AUROC and the calibration errors."""
+        labels = predictions.labels
+        probabilities = predictions.probabilities
         # Against a single positive image, an AUROC would be that image's rank.
         outside_largest_class = len(labels) - np.bincount(labels).max()
-        auroc = _auroc(probabilities, labels) if outside_largest_class >= min_images else None
+        auroc = _mean_auroc(probabilities, labels) if outside_largest_class >= min_images else None
 
         confidence = probabilities.max(1)
         bins = intervals.confidence_bins(confidence)
-        images, expected_hits = np.bincount(bins), np.bincount(bins, confidence)
+        images = np.bincount(bins)
+        expected_hits = np.bincount(bins, confidence)
         hits = np.bincount(bins, predictions.predicted == labels)
         variances = expected_hits * np.abs(1 - expected_hits / np.maximum(images, 1))
         return super()._details(predictions, min_images) | {
@@ -142,23 +156,27 @@ class GainIntervals(Options):
     def of(
         cls, first: Predictions, second: Predictions, patients: np.ndarray, min_images: int
     ) -> Self | None:
-        """Work them out, or give None for too few images."""
+        """Estimate the gain of the `first` model over the `second`, or None for too few images.
+
+        Args:
+            patients: A number from 0 for each image, equal for one patient's.
+        """
         labels = first.labels
         if len(labels) < min_images:
             return None
         hits = first.predicted == labels, second.predicted == labels
-        plain, balanced = (
-            intervals.paired_difference(*hits, patients, weights)[1:]
-            for weights in (
-                intervals.even_weights(len(labels)),
-                intervals.balancing_weights(labels),
-            )
+        plain = intervals.paired_difference(*hits, patients, intervals.even_weights(len(labels)))
+        balanced = intervals.paired_difference(*hits, patients, intervals.balancing_weights(labels))
+        return cls(
+            accuracy=(plain.low, plain.high), balanced_accuracy=(balanced.low, balanced.high)
         )
-        return cls(accuracy=plain, balanced_accuracy=balanced)
 
 
 def clearly_better(first: Predictions, second: Predictions, balanced: bool) -> bool:
-    """Test in pairs whether the first model is better. Only images on which they differ count."""
+    """Tell by a paired test whether the `first` model is more accurate than the `second`.
+
+    Only the images on which they differ count. If `balanced`, every class counts alike.
+    """
     labels = first.labels
     gains = (first.predicted == labels).astype(float) - (second.predicted == labels)
     if balanced:
@@ -166,9 +184,11 @@ def clearly_better(first: Predictions, second: Predictions, balanced: bool) -> b
     return bool(gains.sum() > (ENOUGH_EVIDENCE + 1e-9) * np.linalg.norm(gains))
 
 
-def _auroc(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    def area(label: int) -> float:
-        scores, positive = probabilities[:, label], labels == label
-        return intervals.placements(scores[positive], scores[~positive]).mean()
-
-    return fmean(map(area, np.unique(labels)))
+def _mean_auroc(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    """Average the AUROC of each class among `labels` against the rest, from images × classes."""
+    areas = []
+    for label in np.unique(labels):
+        scores = probabilities[:, label]
+        positive = labels == label
+        areas.append(intervals.placements(scores[positive], scores[~positive]).mean())
+    return fmean(areas)

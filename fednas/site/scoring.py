@@ -1,4 +1,9 @@
-"""The task that scores a model on a site's held-out images."""
+"""The task that scores a model on a site's held-out images.
+
+A site is one hospital, or one simulated client. A `Worker` holds its images and its folder, a `Job`
+joins those with a task's model and learner, and a `Shard` is some of the images. Under secure
+aggregation an `Addend` leaves the site under masks, so that only the total over sites is read.
+"""
 
 import json
 import re
@@ -10,6 +15,7 @@ import numpy as np
 import torch
 
 from fednas.data.images import Shard
+from fednas.data.splits import Client
 from fednas.learners import hooks
 from fednas.learners.supervised import Visit
 from fednas.models.architecture import Sampled
@@ -30,7 +36,7 @@ from fednas.tensors import Tensors
 if TYPE_CHECKING:
     from fednas.site.worker import Job, Worker
 
-# What results.json says of a client without being told, as it does that client's accuracies.
+# The fields that results.json has for every client, and that a learner's description may not take.
 KNOWN = {"id", "train", "val", "test", "unseen", "budget", "budget_macs", "majority_accuracy"}
 ACCURACY = re.compile(
     r"(val|test|unadapted_test|alone_test|gain)(_balanced)?_accuracy(_low|_high)?"
@@ -40,56 +46,68 @@ LOGITS, FEATURES = ("logit_rows", "logits"), ("feature_rows", "features")
 
 
 class Scores(Answer):
-    """A figure is None where the site has too few images for it."""
+    """A site's answer to `Score`. A figure is None where the site has too few images for it."""
 
     val: Metrics | None = None
     test: FinalMetrics | None = None
     unadapted_test: Accuracies | None = None  # of the global model
     alone_test: Accuracies | None = None  # of a model from the site's own images only
     gain: GainIntervals | None = None  # of `test` over `alone_test`
-    description: dict[str, Any] = {}  # noqa: RUF012
+    description: dict[str, Any] = {}  # noqa: RUF012  # what the learner says of the site's model
 
 
 class Score(Work):
+    """Asks a site for the figures of the global model, or of its own adaptation of that model."""
+
     answer = Scores
 
     kind: Literal["score"] = "score"
     images: Literal["val", "held out", "all"] = "held out"
-    personalize: bool = False
+    personalize: bool = False  # whether the site adapts the model first
     keep_better: Criterion | None = None  # by which the global model may win over the adapted one
     stores: bool = False  # whether the site keeps the model that it scores
     selected: CountOrZero | None = None  # an earlier round whose model is still needed
 
     def perform(self, worker: "Worker", arrays: Arrays) -> Result:
+        """Score the model whose global tensors are in `arrays`, and store it if asked to."""
         job = worker.visit(self, arrays)
-        learner, (train, val, test) = job.learner, job.client.shards
-        if self.images == "all":
-            val, test = Shard.empty(), train + val + test
-        elif self.images == "val":
-            test = Shard.empty()
+        learner = job.learner
+        val, test = self.scored_shards(job.client)
 
-        others, description = {}, {}
+        others = {}
+        description = {}
         with worker.counting(self) as macs:
             if learner.has_global_model or not self.personalize:
                 learner.receive(job.visit)
             if self.personalize:
                 if learner.has_global_model:
-                    others["unadapted_test"] = _predictions(job, test)
+                    others["unadapted_test"] = _predict(job, test)
                 description = self._personalize(job)
-            on_val, on_test = _predictions(job, val), _predictions(job, test)
+            on_val = _predict(job, val)
+            on_test = _predict(job, test)
         if self.stores:
             job.folder.put_scored(self.stage, self.round, learner.dump(), self.selected)
         self.keep_outputs(worker, test, on_test, {})
-        scores, small_classes = self.report(worker, on_val, on_test, others)
-        return scores.model_copy(update={"macs": macs(), "description": description}), small_classes
+        scores, recalls = self.report(worker, on_val, on_test, others)
+        return scores.model_copy(update={"macs": macs(), "description": description}), recalls
+
+    def scored_shards(self, client: Client) -> tuple[Shard, Shard]:
+        """Return the client's images that this task validates on, and those that it tests on."""
+        if self.images == "all":
+            return Shard.empty(), client.train + client.val + client.test
+        if self.images == "val":
+            return client.val, Shard.empty()
+        return client.val, client.test
 
     def keep_outputs(
         self, worker: "Worker", test: Shard, predictions: Predictions, features: Arrays
     ) -> None:
-        """Keep the logits behind the test figures, from which the site writes its predictions.
+        """Store the logits behind the test figures, from which the site writes predictions.csv.
 
         Args:
-            features: Any that are at hand, under the names in `FEATURES`.
+            test: The test images.
+            predictions: The model's outputs on them.
+            features: Any images' features that are at hand, under the names in `FEATURES`.
         """
         if worker.holdings.clients[self.site].is_real and (len(test) or features):
             logits = dict(zip(LOGITS, (test.rows, predictions.logits), strict=True))
@@ -106,7 +124,12 @@ class Score(Work):
         """Turn predictions into what may leave the site.
 
         Args:
+            val: The model's predictions on the validation images.
+            test: Its predictions on the test images.
             others: Other models' predictions on the test images, by their field of `Scores`.
+
+        Returns:
+            The figures. Under secure aggregation, also the recalls of classes too small for one.
         """
         min_images = worker.holdings.min_images_of(self.site)
         figures: dict[str, Any] = {
@@ -119,32 +142,29 @@ class Score(Work):
             figures["gain"] = GainIntervals.of(test, others["alone_test"], patients, min_images)
         if not self.masked_as:
             return Scores(**figures), {}
-        # A class with too few images here may have enough at all sites together.
-        recalls, images = {}, {}
-        for split, predictions in (("val", val), ("test", test)):
-            counts, by_class = np.bincount(predictions.labels), predictions.recalls()
-            for name, label in small_classes(split, counts, min_images).items():
-                recalls[name] = torch.tensor(by_class[label], dtype=torch.float64)
-                images[name] = counts[label]
-        tensors = Tensors.of(recalls)
-        weights = [images[name] for name in tensors]
-        return Scores(**figures), Addend.of(tensors, weights, weights, expected=1.0)
+        return Scores(**figures), _small_class_recalls({"val": val, "test": test}, min_images)
 
     def _personalize(self, job: "Job") -> dict[str, Any]:
-        """Leave the model that serves the client in the learner, and describe it."""
-        learner, val, facts = job.learner, job.client.val, dict[str, Any]()
+        """Put the model that serves the client into the job's learner, and describe that model.
 
-        def load(how: Callable[[Visit], None]) -> None:
-            how(job.visit)
+        It is the adapted one, unless `keep_better` finds the global one clearly better.
+        """
+        learner = job.learner
+        val = job.client.val
+        facts: dict[str, Any] = {}
+
+        def load(hook: Callable[[Visit], None]) -> None:
+            """Load a model by that hook of the learner, and measure its batch norms here."""
+            hook(job.visit)
             learner.refresh_norms(job.visit)  # those averaged over sites may suit none of them
 
         if self.keep_better:
             load(learner.receive)
-            unadapted = _predictions(job, val)
+            unadapted = _predict(job, val)
         load(learner.personalize)
         if self.keep_better:
             balanced = self.keep_better == "balanced_accuracy"
-            facts["kept_global"] = clearly_better(unadapted, _predictions(job, val), balanced)
+            facts["kept_global"] = clearly_better(unadapted, _predict(job, val), balanced)
             if facts["kept_global"]:
                 facts["own_norms"] = True
                 load(learner.receive)
@@ -160,7 +180,15 @@ class Score(Work):
 
 
 def small_classes(split: str, counts: np.ndarray, min_images: int) -> dict[str, int]:
-    """List the classes with too few images for a figure, by their names in the sum of recalls."""
+    """Find the classes that a site has, but with too few images for a figure of its own.
+
+    Args:
+        split: "val" or "test".
+        counts: The site's images in that split, by class.
+
+    Returns:
+        Each such class's number, by its name in the sum of recalls, such as "test:3".
+    """
     labels = np.flatnonzero((counts > 0) & (counts < min_images)).tolist()
     return {f"{split}:{label}": label for label in labels}
 
@@ -176,6 +204,25 @@ def require_description(fields: Any) -> None:
         raise ValueError("its macs are no count")
 
 
-def _predictions(job: "Job", shard: Shard) -> Predictions:
+def _small_class_recalls(by_split: Mapping[str, Predictions], min_images: int) -> Addend:
+    """Gather the recalls of the classes with fewer than `min_images` images, for a masked sum.
+
+    Such a class may have enough images at all sites together. Each recall is weighed by its images.
+    """
+    recalls = {}
+    images = {}
+    for split, predictions in by_split.items():
+        counts = np.bincount(predictions.labels)
+        by_class = predictions.recalls()
+        for name, label in small_classes(split, counts, min_images).items():
+            recalls[name] = torch.tensor(by_class[label], dtype=torch.float64)
+            images[name] = counts[label]
+    tensors = Tensors.of(recalls)
+    weights = [images[name] for name in tensors]
+    return Addend.of(tensors, weights, weights, expected=1.0)
+
+
+def _predict(job: "Job", shard: Shard) -> Predictions:
+    """Run the model that is now in the job's learner on a shard's images."""
     logits = job.learner.logits(replace(job.visit.feed, shard=shard))
     return Predictions(logits.numpy(), shard.labels)

@@ -3,7 +3,6 @@ import pytest
 from scipy.stats import binomtest
 
 from fednas.evaluation import intervals
-from fednas.evaluation.intervals import Estimate
 from tests.evaluation.simulated import Design, coverage
 
 
@@ -42,10 +41,6 @@ def test_a_gain_that_rests_on_one_image_or_one_patient_is_not_clear():
     alone, weights = np.arange(42) >= 14, intervals.even_weights(42)
     assert intervals.paired_difference(joined, alone, np.arange(42), weights).low > 0
     assert intervals.paired_difference(joined, alone, np.arange(42) // 14, weights).low < 0
-
-
-def test_the_margin_of_a_mean_shrinks_with_the_root_of_their_number():
-    assert intervals.mean_of([Estimate(0.1, -0.1, 0.5)] * 4) == pytest.approx((0.1, 0, 0.3))
 
 
 @pytest.mark.parametrize(

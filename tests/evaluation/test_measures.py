@@ -8,8 +8,8 @@ from sklearn.calibration import calibration_curve
 
 from fednas.errors import FedNASError
 from fednas.evaluation.cases import Cases
-from fednas.evaluation.measures import CLASS_MEASURES, evaluation_of
-from fednas.evaluation.operating_point import OperatingPoint, decided, patients_needed
+from fednas.evaluation.measures import CLASS_MEASURES, compute_measures
+from fednas.evaluation.operating_point import OperatingPoint, count_patients_needed, predict_classes
 
 
 def assert_as_scikit_learn(measures, labels, probabilities, classes):
@@ -39,7 +39,7 @@ def test_measures_equal_scikit_learns_by_image_and_by_patient(seed, count, image
     labels = np.r_[0, 1, rng.integers(count, size=images - 2)]
     probabilities = softmax(rng.normal(size=(images, count)).round(seed % 3), 1)  # with ties
     groups = np.array([f"p{x}" for x in rng.integers(images, size=images)], object)
-    found = evaluation_of(Cases(classes, groups, groups, labels, probabilities))
+    found = compute_measures(Cases(classes, groups, groups, labels, probabilities))
     assert_as_scikit_learn(found, labels, probabilities, classes)
     assert (found["images"], found["patients"]) == (images, len(set(groups)))
 
@@ -61,14 +61,16 @@ def test_the_calibration_error_follows_scikit_learns_curve_whatever_the_threshol
         positive="a", threshold=0.01, measure="sensitivity", target=0.9, patients=9
     )
     nobody = np.full(500, "", object)
-    found = evaluation_of(Cases(tuple("abc"), nobody, nobody, labels, probabilities, None, point))
+    found = compute_measures(
+        Cases(tuple("abc"), nobody, nobody, labels, probabilities, None, point)
+    )
     assert found["ece"][0] == pytest.approx(np.average(gaps, weights=counts[counts > 0]))
     assert found["classes"]["a"]["sensitivity"][0] == np.mean(probabilities[labels == 0, 0] >= 0.01)
 
 
 def test_one_class_alone_gets_a_sensitivity_and_nothing_that_needs_others():
     nobody, probabilities = np.full(3, "", object), np.array([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7]])
-    found = evaluation_of(Cases(("a", "b"), nobody, nobody, np.zeros(3, int), probabilities))
+    found = compute_measures(Cases(("a", "b"), nobody, nobody, np.zeros(3, int), probabilities))
     assert [key for key in CLASS_MEASURES if found["classes"]["a"][key]] == ["sensitivity"]
 
 
@@ -80,7 +82,7 @@ def test_a_threshold_reaches_its_target_on_new_patients(measure, count, images):
     for _ in range(400):
         patients = np.repeat(np.arange(2 * count), rng.geometric(1 / images, 2 * count))
         scores = rng.random(2 * count)[patients]
-        point = OperatingPoint.chosen("a", measure, 0.9, scores, patients < count, patients)
+        point = OperatingPoint.choose("a", measure, 0.9, scores, patients < count, patients)
         reached.append(1 - point.threshold if measure == "sensitivity" else point.threshold)
     assert 0.895 < np.mean(reached) < 0.935
 
@@ -89,16 +91,18 @@ def test_a_threshold_lies_between_classes_that_are_apart_and_survives_certain_sc
     has_class, patients = np.arange(38) < 19, np.arange(38)
     for measure in ("sensitivity", "specificity"):
         scores = np.where(has_class, 0.9, 0.3)
-        point = OperatingPoint.chosen("a", measure, 0.95, scores, has_class, patients)
+        point = OperatingPoint.choose("a", measure, 0.95, scores, has_class, patients)
         assert point.threshold == pytest.approx(0.6)
-        point = OperatingPoint.chosen("a", measure, 0.95, np.ones(38), has_class, patients)
-        assert decided(np.array([[1.0, 0]]), ("a", "b"), point) == (measure == "specificity")
+        point = OperatingPoint.choose("a", measure, 0.95, np.ones(38), has_class, patients)
+        assert predict_classes(np.array([[1.0, 0]]), ("a", "b"), point) == (
+            measure == "specificity"
+        )
 
 
 def test_too_few_patients_are_refused_with_the_number_needed():
-    assert [patients_needed(x) for x in (0.1, 0.8, 0.9, 0.95, 0.99)] == [1, 4, 9, 19, 99]
+    assert [count_patients_needed(x) for x in (0.1, 0.8, 0.9, 0.95, 0.99)] == [1, 4, 9, 19, 99]
     scores, patients = np.linspace(0, 1, 100), np.arange(100) // 10
     with pytest.raises(
         FedNASError, match=r"needs 19 validation patients with 'a', .* 4\. .*0\.8 at"
     ):
-        OperatingPoint.chosen("a", "sensitivity", 0.95, scores, patients < 4, patients)
+        OperatingPoint.choose("a", "sensitivity", 0.95, scores, patients < 4, patients)

@@ -44,7 +44,9 @@ def assert_all_forms_agree(model, folder, pixels):
 
 @pytest.mark.parametrize("kind", METHODS)
 def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
-    monkeypatch.delattr("fednas.models.onnx_file._captured")  # it takes minutes on a supernet
+    monkeypatch.delattr(
+        "fednas.models.onnx_file._export_with_dynamo"
+    )  # it takes minutes on a supernet
     stored, federation = copied(*METHODS[kind]), support.federation(*METHODS[kind])
     monkeypatch.setattr(Digits, "read", None)  # an export needs no data
     pixels, results = federation.images.pixels.open(), stored.results

@@ -1,10 +1,17 @@
-"""The stage that finds each architecture's largest network within each budget, and fetches them."""
+"""The stage that finds each architecture's largest network within each budget, and fetches them.
+
+A client is one site, such as a hospital, and its budget is a `Cost`: limits on a network's
+multiply-accumulates, parameters, megabytes or milliseconds. A genotype (`Choices`) names a network:
+its pretrained architecture, input size and exit. A client's "offers" are each architecture's most
+expensive network within its budget. `Candidates` describes the search, `Findings` holds what it
+has decided so far, and a `Channel` sends tasks to the sites.
+"""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,12 +31,24 @@ from fednas.spaces.backbones import EARLY, LAST, is_within
 from fednas.spaces.budget import Cost
 from fednas.spaces.choices import Choices
 
-CARD_BYTES, ORIGIN_BYTES = 2200, 1200  # room in an exported file for its card, less the classes
+# Room in an exported file for the model's card, less its classes, and for each site's checksums.
+CARD_BYTES = 2200
+ORIGIN_BYTES = 1200
 LONGEST_MS = 1e9
-SURELY = 0.9  # the share of an estimate that a measurement reaches
+ESTIMATE_MARGIN = 0.9  # the share of an estimate that a measurement is sure to reach
 
 Costs = dict[tuple[int, Choices], Cost]  # by client and network
+# Has those clients measure a network, and returns the costs by client.
 Measuring = Callable[[Choices, Sequence[Member]], dict[int, Cost]]
+
+
+class _Miss(NamedTuple):
+    """A client whose budget even the cheapest network exceeds."""
+
+    factor: float  # by which it does
+    client: str
+    budget: Cost
+    cheapest: Cost
 
 
 class Measure(Work):
@@ -38,13 +57,12 @@ class Measure(Work):
     kind: Literal["measure"] = "measure"
 
     def perform(self, worker: Worker, arrays: Arrays) -> Result:
+        """Export the task's network at this site, and return the file's bytes and latency in ms."""
         from fednas.models.onnx_file import to_onnx  # takes seconds to import
         from fednas.models.onnx_runtime import latency_ms
 
-        network, spec = (
-            self.blueprint.build(own_file=worker.holdings.weights).network,
-            self.blueprint.spec,
-        )
+        network = self.blueprint.build(own_file=worker.holdings.weights).network
+        spec = self.blueprint.spec
         if not self.blueprint.weights:  # before any download, random weights stand in
             with seeded_torch(stream(0)):
                 for tensor in network.state_dict().values():
@@ -63,15 +81,20 @@ def measure(
     channel: Channel,
     stage: str,
 ) -> dict[int, Cost]:
-    """Have those clients measure a network. Gives the good answers, by client."""
-    roster, blueprint = candidates.setup.roster, candidates.blueprint(genotype, findings)
-    origins = 1 if roster.simulated else len(roster.clients)
-    # A card may list each class twice: also as not tested.
-    added_bytes = CARD_BYTES + ORIGIN_BYTES * origins + 2 * len(json.dumps(roster.classes))
-    if _may_get_detector(candidates):
-        added_bytes += unfamiliar.onnx_bytes(candidates.space.facts(genotype).features)
+    """Have those clients measure the size and the latency of one network as an ONNX file.
+
+    Args:
+        stage: The name of the stage that asks.
+
+    Returns:
+        The network's cost by client's number, for the clients that gave a valid answer.
+    """
+    roster = candidates.setup.roster
+    blueprint = candidates.blueprint(genotype, findings)
+    added_bytes = _bytes_beside_network(candidates, genotype)
 
     def read(_: Answer, arrays: Arrays) -> Cost:
+        """Turn the payload of a site's answer into the network's cost there."""
         size, latency = checked_array(arrays, "measured", (2,), np.float64).tolist()
         if not (0 < size < 2**40 and 0 < latency < LONGEST_MS):
             raise ValueError("its measurements are out of range")
@@ -87,17 +110,33 @@ def measure(
     return {client.index: cost for client, cost in zip(clients, costs, strict=True) if cost}
 
 
-def _may_get_detector(candidates: Candidates) -> bool:
-    """Tell whether a model of this run may get a detector of unfamiliar images, in its file."""
-    sizes = [client.train for client in candidates.setup.roster.clients]
-    images = max(sizes) if candidates.personalized else sum(sizes)
-    return images >= unfamiliar.MIN_IMAGES and not candidates.setup.settings.privacy.private
+def _bytes_beside_network(candidates: Candidates, genotype: Choices) -> int:
+    """Bound what an exported file holds beside a network: its card, and any detector.
+
+    A model with enough training images gets a detector of unfamiliar images.
+    """
+    roster = candidates.setup.roster
+    origins = 1 if roster.simulated else len(roster.clients)
+    # A card may list each class twice: also as not tested.
+    total = CARD_BYTES + ORIGIN_BYTES * origins + 2 * len(json.dumps(roster.classes))
+    train_sizes = [client.train for client in roster.clients]
+    images = max(train_sizes) if candidates.personalized else sum(train_sizes)
+    if images >= unfamiliar.MIN_IMAGES:
+        total += unfamiliar.max_onnx_bytes(candidates.space.facts(genotype).features)
+    return total
 
 
 def measure_winners(
     candidates: Candidates, findings: Findings, channel: Channel, stage: str
 ) -> list[tuple[int, dict[str, Any]]]:
-    """Measure each client's network, for its model's card. Gives what a checkpoint can hold."""
+    """Have each client measure the network that the search chose for it, for its model's card.
+
+    Args:
+        stage: The name of the stage that asks.
+
+    Returns:
+        Pairs of a client's number and its network's cost as JSON, which a checkpoint can hold.
+    """
     measured = []
     for genotype in dict.fromkeys(findings.genotypes):
         owners = candidates.owners(genotype, findings)
@@ -107,11 +146,12 @@ def measure_winners(
 
 
 def with_winners_costs(findings: Findings, measured: Sequence[Any]) -> Findings:
-    """Add the result of `measure_winners`."""
+    """Return the findings with the chosen networks' costs, as `measure_winners` has `measured`."""
     costs = dict(findings.costs)
     for client, fields in measured:
         # Other work on a machine only adds time, so the budget's own measurement holds.
-        genotype, latencies = findings.genotypes[client], [fields["latency_ms"]]
+        genotype = findings.genotypes[client]
+        latencies = [fields["latency_ms"]]
         for offer in findings.offers[client]:
             if is_within(genotype, offer) and (client, offer) in findings.costs:
                 latencies.append(findings.costs[client, offer].latency_ms)
@@ -121,7 +161,10 @@ def with_winners_costs(findings: Findings, measured: Sequence[Any]) -> Findings:
 
 @dataclass(kw_only=True)
 class Budgets(Stage):
-    """Its row keeps what was measured, so that a resumed run decides alike."""
+    """The stage, of one round, that finds each client's offers and fetches their weights.
+
+    Its row of the history keeps what was measured, so that a resumed run decides alike.
+    """
 
     previous: Findings
     candidates: Candidates
@@ -129,7 +172,9 @@ class Budgets(Stage):
     control: Callable[[Sequence[Choices]], Choices] | None  # picks in the search's place
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
-        findings, own_file = self.measured(channel), self.previous.own_file
+        """Find the offers and fetch their weights. The returned row records all that."""
+        findings = self.measured(channel)
+        own_file = self.previous.own_file
         names = self.architectures(findings)
         paths = dict(zip(names, pretrained.files_of(names, own_file), strict=True))
         files = {
@@ -138,12 +183,17 @@ class Budgets(Stage):
         decided = {
             "offers": [list(map(dict, offers)) for offers in findings.offers],
             "genotypes": list(map(dict, findings.genotypes)),
-            "costs": [[at, dict(x), cost.known()] for (at, x), cost in findings.costs.items()],
+            "costs": [
+                [client, dict(genotype), cost.known()]
+                for (client, genotype), cost in findings.costs.items()
+            ],
             "files": {name: weights.sha256 for name, weights in files.items()},
             "revisions": {name: weights.revision for name, weights in files.items()},
         }
         if own_file:  # a file that does not fit is refused before anything is stored
-            samples = {x["architecture"]: x for offers in findings.offers for x in offers}
+            samples = {
+                offer["architecture"]: offer for offers in findings.offers for offer in offers
+            }
             for name, path in paths.items():
                 blueprint = self.candidates.blueprint(samples[name], replace(findings, files=files))
                 blueprint.backbone(path, strict=True)
@@ -151,13 +201,18 @@ class Budgets(Stage):
         return replace(state.latest, round=1), row
 
     def hand_over(self, state: State) -> Findings:
-        decided, genotype = state.history[0][DECIDED], self.candidates.space.genotype
+        """Rebuild the findings, for the next stage, from the row that this stage has stored."""
+        decided = state.history[0][DECIDED]
+        genotype = self.candidates.space.genotype
         revisions = decided.get("revisions", {})  # the third release stored none
         return replace(
             self.previous,
             genotypes=list(map(genotype, decided["genotypes"])),
             offers=[tuple(map(genotype, offers)) for offers in decided["offers"]],
-            costs={(at, genotype(x)): Cost(**cost) for at, x, cost in decided["costs"]},
+            costs={
+                (client, genotype(choices)): Cost(**cost)
+                for client, choices, cost in decided["costs"]
+            },
             files={
                 name: Weights(sha256=sha256, architecture=name, revision=revisions.get(name))
                 for name, sha256 in decided["files"].items()
@@ -165,14 +220,16 @@ class Budgets(Stage):
         )
 
     def findings(self, state: State) -> dict[str, Any]:
+        """Return this stage's field of results.json: the weights' checksums, by architecture."""
         return {"backbone_sha256": state.history[0][DECIDED]["files"]}
 
     def warnings(self, state: State) -> Iterator[str]:
+        """Yield a warning if some sites gave no valid measurement."""
         if silent := state.history[0].get("absent", []) + state.history[0]["left_out"]:
             yield f"{choose_from(silent)} left networks unmeasured, so the budget is in doubt."
 
     def architectures(self, findings: Findings) -> list[str]:
-        """List the architectures that the run may use."""
+        """List the names of the architectures that the run may use, given the offers."""
         offered = [genotype for offers in findings.offers for genotype in offers]
         used = findings.genotypes if self.control else offered
         return list(dict.fromkeys(str(genotype["architecture"]) for genotype in used))
@@ -181,9 +238,11 @@ class Budgets(Stage):
         """Find the offers, with sites measuring wherever a budget is in ms or MB."""
 
         def silent() -> set[str]:
+            """Return the ids of the sites that have so far given no answer, or a bad one."""
             return {*channel.absent, *channel.left_out}
 
         def measuring(genotype: Choices, clients: Sequence[Member]) -> dict[int, Cost]:
+            """Have the `clients` that still answer measure that network."""
             heard = [client for client in clients if client.id not in silent()]
             return measure(self.candidates, self.previous, genotype, heard, channel, self.name)
 
@@ -192,19 +251,27 @@ class Budgets(Stage):
     def offers(
         self, measuring: Measuring | None = None, silent: Callable[[], set[str]] = set
     ) -> Findings:
-        """Find the offers. Without `measuring`, they are all that counting cannot rule out."""
-        space, clients, costs = self.candidates.space, self.candidates.setup.roster.clients, Costs()
+        """Find each client's offers, and a first choice among them.
+
+        Args:
+            measuring: Measures a network at sites. Without it, only counted costs rule one out.
+            silent: Returns the ids of the sites that have not answered.
+        """
+        space = self.candidates.space
+        clients = self.candidates.setup.roster.clients
+        costs: Costs = {}
         offers: list[list[Choices]] = [[] for _ in clients]
         for architecture in space.architectures:
             waiting = list(clients)
             for genotype in self._most_expensive_first(architecture):
-                for client in self._affording(genotype, waiting, costs, measuring):
+                for client in self._clients_affording(genotype, waiting, costs, measuring):
                     offers[client.index].append(genotype)
                 waiting = [client for client in waiting if genotype not in offers[client.index]]
                 if not waiting:
                     break
         if lacking := [client for client in clients if not offers[client.index]]:
-            smallest = self._smallest([x for x in lacking if x.id not in silent()], measuring)
+            answering = [client for client in lacking if client.id not in silent()]
+            smallest = self._smallest_network(answering, measuring)
             for client in lacking:
                 offers[client.index].append(smallest)
         pick = self.control or (lambda offered: max(offered, key=space.macs))
@@ -212,27 +279,42 @@ class Budgets(Stage):
         return replace(self.previous, genotypes=list(map(pick, tuples)), offers=tuples, costs=costs)
 
     def _most_expensive_first(self, architecture: str) -> Iterator[Choices]:
-        """An early exit loses more than a smaller input does."""
+        """Yield an architecture's networks by falling input size, then those with an early exit.
+
+        An early exit loses more accuracy than a smaller input does.
+        """
         max_macs = max(budget.macs or math.inf for budget in self.budgets)
         for exit in (LAST, EARLY):
             yield from reversed(self.candidates.space.ladder(architecture, exit, max_macs))
 
-    def _affording(
+    def _clients_affording(
         self,
         genotype: Choices,
         clients: Sequence[Member],
         costs: Costs,
         measuring: Measuring | None,
     ) -> list[Member]:
-        """In mode=global, all or none. What is sure to cost too much is not measured."""
+        """List the `clients` whose budgets allow that network. In mode=global, all or none.
+
+        A network that is sure to cost too much is not measured.
+
+        Args:
+            costs: The measurements so far, to which the new ones are added.
+            measuring: Measures a network at sites, or None to go by counted costs alone.
+        """
         personalized = self.candidates.personalized
 
         def within(cost_of: Callable[[Member], Cost], among: Sequence[Member]) -> list[Member]:
-            fitting = [x for x in among if not any(self.budgets[x.index].excess(cost_of(x)))]
+            """Keep the clients of `among` for whom `cost_of` gives a cost within their budget."""
+            fitting = [
+                client
+                for client in among
+                if not any(self.budgets[client.index].excess(cost_of(client)))
+            ]
             return fitting if personalized or len(fitting) == len(among) else []
 
         hopeful = within(lambda client: self._lower_bound(genotype, client, costs), clients)
-        asked = [x for x in hopeful if measuring and _needs_export(self.budgets[x.index])]
+        asked = [site for site in hopeful if measuring and _needs_export(self.budgets[site.index])]
         measured = measuring(genotype, asked) if measuring and asked else {}
         costs |= {(client, genotype): cost for client, cost in measured.items()}
         if personalized:
@@ -241,20 +323,32 @@ class Budgets(Stage):
         return within(lambda client: measured.get(client.index, Cost()), hopeful)
 
     def _lower_bound(self, genotype: Choices, client: Member, costs: Costs) -> Cost:
-        """A smaller network is no quicker for each of its multiply-accumulates."""
+        """Bound a network's cost at a client from below, without measuring it.
+
+        Its size follows from its parameters. Its latency follows from the measured `costs` of a
+        larger network of that architecture, as a smaller one is no quicker per multiply-accumulate.
+        """
         cost: Any = self.candidates.space.facts(genotype).cost
-        bounds = {"megabytes": SURELY * 4e-6 * cost.parameters}
+        bounds = {"megabytes": ESTIMATE_MARGIN * 4e-6 * cost.parameters}
         for (index, other), measured in costs.items():
             if (index, other["architecture"]) == (client.index, genotype["architecture"]):
-                bounds["latency_ms"] = (
-                    SURELY * (measured.latency_ms or 0) * cost.macs / measured.macs
-                )
+                sure_ms = ESTIMATE_MARGIN * (measured.latency_ms or 0)
+                bounds["latency_ms"] = sure_ms * cost.macs / measured.macs
         return cost.model_copy(update=bounds)
 
-    def _smallest(self, lacking: Sequence[Member], measuring: Measuring | None) -> Choices:
-        """For sites that have not answered. Any other that nothing fits ends the run."""
+    def _smallest_network(self, lacking: Sequence[Member], measuring: Measuring | None) -> Choices:
+        """Return the cheapest network of all, for the sites that have not answered.
+
+        Args:
+            lacking: The sites that did answer, and whose budgets no network meets. Any such site
+                ends the run, with an error that names the smallest budget that would do.
+            measuring: Measures a network at sites, or None to go by counted costs alone.
+        """
         space = self.candidates.space
-        smallest = [space.endings(space.ladder(x, LAST, 0)[0])[-1] for x in space.architectures]
+        smallest = [
+            space.endings(space.ladder(architecture, LAST, 0)[0])[-1]
+            for architecture in space.architectures
+        ]
         misses = []
         for client in lacking:
             budget = self.budgets[client.index]
@@ -262,14 +356,15 @@ class Budgets(Stage):
             if _needs_export(budget):
                 if not measuring:
                     continue
-                costs = [cost for x in smallest for cost in measuring(x, [client]).values()]
+                measured = (measuring(genotype, [client]) for genotype in smallest)
+                costs = [cost for by_client in measured for cost in by_client.values()]
             if costs:
                 cheapest = min(costs, key=budget.times_exceeded)
-                misses.append((budget.times_exceeded(cheapest), client.id, budget, cheapest))
+                misses.append(_Miss(budget.times_exceeded(cheapest), client.id, budget, cheapest))
             if self.candidates.personalized and misses:
                 break
         if misses:
-            _, name, budget, cheapest = max(misses, key=lambda miss: miss[:2])
+            _, name, budget, cheapest = max(misses, key=lambda miss: (miss.factor, miss.client))
             raise FedNASError(
                 f"No network meets the budget of client {name!r}: {budget}. The least that would "
                 f"do is {budget.raised_to(cheapest)}. Give that in search.budgets, or add "
@@ -279,4 +374,5 @@ class Budgets(Stage):
 
 
 def _needs_export(budget: Cost) -> bool:
+    """Tell whether a budget limits megabytes or milliseconds, which only an export can measure."""
     return bool(budget.megabytes or budget.latency_ms)

@@ -1,4 +1,10 @@
-"""A site's work in the tuning stage. It always goes through the head that serves this site."""
+"""The tasks that a site (one hospital, or a simulated client) carries out in the tuning stage.
+
+A pretrained body gives features, and a linear head on them is solved in closed form. A head is an
+array of (1 + features) × classes, whose first row is the bias. The "common" head comes from all
+sites' sums, and a site may fit its own from that. Every task goes through the head that serves its
+site. `worker` holds the site's images and folder, and `arrays` is the task's payload.
+"""
 
 from dataclasses import replace
 from typing import Literal
@@ -26,12 +32,13 @@ GAINS = "gains"  # over validation images: Σ fall of the Brier score, Σ its sq
 
 
 class _ThroughHead(Work):
-    """Its payload has the common head and the pooled losses beside the weights."""
+    """A task whose payload has the common head and all sites' pooled losses beside the weights."""
 
     head: HeadSpec
     tuned: bool  # whether that head suits the payload's weights, or else the pretrained ones
 
     def perform(self, worker: Worker, arrays: Arrays) -> Result:
+        """Carry out `work`. If the features are not finite, the answer says only that."""
         try:
             with one_numpy_thread():
                 return self.work(worker, arrays)
@@ -39,14 +46,22 @@ class _ThroughHead(Work):
             return self.answer(finite=False), {}
 
     def work(self, worker: Worker, arrays: Arrays) -> Result:
+        """Do the subclass's own part of the task, and return its answer and values."""
         raise NotImplementedError
 
     def site_heads(self, worker: Worker, arrays: Arrays) -> SiteHeads:
+        """Set up the site's heads, on the tuned features or else on the pretrained ones."""
         if self.tuned:
             return SiteHeads.of(worker, self, self.head, arrays)
         return self.frozen_heads(worker, self.head, arrays)
 
     def frozen_heads(self, worker: Worker, spec: HeadSpec, arrays: Arrays) -> SiteHeads:
+        """Set up the site's heads on the features of the pretrained weights, without any tuning.
+
+        Args:
+            spec: How the heads are fitted.
+            arrays: Any common head and pooled losses. Without them, the site solves a head alone.
+        """
         frozen = self.model_copy(
             update={"blueprint": self.blueprint.tuned("head"), "personal": None}
         )
@@ -55,14 +70,16 @@ class _ThroughHead(Work):
 
 
 class TrainBackbone(_ThroughHead, Train):
-    """Trains the body. The head stays as the site has fitted it."""
+    """The task that trains the body for a round. The head stays as the site has fitted it."""
 
     kind: Literal["train_backbone"] = "train_backbone"  # type: ignore[assignment]
 
     def work(self, worker: Worker, arrays: Arrays) -> Result:
+        """Train as any client does, on the model that `job` sets up."""
         return Train.perform(self, worker, arrays)
 
     def job(self, worker: Worker, arrays: Arrays) -> Job:
+        """Set up the training, with this site's head written into the model that it received."""
         head = self.site_heads(worker, arrays).chosen()
         job = worker.visit(self, arrays)
         model = job.visit.shared.updated(_as_tensors(head))
@@ -70,17 +87,18 @@ class TrainBackbone(_ThroughHead, Train):
 
 
 class ScoreBackbone(_ThroughHead, Score):
+    """The task that scores the body with the site's head, from cached features."""
+
     kind: Literal["score_backbone"] = "score_backbone"  # type: ignore[assignment]
     stores_common: bool = False  # whether the site keeps the common model too
 
     def work(self, worker: Worker, arrays: Arrays) -> Result:
-        heads, client = self.site_heads(worker, arrays), worker.client(self)
+        """Score the site's model beside the common head and one from its own images alone."""
+        heads = self.site_heads(worker, arrays)
+        client = worker.client(self)
         head = heads.chosen()
-        val, test = _predict(heads, head), client.test
-        if self.images == "all":
-            val, test = _predict(heads, head, Shard.empty()), client.train + client.val + test
-        elif self.images == "val":
-            test = Shard.empty()
+        _, test = self.scored_shards(client)
+        on_val = _predict(heads, head, Shard.empty() if self.images == "all" else None)
 
         others = {}
         if self.personalize and len(test):
@@ -95,10 +113,11 @@ class ScoreBackbone(_ThroughHead, Score):
             self._store(worker, heads, head)
         on_test = _predict(heads, head, test)
         if self.images != "val":
-            self.keep_outputs(worker, test, on_test, _features_at_hand(heads, test))
-        return self.report(worker, val, on_test, others)
+            self.keep_outputs(worker, test, on_test, _gather_features(heads, test))
+        return self.report(worker, on_val, on_test, others)
 
     def _store(self, worker: Worker, heads: SiteHeads, head: np.ndarray) -> None:
+        """Store the body with the site's `head`, and with the common one, as the task asks."""
         job = worker.visit(heads.features.task, heads.features.arrays)
         body = Tensors.of(merged(job.visit.shared))
         if self.stores:
@@ -110,22 +129,20 @@ class ScoreBackbone(_ThroughHead, Score):
 
 
 class CompareTuning(_ThroughHead):
-    """Asks how the tuned model does against the frozen one, image by image in validation."""
+    """The task that compares the tuned model with the frozen one, on each validation image."""
 
     kind: Literal["compare_tuning"] = "compare_tuning"
-    first_head: HeadSpec
+    first_head: HeadSpec  # how the heads were fitted before any tuning
 
     def work(self, worker: Worker, arrays: Arrays) -> Result:
-        first = {
+        """Return this site's three `GAINS`, to be added to the other sites'."""
+        first_arrays = {
             name.removeprefix(FIRST): arrays[name] for name in arrays if name.startswith(FIRST)
         }
-        before, after = (
-            _predict(heads, heads.chosen())
-            for heads in (
-                self.frozen_heads(worker, self.first_head, first),
-                self.site_heads(worker, arrays),
-            )
-        )
+        frozen = self.frozen_heads(worker, self.first_head, first_arrays)
+        tuned = self.site_heads(worker, arrays)
+        before = _predict(frozen, frozen.chosen())
+        after = _predict(tuned, tuned.chosen())
         weights = personal.measure_weights(after.labels, self.head.balanced)
         falls = weights * (personal.brier_scores(*before) - personal.brier_scores(*after))
         hits = (after.predicted == after.labels).astype(float) - (before.predicted == before.labels)
@@ -135,15 +152,21 @@ class CompareTuning(_ThroughHead):
 
 
 def _predict(heads: SiteHeads, head: np.ndarray, shard: Shard | None = None) -> Predictions:
-    """Apply a head to those images, or else to the validation images."""
+    """Apply `head` to the features that `heads` has of a shard, or of all validation images."""
     features = heads.features
     assert isinstance(features, BackboneFeatures)
     rows, labels = features.all_val() if shard is None else features.whole(shard)
     return Predictions(ridge.outputs(head, rows), labels)
 
 
-def _features_at_hand(heads: SiteHeads, test: Shard) -> Arrays:
-    """Gather what a detector of unfamiliar images needs, so that no image is run again for it."""
+def _gather_features(heads: SiteHeads, test: Shard) -> Arrays:
+    """Gather the cached features of the validation, `test` and some training images.
+
+    The site later fits its detector of unfamiliar images to them, without running the network.
+
+    Returns:
+        The images' rows in the pixel file and their features, under the two names in `FEATURES`.
+    """
     features = heads.features
     assert isinstance(features, BackboneFeatures)
     train = features.train_shard()[: min(unfamiliar.MAX_IMAGES, features.sample.train)]
@@ -159,4 +182,5 @@ def _features_at_hand(heads: SiteHeads, test: Shard) -> Arrays:
 
 
 def _as_tensors(head: np.ndarray) -> Tensors:
+    """Turn a head's array into the bias and the weight of the network's last layer."""
     return Tensors.of({"head.bias": torch.tensor(head[0]), "head.weight": torch.tensor(head[1:].T)})
