@@ -49,6 +49,7 @@ class Backbones(Space):
 
     def genotype(self, point: Point) -> Choices:
         """Return the genotype of a point, with a text such as "resnet18.a1_in1k at 96 px"."""
+        # Checkpoints name a network by this text's checksum, so other words would restart them.
         text = f"{point['architecture']} at {point['size']} px"
         if point["exit"] == EARLY:
             text += ", ending early"
