@@ -1,1 +1,4 @@
-"""What a client does with its data: one LightningModule per method."""
+"""Learners: the client side of each federated method, written as one LightningModule a method.
+
+`supervised.py` has the base class, which is FedAvg's client. Start reading there.
+"""

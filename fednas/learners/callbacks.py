@@ -1,4 +1,8 @@
-"""The `callbacks` key: Lightning callbacks, each written as a `_target_` and its arguments."""
+"""Checks the `callbacks` setting, and builds the Lightning callbacks that it describes.
+
+The setting maps a name to a callback's config: its class's import path under `_target_`, and its
+constructor's arguments under the other keys.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -8,38 +12,48 @@ from pydantic import AfterValidator, BeforeValidator
 
 from fednas.options import locate
 
-Written = dict[str, dict[str, Any]]
+CallbackConfigs = dict[str, dict[str, Any]]
 
 
-def built(written: Written | None) -> list[Callback]:
-    """New ones for each fit, so that none carries anything from one client to the next."""
-    return [_built(name, each) for name, each in (written or {}).items()]
+def build_callbacks(configs: CallbackConfigs | None) -> list[Callback]:
+    """Build new callbacks. Each fit gets its own, so none carries state between clients."""
+    return [_build_callback(name, config) for name, config in (configs or {}).items()]
 
 
-def _built(name: str, written: Mapping[str, Any]) -> Callback:
-    arguments = dict(written)
-    kind = locate(str(arguments.pop("_target_", "")), Callback)
+def _build_callback(name: str, config: Mapping[str, Any]) -> Callback:
+    arguments = dict(config)
+    callback_class = locate(str(arguments.pop("_target_", "")), Callback)
     try:
-        return kind(**arguments)
+        return callback_class(**arguments)
     except Exception as error:
         raise ValueError(
             f"cannot make the callback {name!r} ({error}); check its arguments"
         ) from error
 
 
-def _by_name(given: Any) -> Any:
-    """A list will do too, and a bare `_target_` for one without arguments."""
-    if isinstance(given, list | tuple):
-        given = {str(place): each for place, each in enumerate(given)}
-    if not isinstance(given, Mapping):
-        return given
-    named = {k: {"_target_": v} if isinstance(v, str) else v for k, v in given.items()}
-    return named or None
+def _expand_short_forms(setting: Any) -> Any:
+    """Turn the setting's short forms into configs by name.
+
+    A list's entries are named by their positions, and a bare import path stands for a callback
+    without arguments. Any other value is returned unchanged, for pydantic to refuse.
+    """
+    if isinstance(setting, list | tuple):
+        setting = {str(position): entry for position, entry in enumerate(setting)}
+    if not isinstance(setting, Mapping):
+        return setting
+    configs = {
+        name: {"_target_": entry} if isinstance(entry, str) else entry
+        for name, entry in setting.items()
+    }
+    return configs or None
 
 
-def _buildable(written: Written | None) -> Written | None:
-    built(written)
-    return written
+def _check_buildable(configs: CallbackConfigs | None) -> CallbackConfigs | None:
+    """Build the callbacks once, so that a bad config is refused before any training."""
+    build_callbacks(configs)
+    return configs
 
 
-Callbacks = Annotated[Written | None, BeforeValidator(_by_name), AfterValidator(_buildable)]
+Callbacks = Annotated[
+    CallbackConfigs | None, BeforeValidator(_expand_short_forms), AfterValidator(_check_buildable)
+]

@@ -1,4 +1,9 @@
-"""What a user's hooks give: taken in any sensible form, or else refused with what is wanted."""
+"""Checks what a user's hooks return, and converts it to the form that the run needs.
+
+A hook is a method that a user's learner overrides, or a function that a setting names. Each check
+takes the hook itself, only so that its error can name it. `Tensors` is a mapping of named tensors,
+and a `Layout` lists their names, shapes and dtypes.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,36 +16,47 @@ from fednas.tensors import Layout, Tensors
 Hook = Callable[..., Any]
 
 
-def mistake(hook: Hook, wanted: str, given: object) -> FedNASError:
-    return FedNASError(f"{hook.__qualname__} must give {wanted}, and gave {given!r:.80}.")
+def mistake(hook: Hook, wanted: str, returned: object) -> FedNASError:
+    """Make the error for a hook that `returned` a wrong value. `wanted` describes a right one."""
+    return FedNASError(f"{hook.__qualname__} must give {wanted}, and gave {returned!r:.80}.")
 
 
-def named(hook: Hook, given: Any) -> Mapping[str, Tensor]:
-    if isinstance(given, Mapping) and all(
-        isinstance(name, str) and isinstance(each, Tensor) for name, each in given.items()
+def named(hook: Hook, returned: Any) -> Mapping[str, Tensor]:
+    """Check that the hook `returned` a mapping from names to tensors, and return that."""
+    if isinstance(returned, Mapping) and all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in returned.items()
     ):
-        return given
-    raise mistake(hook, "tensors by name, as a dict or as Tensors", given)
+        return returned
+    raise mistake(hook, "tensors by name, as a dict or as Tensors", returned)
 
 
-def tensors(hook: Hook, given: Any, within: Layout | None = None) -> Tensors:
-    """With `within`, they must be some of that layout's tensors, and they get its types."""
-    found = given if isinstance(given, Tensors) else Tensors.of(named(hook, given))
-    if within is None or found.layout == within:
-        return found
-    shapes = dict(zip(within.names, within.shapes, strict=True))
-    for name, shape in zip(found, found.layout.shapes, strict=True):
-        if shapes.get(name) != shape:
+def tensors(hook: Hook, returned: Any, within: Layout | None = None) -> Tensors:
+    """Convert what the hook `returned` to `Tensors`, or raise an error that names the hook.
+
+    Args:
+        within: The layout of the server's tensors. If it is given, each returned tensor must have
+            a name and shape from it, and is cast to its dtype.
+    """
+    result = returned if isinstance(returned, Tensors) else Tensors.of(named(hook, returned))
+    if within is None or result.layout == within:
+        return result
+    allowed_shapes = dict(zip(within.names, within.shapes, strict=True))
+    for name, shape in zip(result, result.layout.shapes, strict=True):
+        if allowed_shapes.get(name) != shape:
             raise FedNASError(
                 f"{hook.__qualname__} gives {name!r:.80}, which the server lacks in that shape. "
                 "Add it in initial_shared. To send another form, write compress and decompress."
             )
-    part = within.part(found)
-    return Tensors(part, found.flat.to(part.flat_dtype))
+    layout = within.part(result)
+    return Tensors(layout, result.flat.to(layout.flat_dtype))
 
 
-def numbers(hook: Hook, given: Any) -> dict[str, float]:
+def numbers(hook: Hook, returned: Any) -> dict[str, float]:
+    """Convert the mapping that the hook `returned` to Python numbers by name. Integers stay so."""
     try:
-        return {str(name): x if isinstance(x, int) else float(x) for name, x in given.items()}
+        return {
+            str(name): value if isinstance(value, int) else float(value)
+            for name, value in returned.items()
+        }
     except (AttributeError, TypeError, ValueError) as error:
-        raise mistake(hook, "numbers by name", given) from error
+        raise mistake(hook, "numbers by name", returned) from error

@@ -1,4 +1,4 @@
-"""BN's running statistics, measured again for the weights as they now are."""
+"""Reads the running statistics of a network's batch norm (BN) layers, and measures them afresh."""
 
 from collections.abc import Iterable
 
@@ -12,32 +12,36 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def statistics(network: nn.Module) -> dict[str, Tensor]:
-    """BN's buffers, by their names in the network."""
-    norms = (
-        (name, each) for name, each in network.named_modules() if isinstance(each, BATCH_NORMS)
-    )
-    return {own: buffer for name, each in norms for own, buffer in each.named_buffers(name)}
+    """Return the buffers of all BN layers, by their names in the network's `state_dict`."""
+    buffers: dict[str, Tensor] = {}
+    for name, module in network.named_modules():
+        if isinstance(module, BATCH_NORMS):
+            buffers.update(module.named_buffers(prefix=name))
+    return buffers
 
 
 @torch.no_grad()
 @without_tf32()
 def measure_norms(network: nn.Module, batches: Iterable[Batch]) -> None:
-    """Set each BN's statistics to their mean over the batches, weighted by images.
+    """Set each BN layer's running statistics to their mean over the batches, weighted by images.
 
-    Unlike torch's `update_bn`, this runs all other layers as they will be scored (no dropped paths
-    and no sampled candidates), and a short last batch counts for no more than its images.
+    Unlike torch's `update_bn`, this runs all other layers in evaluation mode, as they will be
+    scored, and a short last batch counts for no more than its images.
     """
-    momenta = {each: each.momentum for each in network.modules() if isinstance(each, BATCH_NORMS)}
-    if not momenta:
+    norms = [module for module in network.modules() if isinstance(module, BATCH_NORMS)]
+    if not norms:
         return
+    usual_momenta = {norm: norm.momentum for norm in norms}
     network.eval()
-    seen = 0
+    images_so_far = 0
     try:
         for images, _ in batches:
-            seen += len(images)
-            for norm in momenta:
-                norm.training, norm.momentum = True, len(images) / seen
+            images_so_far += len(images)
+            for norm in norms:
+                norm.training = True
+                norm.momentum = len(images) / images_so_far
             network(images)
     finally:
-        for norm, momentum in momenta.items():
-            norm.training, norm.momentum = False, momentum
+        for norm, momentum in usual_momenta.items():
+            norm.training = False
+            norm.momentum = momentum

@@ -1,4 +1,4 @@
-"""One quiet Lightning Trainer that serves client after client."""
+"""One quiet Lightning Trainer, which a worker process reuses for client after client."""
 
 import logging
 import warnings
@@ -14,47 +14,67 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from fednas.on_device import numbered
 
-Epoch = Callable[[], Iterator[Any]]  # gives the batches of one pass
+Epoch = Callable[[], Iterator[Any]]  # a function that gives the batches of one epoch
+NOISY_LOGGERS = (
+    "lightning.pytorch.utilities.rank_zero",
+    "lightning.fabric.utilities.rank_zero",
+    "lightning.pytorch.accelerators.cuda",
+    "lightning.fabric.accelerators.cuda",
+    "lightning.pytorch.trainer.connectors.signal_connector",
+)
 
 
 class _InPlace(SingleDeviceStrategy):
-    """Leaves the module where it is. Moving it would cut the port's ties to its tensors."""
+    """A strategy that never moves the module between devices.
+
+    A learner loads and copies its tensors through references that such a move would break.
+    """
 
     def model_to_device(self) -> None:
-        pass
+        """Do nothing, since the module is on its device already."""
 
     def teardown(self) -> None:
-        pass
+        """Do nothing, where Lightning would move the module to the CPU after a fit."""
 
 
 def serves_clients(trainer: Trainer) -> bool:
-    """Whether it is a run's, and not the user's own."""
+    """Tell whether a Lightning Trainer belongs to a `ClientTrainer`, and is not a user's own."""
     return isinstance(trainer.strategy, _InPlace)
 
 
 class _WarmCuda(CUDAAccelerator):
-    """The stock one gives back the GPU's cached memory for each client, and renumbers the GPUs."""
+    """A CUDA accelerator that keeps the GPU's cached memory from one fit to the next."""
 
     def setup(self, trainer: Trainer) -> None:
-        pass
+        """Do nothing, where Lightning would empty that cache and renumber the GPUs."""
 
 
 class _Epochs:
-    """Not a list, which Lightning would take for several loaders."""
+    """A data loader that gives other batches in each epoch.
+
+    It is not a list, because Lightning would take a list for several loaders.
+    """
 
     def __init__(self, trainer: Trainer, epochs: Sequence[Epoch]) -> None:
-        self.trainer, self.epochs = trainer, epochs
+        """Hold a source of batches for each epoch, and the trainer that says which epoch it is."""
+        self.trainer = trainer
+        self.epochs = epochs
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterate over the batches of the trainer's current epoch."""
         return self.epochs[self.trainer.current_epoch]()
 
 
 class ClientTrainer:
-    """A fresh Trainer for each client would cost three times as long, and pile up memory."""
+    """A Lightning Trainer that is reset for each client's fit.
+
+    A new Trainer for each client would take three times as long, and pile up memory.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        """Make a Trainer on the device, with no logger, checkpoints, progress bar or validation."""
         device = numbered(device)
-        with _quiet():
+        with _silence_lightning():
             self._trainer = Trainer(
                 accelerator=_WarmCuda() if device.type == "cuda" else device.type,
                 strategy=_InPlace(device),
@@ -76,6 +96,12 @@ class ClientTrainer:
     def fit(
         self, module: LightningModule, epochs: Sequence[Epoch], callbacks: list[Callback]
     ) -> None:
+        """Reset the Trainer, and train the module.
+
+        Args:
+            epochs: For each epoch, a function that gives its batches.
+            callbacks: The callbacks of this fit. They replace those of the last one.
+        """
         loop = self._trainer.fit_loop
         loop.epoch_progress.reset()  # a finished Trainer would do nothing
         loop.max_epochs = len(epochs)
@@ -83,19 +109,17 @@ class ClientTrainer:
         loop.epoch_loop.batch_progress.reset()
         loop.epoch_loop.manual_optimization.optim_step_progress.reset()
         trainer: Any = self._trainer
-        trainer.should_stop, trainer.callbacks = False, callbacks
+        trainer.should_stop = False
+        trainer.callbacks = callbacks
         module.train()  # `fit` does not undo `eval`
-        with _quiet():
+        with _silence_lightning():
             self._trainer.fit(module, _Epochs(self._trainer, epochs))
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence Lightning's banners and tips, which it would repeat for every client."""
-    names = ["lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"]
-    names += ["lightning.pytorch.accelerators.cuda", "lightning.fabric.accelerators.cuda"]
-    names += ["lightning.pytorch.trainer.connectors.signal_connector"]
-    loggers = [logging.getLogger(name) for name in names]
+def _silence_lightning() -> Iterator[None]:
+    """Silence Lightning's banners, tips and warnings, which it would repeat for every client."""
+    loggers = [logging.getLogger(name) for name in NOISY_LOGGERS]
     were_disabled = [logger.disabled for logger in loggers]
     for logger in loggers:
         logger.disabled = True

@@ -64,7 +64,7 @@ def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
     blueprint, holdings = case.blueprint(0), case.holdings(tmp_path, 0)
     learner = blueprint.build().to(META)
     # What Ditto and SCAFFOLD set at the start of a round.
-    learner.anchor = learner.correction = [weight.detach() for weight in learner.weights]
+    learner.anchor = learner.corrections = [weight.detach() for weight in learner.weights]
     learner.configure_optimizers()
     learner._class_counts = torch.ones(case.spec.classes).numpy()
     feed = Feed(holdings.pixels.open(), holdings.clients[0].train, blueprint.augment, 8, META, 0, 0)

@@ -207,6 +207,22 @@ def test_fedala_begins_as_fedavg_and_trains_its_first_mix_until_the_loss_settles
     assert_equal({x: second.personal[f"mix:{x}"] for x in mix}, mix)
 
 
+@pytest.mark.parametrize(
+    ("losses", "epochs"),
+    [
+        ([1.0] * 200, 11),
+        ([9.0, 7.0, 5.0, 3.0] + [1.0] * 200, 14),  # once the last ten are level
+        ([1.0, 1.21] * 100, 100),  # their deviation stays at 0.105
+        ([float("nan")] * 200, 11),
+    ],
+)
+def test_fedalas_first_mix_trains_for_as_long_as_its_loss_moves(monkeypatch, losses, epochs):
+    learner, remaining = learner_of(FedAla), iter(losses)
+    monkeypatch.setattr(learner, "_train_mix_epoch", lambda _: next(remaining))
+    learner.start_from_mix(visit(GLOBAL, kept_by_fedala({x: GLOBAL[x] for x in (H, C)}, {})))
+    assert len(losses) - len(list(remaining)) == epochs
+
+
 def test_fedala_learns_its_mix_on_that_share_of_the_images():
     learner, seen = learner_of(FedAla, sample_share=0.5), []
     learner.network.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))

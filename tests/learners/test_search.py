@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fednas.data.batches import Batch
 from fednas.learners.search import SearchLearner, SearchRules
 from fednas.models.architecture import SearchNetwork
 from fednas.models.levels import portable
@@ -139,12 +138,14 @@ def test_the_optimizers_step_on_one_thread_which_changes_no_bit(monkeypatch, opt
         torch.manual_seed(0)
         supernet = SearchNetwork(NetworkSpec(1, (8, 8), plain.CLASSES), 6, 1, CANDIDATES)
         learner = SearchLearner(supernet, plain.training(optimizer=optimizer), SearchRules())
-        for each in learner.configure_optimizers():
+        optimizers = learner.configure_optimizers()
+        for each in optimizers:
             each.register_step_pre_hook(lambda *_: threads_met.append(torch.get_num_threads()))
-        batch = Batch(torch.randn(8, 1, 8, 8), torch.arange(8) % plain.CLASSES)
-        with thread_count(2), portable():
-            for _ in range(2):
-                learner.training_step((batch, batch))
+        for parameter in supernet.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        with thread_count(2):
+            for each in optimizers * 2:
+                learner.step_optimizer(each)
             assert torch.get_num_threads() == 2
         return learner.dump().sha256()
 
