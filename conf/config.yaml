@@ -1,7 +1,7 @@
 # The defaults suit a laptop. docs/settings.md explains them, or names the page that does.
 defaults:
   - _self_
-  - model: resnet18 # the mode, the dataset, the space and the baseline may each choose another
+  - model: resnet18 # the mode, the dataset, the space or the baseline may replace this default
   - partition: lda
   - search: dense
   - privacy: none
@@ -11,50 +11,50 @@ defaults:
   - mode: global
   - dataset: digits
   - space: darts
-  - baseline_model: null # another network for the baselines, which leaves a search its supernet
+  - baseline_model: null # like model, but only for the baselines: a search keeps its supernet
   - baseline: fednas
-  - optional recipe: ${dataset}/${mode} # the paper's settings, where it has some
+  - optional recipe: ${dataset}/${mode} # defaults for this dataset and mode, such as the paper's
   - experiment: null
-  - optional recipe/by_space: ${experiment}/${space} # what a preset needs in one space only
+  - optional recipe/by_space: ${experiment}/${space} # further defaults of a preset in one search space
   - optional recipe/by_mode: ${experiment}/${mode}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 seed: 0
-val_share: 0.1 # of a client's images, unless the data declares its own
+val_share: 0.1 # of each client's images, unless the data comes with its own splits
 test_share: 0.2
-official_test: false # deal the dataset's own test images to personalized clients
+official_test: false # true divides the dataset's own test set among personalized clients
 rounds: 5
 local_epochs: 1
-clients_per_round: null # all
-client_dropout: 0.0 # the chance that a sampled client does not answer
-unseen_clients: 0.0 # a share of the clients, or a list of names: they never train, and are scored apart
-patience: null # end a phase after this many scores without a gain
+clients_per_round: null # null is all of them
+client_dropout: 0.0 # the probability that a sampled client does not answer
+unseen_clients: 0.0 # a share of the clients, or a list of names: they never train, and get a separate score
+patience: null # end a phase after this many validations without a better score
 max_seconds: null # end a phase after the round that passes this time
 batch_size: 32
 optimizer: sgd # or adamw
 lr: 0.05
-alpha_lr: 0.01 # with few steps, the paper's 3e-4 leaves α at its random start
+alpha_lr: 0.01 # of the architecture parameters α; in a short run, the paper's 3e-4 hardly moves them
 schedule: constant # or cosine (over local epochs), or cosine_rounds
-min_lr: 0.001
+min_lr: 0.001 # where a cosine schedule ends
 momentum: 0.9
 weight_decay: 3.0e-4
-clip: 5.0
+clip: 5.0 # the largest norm of a gradient, or null
 proximal: 0.0 # FedProx's μ
-keep_local: [] # norms (FedBN), head (FedPer), alpha, or patterns of tensors' names
-callbacks: null # Lightning's, each with its _target_ and arguments
-class_weights: false
-adapt_epochs: 1
-adapt_lr: null # lr
-refresh_norms: true # measure BN's statistics again for each client's own model
-keep_better: false # keep the global model where adaptation loses on validation
+keep_local: [] # tensors that stay with each client: norms (FedBN), head (FedPer), alpha, or name patterns
+callbacks: null # Lightning callbacks, each with its _target_ and arguments
+class_weights: false # true weighs each class in the loss by its rarity on the client
+adapt_epochs: 1 # of fine-tuning on a client's images, before its own model is scored
+adapt_lr: null # the rate of that fine-tuning; null is lr
+refresh_norms: true # measure batch norm's statistics again for each client's own model
+keep_better: false # true gives a client the global model if fine-tuning lowers its validation score
 pretrained: false # true, or a safetensors file
-freeze_backbone: false # train the head alone
+freeze_backbone: false # true trains only the last linear layer, the head
 tuning: full # or head, or lora: which weights of a pretrained network train; auto for space=backbones
-closed_form_head: false # start from the head that ridge regression gives
-eval_every: 1
-select: accuracy # or balanced_accuracy, or last
-genotype: null
+closed_form_head: false # true starts from a head that is fitted by ridge regression
+eval_every: 1 # rounds between scores
+select: accuracy # the validation score that picks the reported round; or balanced_accuracy, or last
+genotype: null # an architecture to train: a run's folder, a genotype.json, FedNAS_V1 or DARTS_V2
 secure_aggregation: false # true under `fednas serve`: the coordinator reads only totals over sites
 
 model:
@@ -68,15 +68,15 @@ search:
   train_weight: 1.0 # MiLeNAS's λ; 0 is first-order DARTS
   halves: true # false trains both w and α on all of a client's training images
   simultaneous: false # w and α share the pass over the w-batch: two passes a step, not three
-  warmup_rounds: 0 # rounds that train w alone
-  max_identities: null # in each cell of the genotype
-  max_parameters: null # a budget for the derived network; give this or max_macs
-  max_macs: null
-  cost_weight: 1.0 # how hard a budget steers α
-  budgets: null # shares, or amounts: [1,0.35], or by client as {phone:[5ms,8MB],clinic:50MMAC}
-  pick: best # or a control in its place: imagenet, random, largest, uniform or shallow
+  warmup_rounds: 0 # first rounds, which train the weights w and not α
+  max_identities: null # the most skip connections in each cell of the found architecture
+  max_parameters: null # a budget for the found network; give this or max_macs
+  max_macs: null # multiply-accumulates for one image
+  cost_weight: 1.0 # the weight of α's penalty while its network is over that budget
+  budgets: null # clients' limits, as shares [1,0.35], or amounts by client: {phone:[5ms,8MB],clinic:50MMAC}
+  pick: best # or a control that replaces the search's choice: imagenet, random, largest, uniform or shallow
 
-retrain:
+retrain: # the training of the network that a search has found
   rounds: 20
   local_epochs: 1
   lr: 0.05
@@ -98,7 +98,7 @@ dry_run: false
 report: true # report.html and its figures, when the run ends
 
 hydra:
-  sweep: # FedNAS makes the folders: `out`, and in it one for each job
+  sweep: # FedNAS makes a sweep's folders itself: `out`, and inside it one for each job
     dir: .
     subdir: .
   output_subdir: null

@@ -11,7 +11,7 @@ partition: { clients: 6 }
 model: { channels: 8, cells: 3 }
 search: { shared_rounds: 0, population: 12, images: 300 }
 val_share: 0.3
-test_share: 0.02 # the table is the test
+test_share: 0.02 # few, since the benchmark's table gives the score that counts
 clients_per_round: null
 optimizer: adamw
 lr: 0.01

@@ -14,4 +14,4 @@ official_test: true
 rounds: 20
 eval_every: 20
 lr: 0.02
-adapt_epochs: 5 # as FedBABU's authors, for every method that fine-tunes
+adapt_epochs: 5 # for every method that fine-tunes, as FedBABU's authors do

@@ -1,8 +1,10 @@
-"""Runs the positive control of the search over α. The same command continues it.
+"""Runs the positive control of the DARTS search: a made-up task whose best operations are known.
 
-The searched cell is compared with random cells of its size, on images that need a long reach.
-Then two groups of clients label the same kind of images by different echoes, and personalized α is
-compared with α frozen. OUT gets cells.csv and groups.csv.
+An image's class depends on pixels that lie either far apart or near each other. The first
+experiment uses far ones, which need wide or dilated convolutions, and compares the searched cell
+with random cells of its size. The second has a "far" and a "near" group of clients, and compares
+personalized searches with ones whose architecture parameters α are frozen. A genotype lists a
+cell's operations. OUT gets cells.csv and groups.csv. Run the command again to resume it.
 """
 
 import argparse
@@ -28,6 +30,7 @@ SIZE_TOLERANCE = 0.02  # of the searched network's parameters
 LEARNED_LOSS = 0.35  # half of the loss of guessing, ln 2
 COMMON = "experiment=search_control", "device=cpu", "executor=inline", "logger=none", "report=false"
 TWO_GROUPS = "mode=personalized", "dataset.sites=[far,far,near,near]"
+# The ways of treating α in the second experiment, and their overrides.
 METHODS = {
     "averaged": [],
     "local": ["keep_local=[alpha]"],
@@ -39,7 +42,7 @@ Row = dict[str, Any]
 
 
 def random_cells(searched: StoredRun, seed: int) -> Iterator[Genotype]:
-    """Draw genotypes uniformly, and keep those with about the searched network's parameters."""
+    """Yield random genotypes without end, each about as large as the searched run's network."""
     results, model = searched.results, searched.config["model"]
     spec = NetworkSpec(1, tuple(results["image_size"]), len(results["classes"]))
     parameters = Prices.of("parameters", spec, model["channels"], model["cells"])
@@ -51,11 +54,15 @@ def random_cells(searched: StoredRun, seed: int) -> Iterator[Genotype]:
 
 
 def count_edges(genotype: Mapping[str, Any], word: str) -> int:
-    """Count the edges with that word in their operation. The network's one cell reduces."""
+    """Count the edges of a genotype, given as JSON, whose operation's name contains `word`.
+
+    Only the reduction cell counts, since that is this network's only cell.
+    """
     return sum(word in edge.operation for edge in genotype_text.from_json(genotype).reduce)
 
 
 def cell_row(run: StoredRun, seed: int, cell: str) -> Row:
+    """Summarise a finished run as a row of cells.csv. `cell` is "searched" or "random"."""
     results = run.results
     training = [row for row in run.metrics if row["phase"] != "search"]
     learned = (row["round"] for row in training if row["train_loss"] < LEARNED_LOSS)
@@ -73,6 +80,7 @@ def cell_row(run: StoredRun, seed: int, cell: str) -> Row:
 
 
 def compare_cells(out: Path, seed: int) -> Iterator[Row]:
+    """Run one seed's search and its random cells in folders under `out`, and yield their rows."""
     searched = fednas.run(*COMMON, f"seed={seed}", out=out / f"searched-{seed}")
     yield cell_row(searched, seed, "searched")
     for number, genotype in zip(range(RANDOM_CELLS), random_cells(searched, seed), strict=False):
@@ -84,6 +92,7 @@ def compare_cells(out: Path, seed: int) -> Iterator[Row]:
 
 
 def compare_groups(out: Path, seed: int) -> Iterator[Row]:
+    """Run each of `METHODS` on one seed under `out`, and yield a row for each group of clients."""
     for method, settings in METHODS.items():
         run = fednas.run(
             *COMMON, *TWO_GROUPS, *settings, f"seed={seed}", out=out / f"{method}-{seed}"
@@ -102,14 +111,17 @@ def compare_groups(out: Path, seed: int) -> Iterator[Row]:
 
 
 def write_table(path: Path, rows: Sequence[Row]) -> None:
+    """Write the rows as a CSV file, with floats rounded to four decimals."""
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         for row in rows:
-            writer.writerow({k: round(x, 4) if isinstance(x, float) else x for k, x in row.items()})
+            rounded = {key: round(row[key], 4) for key in row if isinstance(row[key], float)}
+            writer.writerow(row | rounded)
 
 
 def main() -> None:
+    """Run both experiments on every seed, and write their tables into the folder given."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for the runs and the two tables")
     out = parser.parse_args().out

@@ -1,4 +1,4 @@
-# Accuracy against ε on digits. Noise is shared among clients, so there are many, and small.
+# Accuracy against ε on digits. The noise is added once to the sum, so it uses many small clients.
 defaults:
   - override /partition: iid
   - override /privacy: dp

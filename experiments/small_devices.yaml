@@ -1,4 +1,4 @@
-# Three kinds of search on digits, under one budget and with both guards against collapse.
+# Three kinds of search on digits, under one budget and with both guards against a drift to skip connections.
 rounds: 10
 alpha_lr: 0.01
 eval_every: 2

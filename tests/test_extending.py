@@ -12,7 +12,7 @@ from torch import nn
 
 from fednas import FedNASError, load_model
 from fednas.cli import main
-from fednas.config import composed
+from fednas.config import CONF, composed
 from fednas.config.settings import Settings
 from fednas.models.operations import Separable
 from fednas.planning.plan import Plan
@@ -76,11 +76,22 @@ def test_a_choice_of_the_users_with_a_built_in_name_is_not_passed_over(folder, c
     assert "baseline=my_fedprox" in capsys.readouterr().err
 
 
+def test_a_copy_of_a_built_in_choice_may_have_other_comments(folder):
+    built_in = (CONF / "baseline/ditto.yaml").read_text(encoding="utf-8")
+    (folder / "methods/baseline/ditto.yaml").write_text(f"{built_in}# a note\n", encoding="utf-8")
+    assert composed(["baseline=ditto"], folder / "methods")["baseline"]["pull"] == 1
+
+
 def test_the_pages_class_means_travel_beside_the_weights(folder):
     assert main([*command("means"), *support.tiny("dataset.limit=60")]) == 0
     shared = Checkpoints(folder / "runs/means/checkpoint/train").load().latest.shared
     assert all(shared[f"mean/{label}"].any() for label in range(10))
     assert len(load_model(folder / "runs/means").predict(np.zeros((2, 8, 8)))) == 2
+
+
+def test_the_pages_class_means_are_refused_under_privacy(folder, capsys):
+    assert main([*command("means"), *support.tiny("privacy=dp", "privacy.noise=1")]) == 1
+    assert "does not cover all that baseline=class_means sends" in capsys.readouterr().err
 
 
 def test_the_pages_top_k_is_counted_at_its_size(folder):

@@ -1,3 +1,3 @@
 name: ditto
 _target_: fednas.learners.ditto.Ditto
-pull: 1.0 # λ, towards the round's global model
+pull: 1.0 # λ: how strongly a client's own model is pulled towards the global one

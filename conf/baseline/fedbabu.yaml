@@ -2,4 +2,4 @@
 baseline:
   name: fedbabu
   _target_: fednas.learners.fedbabu.FedBabu
-adapt_epochs: 5 # as its authors fine-tune
+adapt_epochs: 5 # FedBABU's authors fine-tune for as many epochs

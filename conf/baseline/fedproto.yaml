@@ -1,3 +1,3 @@
 name: fedproto
 _target_: fednas.learners.fedproto.FedProto
-pull: 1.0 # λ, towards the global mean of an image's class
+pull: 1.0 # λ: how strongly an image's features are pulled towards its class's global mean

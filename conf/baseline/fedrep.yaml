@@ -1,3 +1,3 @@
 name: fedrep
 _target_: fednas.learners.fedrep.FedRep
-head_epochs: 10 # on the head, before the body's local_epochs
+head_epochs: 10 # a round's epochs on the head alone, before local_epochs on the body

@@ -2,4 +2,4 @@
 baseline:
   name: scaffold
   _target_: fednas.learners.scaffold.Scaffold
-momentum: 0.0 # its control variates hold for plain SGD
+momentum: 0.0 # SCAFFOLD's control variates are right only for plain SGD

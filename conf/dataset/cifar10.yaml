@@ -1,6 +1,6 @@
 name: cifar10
 _target_: fednas.data.cifar10.Cifar10
-root: null # download
+root: null # a local copy; null downloads the dataset
 url: null # a mirror of the official cifar-10-python.tar.gz
 limit: null
 image_size: 32

@@ -1,6 +1,6 @@
 name: cifar100
 _target_: fednas.data.cifar100.Cifar100
-root: null # download
+root: null # a local copy; null downloads the dataset
 url: null # a mirror of the official cifar-100-python.tar.gz
 limit: null
 image_size: 32

@@ -5,7 +5,7 @@ defaults:
 name: echoes
 _target_: fednas.data.echoes.Echoes
 root: null
-sites: [far, far, far, far] # the echo that labels each site's images: near or far
+sites: [far, far, far, far] # for each site, whether pixels that are near or far apart decide the class
 site_images: 800
 limit: null
 image_size: [8, 32]

@@ -7,13 +7,13 @@ _target_: fednas.data.folder.Folder
 root: null # class/image or site/class/image, alone or inside train/, val/ and test/
 layout: null # what each level of folders is, such as class/group
 ignore: [] # patterns of files and folders to leave out
-group: auto # files whose names differ only in their last part; or a regular expression, or null
+group: auto # keeps files with alike names in one split; or a regular expression for the group, or null
 rename: null # classes to rename or merge, as {dogs:dog}
-frame: null # of volumes and clips: first, middle or a number from 0
+frame: null # which frame of a volume or clip to read: first, middle or a number from 0
 limit: null
 image_size: 128
 skip_bad: false # leave out images that are missing or damaged
-bits: null # in use in 16-bit files; null is 12 or 16, by the dataset's brightest pixel
+bits: null # how many bits 16-bit files really use; null is 12 or 16, by the dataset's brightest pixel
 window: null # [low,high]: the values that are black and white in images of more than 8 bits
-decoding: null # the version of the rules for reading; a stored run keeps its own
+decoding: null # the version of our rules for reading images; null is the newest, and a stored run keeps its own
 augment: { mean: [0.5], std: [0.5], shift: 4, resized_crop: false, flip: false, cutout: 0 }

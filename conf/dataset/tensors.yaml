@@ -9,5 +9,5 @@ root: null
 rename: null # classes to rename or merge, as {dogs:dog}
 limit: null
 image_size: 32
-decoding: null # the version of the rules for reading; a stored run keeps its own
+decoding: null # the version of our rules for reading images; null is the newest, and a stored run keeps its own
 augment: { mean: [0.5], std: [0.5], shift: 1, resized_crop: false, flip: false, cutout: 0 }

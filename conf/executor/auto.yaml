@@ -1,3 +1,3 @@
 name: auto
 _target_: fednas.federation.executors.auto.Auto
-workers: null # as many as the cores, the GPUs and the memory allow, once they would help
+workers: null # null starts as many as the cores, GPUs and memory allow, if that speeds the run up

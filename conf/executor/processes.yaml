@@ -1,3 +1,3 @@
 name: processes
 _target_: fednas.federation.executors.processes.Processes
-workers: null # one for each core, or for each GPU
+workers: null # null is one for each core, or for each GPU

@@ -1,2 +1,2 @@
-name: backbone # whichever network space=backbones finds
+name: backbone # the pretrained network that the search of space=backbones picks
 _target_: fednas.models.backbone.Backbone

@@ -1,3 +1,3 @@
 name: natural
 _target_: fednas.data.natural.Natural
-clients: null # as many as the data has
+clients: null # null is as many as the data has

@@ -1,4 +1,4 @@
-# each of the data's own clients becomes several
+# Splits each of the data's own clients into `parts` smaller ones.
 name: split
 _target_: fednas.data.natural.SplitSites
 clients: null

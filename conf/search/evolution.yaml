@@ -2,7 +2,7 @@ name: evolution
 _target_: fednas.config.settings.Evolving
 generations: 3
 population: 6 # candidates for each budget in a generation
-images: 96 # of a client's training images, and of its validation images, for each candidate
-fill: 0.75 # the least share of its budget that a candidate uses
-shared_rounds: null # of training drawn networks first; null is 10, or 0 from pretrained weights
-trial_epochs: null # of training each candidate; null is 2, or 0 from pretrained weights
+images: 96 # a client scores each candidate with this many training and validation images
+fill: 0.75 # a candidate must use at least this share of its budget
+shared_rounds: null # rounds that first train the candidates' shared weights; null is 10, or 0 if pretrained
+trial_epochs: null # epochs that each candidate trains before it is scored; null is 2, or 0 if pretrained

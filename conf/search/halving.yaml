@@ -1,5 +1,5 @@
 name: halving
 _target_: fednas.config.settings.Halves
-images: 512 # training images of all sites, for every candidate; the best then get four times as many
-head_images: 16384 # for the winners' heads
-lend: false # true lets sites run networks above their budget once, to lend them their sums
+images: 512 # training images over all sites that score each candidate; the best then get four times as many
+head_images: 16384 # training images over all sites that fit the last layers of the winning networks
+lend: false # true has a site run networks above its budget once, so that its images help fit their heads

@@ -63,6 +63,11 @@ def test_a_preset_composes_and_runs_shrunk(preset, data, backbones, tmp_path):
     narrowed += [*backbones[2:], "rounds=0"] if among_backbones else ["pretrained=false"]
     narrowed += ["model=cnn"] if full.model.name in ("densenet201", "resnet18") else []
     narrowed += ["clients_per_round=3"] if full.privacy.private else []  # or none may be drawn
+    if full.partition.name == "lda":
+        narrowed.append("partition.min_images=10")
+    if full.search.name == "evolution":
+        narrowed += ["search.generations=1", "search.population=2", "search.shared_rounds=0"]
+        narrowed.append(f"search.trial_epochs={0 if full.pretrained else 1}")
     shrunk = support.tiny(*SHRUNK, *data[full.dataset.name], *narrowed, f"out={tmp_path}")
     if full.partition.name == "natural":
         shrunk.remove("partition.clients=3")

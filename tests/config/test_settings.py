@@ -12,6 +12,7 @@ from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.errors import FedNASError
 from fednas.store.identity import flattened
+from tests import support
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_any_value_for_any_key_gives_settings_or_our_error(defaults, data, value
 )
 def test_nonsense_is_refused_with_its_fix(overrides, fix):
     with pytest.raises(FedNASError, match=fix):
-        refuse_nonsense(Settings.checked(composed(overrides.split())))
+        refuse_nonsense(Settings.checked(support.composed(*overrides.split())))
 
 
 def test_cifar10_defaults_to_the_papers_settings():
@@ -110,9 +111,9 @@ def test_cifar10_defaults_to_the_papers_settings():
     ["X-rays (2024)", "Müller", "~/data", r"\\nas\share", "C:\\runs\\", "it's, a=${b}", "007"],
 )
 def test_paths_and_genotypes_arrive_as_typed(text):
-    config = composed([f"out={text}", f"genotype={text}", f"dataset.root={text}"])
+    keys = "out", "genotype", "dataset.root", "dataset.columns.label"
+    config = composed(["dataset=table", *(f"{key}={text}" for key in keys)])
     assert config["out"] == config["genotype"] == config["dataset"]["root"] == text
-    config = composed(["dataset=table", f"dataset.columns.label={text}"])
     assert config["dataset"]["columns"]["label"] == text
 
 

@@ -1,7 +1,7 @@
 # @package _global_
-# One's own data is often unbalanced, and plain accuracy would then reward ignoring a rare class.
+# Users' own data is often unbalanced, and plain accuracy would then reward ignoring a rare class.
 select: balanced_accuracy
-# A small site takes only a few steps a round, and BN's running statistics need dozens.
+# A small site takes only a few steps a round, and batch norm's running statistics need dozens.
 rounds: 30
 batch_size: 16
 eval_every: 3

@@ -1,5 +1,5 @@
 # @package _global_
-# The paper has no global experiment on gld23k. These are the settings of its one on CIFAR-10.
+# The paper has no global experiment on gld23k. These are its global settings for CIFAR-10.
 rounds: "${by:${model.name},{supernet: 50, else: 100}}"
 local_epochs: "${by:${model.name},{supernet: 5, else: 20}}"
 lr: "${by:${model.name},{supernet: 0.025, else: 0.08}}"
