@@ -1,4 +1,7 @@
-"""`fednas prepare key=value …`: download and decode a run's data, and train nothing."""
+"""`fednas prepare key=value …` downloads and decodes a run's data, and trains nothing.
+
+It also fetches the pretrained weights that the run needs, so that the run can then be offline.
+"""
 
 from collections.abc import Sequence
 
@@ -10,13 +13,14 @@ USAGE = """\
 usage: fednas prepare key=value ...
 
 Download and decode the data of the run that has these settings, fetch any pretrained weights, and
-train nothing. That run then needs no network. The data's cache is the folder that FEDNAS_CACHE
-names, or else the user's own.
+train nothing. That run then needs no internet. The data is cached in the folder that FEDNAS_CACHE
+names, or else in the user's cache folder.
 
 example: fednas prepare dataset=gld23k mode=personalized"""
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `fednas prepare` with the remaining command-line arguments, and return the exit code."""
     if {"-h", "--help"} & set(arguments):
         console.print(USAGE)
         return 0
@@ -40,13 +44,13 @@ def main(arguments: Sequence[str]) -> int:
         show_download(settings, forecast)
     with activity(lambda: "Reading the data"):
         images = dataset.load()
-    count = len(images.train) + len(images.val) + len(images.test)
-    clients = "" if images.owners is None else f", {len(set(images.owners) - {''}):,} clients"
-    console.print(
-        f"{dataset.name} is ready: {count:,} images, {len(images.classes):,} classes{clients}."
-    )
+    image_count = len(images.train) + len(images.val) + len(images.test)
+    contents = f"{image_count:,} images, {len(images.classes):,} classes"
+    if images.owners is not None:
+        contents += f", {len(set(images.owners) - {''}):,} clients"
+    console.print(f"{dataset.name} is ready: {contents}.")
     console.print(f"Cache: {images.pixels.path} ({size(images.pixels.path.stat().st_size)})")
-    if settings.among_backbones:
+    if settings.among_backbones:  # which networks that search tries depends on the data
         for path in Plan(settings, Simulation(settings).roster).recipe.fetch_weights():
             console.print(f"Pretrained weights: {path}")
     return 0

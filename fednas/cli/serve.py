@@ -1,18 +1,44 @@
-"""`fednas serve KITS key=value…`: run a study over the enrolled sites, which hold all the data."""
+"""`fednas serve KITS key=value…` runs the coordinator of a study over real sites.
 
-from argparse import ArgumentParser
+The sites, such as hospitals, hold all the data and do all the training. KITS is the folder of
+certificates that `fednas enrol` wrote for them.
+"""
+
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fednas.config import composed
 from fednas.errors import FedNASError
 
-# These say where images lie and how they are dealt, which a real study's sites decide.
-NOT_OURS = ("partition", "official_test", "executor", "device", "threads", "dry_run")
-OURS_OF_DATASET = ("image_size", "augment", "bits", "window", "rename")
+# These say how a simulation divides its images and where it trains, which real sites decide.
+SITE_SETTINGS = ("partition", "official_test", "executor", "device", "threads", "dry_run")
+# The only keys under `dataset` that the coordinator sets. They must be the same at all sites.
+SHARED_DATASET_SETTINGS = ("image_size", "augment", "bits", "window", "rename")
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `fednas serve` with the command line's remaining arguments, and return the exit code."""
+    options = _parse(arguments)
+    keys = [_key_of(override) for override in options.settings]
+    _refuse_site_settings(keys)
+    config = _compose(options.settings, options.config_dir) | {"device": "cpu"}
+
+    from fednas.study.hub import open_hub
+
+    with open_hub(Path(options.kits).expanduser()) as hub:
+        # Imported here, so that sites can connect while torch loads.
+        from fednas.cli.summary import conclude
+        from fednas.study.coordinator import masks_by_default, serve
+
+        if "secure_aggregation" not in keys:
+            config["secure_aggregation"] = masks_by_default(config)
+        return conclude(serve(hub, config, options.deadline))
+
+
+def _parse(arguments: Sequence[str]) -> Namespace:
+    """Parse the command's arguments."""
     parser = ArgumentParser("fednas serve", description="Run a study over the enrolled sites.")
     parser.add_argument("kits", metavar="KITS", help="the folder that `fednas enrol` wrote")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for a simulation")
@@ -20,32 +46,46 @@ def main(arguments: Sequence[str]) -> int:
         "--deadline",
         type=float,
         metavar="SECONDS",
-        help="after which a round goes on without a site",
+        help="how long a round waits for a site before it goes on without it",
     )
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="choices of your own")
+    parser.add_argument(
+        "--config-dir", type=Path, metavar="DIR", help="a folder with Hydra configs of your own"
+    )
     options = parser.parse_intermixed_args(arguments)
     if options.deadline is not None and not options.deadline > 0:
         parser.error("--deadline takes a number of seconds above 0")
-    for key in (each.partition("=")[0].lstrip("+") for each in options.settings):
-        group, _, name = key.partition(".")
-        of_data = group == "dataset" and name and name.partition(".")[0] not in OURS_OF_DATASET
-        if (group in NOT_OURS and key != "partition") or of_data:
+    return options
+
+
+def _key_of(override: str) -> str:
+    """Return the key of a "key=value" argument, without Hydra's leading plus signs."""
+    return override.partition("=")[0].lstrip("+")
+
+
+def _refuse_site_settings(keys: Sequence[str]) -> None:
+    """Raise FedNASError if any of these dotted keys is for each site to set."""
+    for key in keys:
+        group, _, rest = key.partition(".")
+        if group == "dataset" and rest:
+            is_site_setting = rest.partition(".")[0] not in SHARED_DATASET_SETTINGS
+        else:
+            is_site_setting = group in SITE_SETTINGS and key != "partition"
+        if is_site_setting:
             raise FedNASError(
                 f"The coordinator has no data and trains nothing, so it has no use for {key}. Each "
                 "site gives its own dataset settings, device and threads to `fednas join`."
             )
-    # The default dataset suits a simulation, and lacks keys such as dataset.rename.
-    choices = [each for each in options.settings if not each.lstrip("+").startswith("dataset.")]
-    is_default = composed(choices, options.config_dir)["dataset"]["name"] == "digits"
-    reader = ["dataset=folder"] if is_default else []
-    config = composed([*options.settings, *reader], options.config_dir)
 
-    from fednas.study.hub import open_hub
 
-    with open_hub(Path(options.kits).expanduser()) as hub:
-        from fednas.cli.summary import conclude
-        from fednas.study.coordinator import masks_by_default, serve
+def _compose(overrides: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
+    """Compose the study's settings from "key=value" arguments, with dataset=folder by default.
 
-        if not any(each.lstrip("+").startswith("secure_aggregation=") for each in options.settings):
-            config["secure_aggregation"] = masks_by_default(config | {"device": "cpu"})
-        return conclude(serve(hub, config | {"device": "cpu"}, options.deadline))
+    The usual default dataset suits a simulation, and lacks keys such as dataset.rename.
+
+    Args:
+        config_dir: A folder with the user's own Hydra configs, if any.
+    """
+    others = [override for override in overrides if not _key_of(override).startswith("dataset.")]
+    if composed(others, config_dir)["dataset"]["name"] == "digits":
+        overrides = [*overrides, "dataset=folder"]
+    return composed(overrides, config_dir)

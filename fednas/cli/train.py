@@ -1,4 +1,7 @@
-"""`fednas key=value …`: run what Hydra composes from the arguments, once or as a sweep."""
+"""`fednas key=value …` trains with the settings that Hydra composes from the arguments.
+
+With -m it runs a sweep, which is one run for each combination of the listed values.
+"""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -17,19 +20,22 @@ from fednas.heartbeat import activity
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = _parsed(arguments)
-    overrides, own_choices = options.overrides, options.config_dir
+    """Train, sweep, or show help or settings, as the command line asks. Return the exit code."""
+    options = _parse(arguments)
+    overrides, config_dir = options.overrides, options.config_dir
     if options.help or overrides == ["help"]:
-        return show_help(overrides if options.help else [], own_choices)
+        return show_help(overrides if options.help else [], config_dir)
     if options.cfg:
-        written = config.for_hydra(overrides, own_choices)
+        hydra_overrides = config.for_hydra(overrides, config_dir)
         with config.explained():
-            print(OmegaConf.to_yaml(config.unresolved(written), resolve=options.resolve), end="")
+            unresolved = config.unresolved(hydra_overrides)
+            print(OmegaConf.to_yaml(unresolved, resolve=options.resolve), end="")
         return 0
-    if sweep := launch.planned(overrides, own_choices, options.multirun):
-        return launch.carry_out(sweep)
+    if sweep := launch.plan_sweep(overrides, config_dir, options.multirun):
+        return launch.run_sweep(sweep)
 
-    refuse_bad_values(values := config.composed(overrides, own_choices))
+    values = config.composed(overrides, config_dir)
+    refuse_bad_values(values)
     # Imported here, so that --help, a mistyped key and a bad value need not wait for torch.
     with activity(lambda: "Starting"), lasting_imports():
         from fednas.cli.summary import conclude
@@ -41,7 +47,8 @@ def main(arguments: Sequence[str]) -> int:
     return 0 if settings.dry_run else conclude(run)
 
 
-def _parsed(arguments: Sequence[str]) -> Namespace:
+def _parse(arguments: Sequence[str]) -> Namespace:
+    """Parse the command line, and explain a mistyped command or a setting written with dashes."""
     if arguments and arguments[0].isalpha() and arguments[0] != "help":
         raise FedNASError(
             f"There is no command {arguments[0]!r}. Choose from {', '.join(SUBCOMMANDS)}, or train "

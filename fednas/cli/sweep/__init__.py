@@ -1,1 +1,4 @@
-"""`fednas -m key=a,b …`: Hydra launches the jobs, and we give them folders and sum them up."""
+"""`fednas -m key=a,b …` runs a sweep: one job for each combination of the listed values.
+
+Hydra launches the jobs. This package gives each a folder, and reports on them at the end.
+"""

@@ -1,4 +1,9 @@
-"""The command's side of a sweep: planning it, having Hydra launch it, and summing it up."""
+"""Plans a sweep, has Hydra launch its jobs, and reports on them.
+
+A sweep is one command that starts a run, or job, for each combination of some settings' values.
+Those settings are its axes. An override is one "key=value" argument, and a preset is a file of
+settings that `experiment=NAME` chooses.
+"""
 
 import math
 import os
@@ -24,98 +29,127 @@ from fednas.heartbeat import activity
 from fednas.store.identity import EXTENDABLE, FREE, NEUTRAL, checksum
 from fednas.store.stored import CONFIG
 
-MOST_JOBS = 10_000
+MAX_JOBS = 10_000
 
 
-def planned(overrides: Sequence[str], own_choices: Path | None, multirun: bool) -> Sweep | None:
-    """None for a single run. A preset may be a sweep without -m."""
-    if not (multirun or any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)):
+def plan_sweep(overrides: Sequence[str], config_dir: Path | None, multirun: bool) -> Sweep | None:
+    """Work out a sweep's axes, size and folder, or return None if the command is a single run.
+
+    Args:
+        overrides: The command's "key=value" arguments.
+        config_dir: A folder with the user's own Hydra configs, if any.
+        multirun: Whether -m was given. A preset may be a sweep without it.
+    """
+    may_be_sweep = any(text.startswith(("experiment=", "hydra.mode=")) for text in overrides)
+    if not (multirun or may_be_sweep):
         return None
-    written = config.for_hydra(overrides, own_choices, sweeping=True)
-    constant = [str(x.input_line) for x in config.parsed(written) if not x.is_sweep_override()]
-    common = config.unresolved(constant, with_hydra=True)
+    hydra_overrides = config.for_hydra(overrides, config_dir, sweeping=True)
+    constants = [
+        str(override.input_line)
+        for override in config.parsed(hydra_overrides)
+        if not override.is_sweep_override()
+    ]
+    common = config.unresolved(constants, with_hydra=True)
     if not (multirun or common.hydra.mode == RunMode.MULTIRUN):
         return None
 
-    presets = common.hydra.sweeper.get("params") or {}
-    parsed = config.parsed([*(f"{key}={values}" for key, values in presets.items()), *written])
+    preset_axes = common.hydra.sweeper.get("params") or {}
+    parsed = config.parsed(
+        [*(f"{key}={preset_axes[key]}" for key in preset_axes), *hydra_overrides]
+    )
     # A preset's axis stays in the names when it is narrowed, so that its parts can share a folder.
-    axes = tuple(dict.fromkeys(each.key_or_group for each in parsed if each.is_sweep_override()))
-    latest = {each.key_or_group: each for each in parsed if not each.is_hydra_override()}
-    size = math.prod(map(_length, latest.values()))
-    if size > MOST_JOBS:
+    swept_keys = (override.key_or_group for override in parsed if override.is_sweep_override())
+    axes = tuple(dict.fromkeys(swept_keys))
+    # The last override of each key counts.
+    by_key = {
+        override.key_or_group: override for override in parsed if not override.is_hydra_override()
+    }
+    job_count = math.prod(map(_count_values, by_key.values()))
+    if job_count > MAX_JOBS:
         raise FedNASError(
-            f"This sweep has more than {MOST_JOBS:,} jobs, which is the limit. Give fewer values "
+            f"This sweep has more than {MAX_JOBS:,} jobs, which is the limit. Give fewer values "
             f"for {', '.join(axes)}, or run it in parts with the same out=."
         )
-    folder = _folder(common, [each for key, each in latest.items() if key not in axes])
+    folder = _choose_folder(common, [by_key[key] for key in by_key if key not in axes])
     launcher = common.hydra.launcher._target_.rpartition(".")[2]
     if launcher == "SlurmLauncher" and common.overwrite:
         raise FedNASError(
             "With overwrite=true, a job would start over each time SLURM requeues it. "
             f"Delete {folder}, or choose another out=."
         )
-    return Sweep(written, common, folder, axes, size, launcher)
+    return Sweep(hydra_overrides, common, folder, axes, job_count, launcher)
 
 
-def carry_out(sweep: Sweep) -> int:
-    jobs = f"{sweep.size:,} job{'s' * (sweep.size != 1)}"
+def run_sweep(sweep: Sweep) -> int:
+    """Launch a sweep's jobs, wait for them, report on them, and return the exit code."""
+    jobs = "1 job" if sweep.job_count == 1 else f"{sweep.job_count:,} jobs"
     console.print(f"A sweep of {jobs}, in {printable(str(sweep.folder))}.")
-    children = set(psutil.Process().children())
+    earlier_children = set(psutil.Process().children())
     try:
-        with activity(sweep.progress), config.explained():
-            _launch(sweep)
+        with activity(sweep.describe_progress), config.explained():
+            _launch_jobs(sweep)
     except BaseException as error:
-        _abandon(sweep, children)
+        _stop_local_jobs(sweep, earlier_children)
         if type(error).__module__.startswith(("joblib", "submitit")):
             raise FedNASError(
                 f"The launcher lost a job: {error}\nRun the same command again to continue the "
                 "sweep."
             ) from error
         raise
-    return _concluded(sweep)
+    _report_outcomes(sweep)
+    return 0
 
 
-def _launch(sweep: Sweep) -> None:
-    """Hydra reads sys.argv, and prints errors itself unless told to let them through."""
-    # submitit's jobs must find a clone's code.
-    paths = [os.environ.get("PYTHONPATH"), config.HOME != config.PACKAGE and str(config.HOME)]
-    importable = os.pathsep.join(path for path in paths if path)
-    folder = f"hydra.sweep.dir={config.literal(str(sweep.folder))}"
-    argv, sys.argv = sys.argv, [sys.argv[0], "--multirun", *sweep.overrides, folder]
+def _launch_jobs(sweep: Sweep) -> None:
+    """Have Hydra run all the sweep's jobs, and return when they have ended."""
+    python_path = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
+    if config.HOME != config.PACKAGE:  # in a clone, whose code submitit's jobs must find
+        python_path.append(str(config.HOME))
+    # Hydra reads sys.argv, and prints errors itself unless told to let them through.
+    variables = {"HYDRA_FULL_ERROR": "1", "PYTHONPATH": os.pathsep.join(python_path)}
+    folder_override = f"hydra.sweep.dir={config.literal(str(sweep.folder))}"
+    original_argv = sys.argv
+    sys.argv = [sys.argv[0], "--multirun", *sweep.overrides, folder_override]
     try:
-        with env_override({"HYDRA_FULL_ERROR": "1", "PYTHONPATH": importable}):
+        with env_override(variables):
             hydra.main(str(config.CONF), "config", version_base="1.3")(sweep.run_job)()
     finally:
-        sys.argv = argv
+        sys.argv = original_argv
 
 
-def _concluded(sweep: Sweep) -> int:
-    """Report on the jobs, and give the exit code. To diverge is a result, not a failure."""
-    outcomes = sweep.outcomes()
+def _report_outcomes(sweep: Sweep) -> None:
+    """Print how the jobs ended, and write the sweep's report.
+
+    Raises:
+        FedNASError: If a job failed, or all diverged. That some diverge is a result.
+    """
+    outcomes = sweep.read_outcomes()
     counts = Counter(outcome["status"] for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
     console.print(f"\nJobs in {sweep.folder}: {tally or 'none ended'}.")
     for outcome in outcomes:
         if outcome["status"] == "failed":
             errors.print(f"Failed: {outcome['job']}: {outcome['detail']}")
-    if sweep.common.report and counts["finished"] + counts["diverged"]:
+    if sweep.common.report and (counts["finished"] or counts["diverged"]):
         from fednas.cli.report import after_sweep
 
         with activity(lambda: "Writing the report"):
             after_sweep(sweep.folder, sweep.common.logger.name == "wandb")
     if counts["failed"]:
         raise FedNASError(
-            f"{counts['failed']} of {len(outcomes)} jobs failed. Mend the cause and run the same "
+            f"{counts['failed']} of {len(outcomes)} jobs failed. Fix the cause and run the same "
             "command again, which skips the finished jobs."
         )
     if outcomes and counts["diverged"] == len(outcomes):
         raise FedNASError("Every job diverged: the clients' updates are not finite. Lower lr.")
-    return 0
 
 
-def _abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
-    """End the jobs that submitit started on this machine. Those on a cluster go on."""
+def _stop_local_jobs(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
+    """Kill the jobs that submitit started on this machine. Those on a cluster go on.
+
+    Args:
+        earlier_children: This process's children from before the sweep, which are left alone.
+    """
     if sweep.launcher == "SlurmLauncher":
         errors.print("Submitted jobs stay on the cluster: squeue lists them, scancel ends them.")
     if sweep.launcher == "LocalLauncher":
@@ -125,16 +159,23 @@ def _abandon(sweep: Sweep, earlier_children: set[psutil.Process]) -> None:
                     process.kill()
 
 
-def _length(override: Override) -> int:
-    """Counts no further than the limit, since a range may be endless in effect."""
-    values = override.sweep_iterator() if override.is_discrete_sweep() else [None]
-    return len(list(islice(values, MOST_JOBS + 1)))
+def _count_values(override: Override) -> int:
+    """Count the values that an override lists, and stop past `MAX_JOBS`, as it may be vast."""
+    if not override.is_discrete_sweep():
+        return 1
+    return len(list(islice(override.sweep_iterator(), MAX_JOBS + 1)))
 
 
-def _folder(common: DictConfig, constant: list[Override]) -> Path:
+def _choose_folder(common: DictConfig, constants: list[Override]) -> Path:
+    """Choose the sweep's folder: `out`, else hydra.sweep.dir, else one named by a checksum.
+
+    Args:
+        common: The settings that all jobs share, with Hydra's own.
+        constants: The overrides that do not vary, from which the checksum is made.
+    """
     chosen = common.hydra.sweep.dir if common.out is None else common.out
     if common.out is None and chosen == ".":
-        lines = sorted(str(each.input_line) for each in constant if _names_a_sweep(each))
+        lines = sorted(str(override.input_line) for override in filter(_affects_folder, constants))
         chosen = Path("runs", f"sweep-{checksum(repr(lines))}")
     if chosen == "":
         raise FedNASError("out is empty. Name a folder for the sweep, or leave it out.")
@@ -144,8 +185,12 @@ def _folder(common: DictConfig, constant: list[Override]) -> Path:
     return folder
 
 
-def _names_a_sweep(override: Override) -> bool:
-    """More rounds, another executor or a key at its neutral value lead to the same folder."""
+def _affects_folder(override: Override) -> bool:
+    """Tell whether an override counts in the checksum that names a sweep's default folder.
+
+    The number of rounds does not, nor a key such as the executor that changes no result, nor a key
+    at the default that `NEUTRAL` lists for it.
+    """
     key, value = override.key_or_group, override.value()
-    neutral = any(name in NEUTRAL and NEUTRAL[name] == value for name in (key, f"{key}.name"))
-    return not (neutral or key in EXTENDABLE or key.partition(".")[0] in FREE)
+    is_neutral = any(name in NEUTRAL and NEUTRAL[name] == value for name in (key, f"{key}.name"))
+    return not (is_neutral or key in EXTENDABLE or key.partition(".")[0] in FREE)
