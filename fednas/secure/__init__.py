@@ -1,3 +1,6 @@
-"""The cryptography of secure aggregation. Every primitive comes from `cryptography`."""
+"""The cryptography of secure aggregation, in which the coordinator reads only totals over sites.
 
-MIN_IMAGES = 5  # that any total or figure covers, unless a site chooses otherwise
+Every primitive comes from the `cryptography` package.
+"""
+
+MIN_IMAGES = 5  # the fewest images that any total or figure covers, unless a site chooses otherwise

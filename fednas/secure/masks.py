@@ -1,4 +1,8 @@
-"""Masks that cancel in a sum (Bonawitz et al., 2017), on integers modulo 2³²."""
+"""Masks that cancel in a sum over sites (Bonawitz et al., 2017).
+
+A site divides its values by a step size, and rounds them to words, which are integers modulo 2³².
+A mask is a pseudorandom stream of words, which one site of a pair adds and the other subtracts.
+"""
 
 import math
 
@@ -14,7 +18,7 @@ ZEROS = memoryview(bytes(BLOCK_WORDS * WORD.itemsize))
 
 
 def add_mask(words: np.ndarray, seed: bytes, sign: int) -> None:
-    """Add (sign 1) or subtract (sign −1) the seed's ChaCha20 stream, in place."""
+    """Add (sign 1) or subtract (sign −1) the ChaCha20 stream of a 32-byte seed, in place."""
     encryptor = Cipher(ChaCha20(seed, bytes(16)), mode=None).encryptor()
     operation = np.add if sign > 0 else np.subtract
     for start in range(0, len(words), BLOCK_WORDS):
@@ -23,22 +27,32 @@ def add_mask(words: np.ndarray, seed: bytes, sign: int) -> None:
 
 
 def pair_sign(site: int, other_site: int) -> int:
-    """Of two sites, the one with the lower number adds their mask, and the other subtracts it."""
+    """Return 1 if `site` adds the pair's mask, as the lower number does, and −1 if it subtracts."""
     return 1 if site < other_site else -1
 
 
-def steps(exponents: np.ndarray, sites: int) -> np.ndarray:
-    """Give the value of one integer step, if no site's values exceed ±2 ** exponents."""
-    return np.ldexp(1.0, exponents.astype(int) + math.ceil(math.log2(sites)) - TOTAL_BITS)
+def steps(exponents: np.ndarray, site_count: int) -> np.ndarray:
+    """Return each tensor's step size: the finest for which the sites' total cannot overflow.
+
+    Args:
+        exponents: For each tensor, an e such that no site's values exceed ±2 ** e.
+        site_count: The number of sites in the sum.
+    """
+    return np.ldexp(1.0, exponents.astype(int) + math.ceil(math.log2(site_count)) - TOTAL_BITS)
 
 
-def to_words(in_steps: np.ndarray, sites: int) -> np.ndarray:
-    """Round values to integers. Raises ValueError where that many sites' total could overflow."""
-    if not np.abs(in_steps).max(initial=0) <= 2**TOTAL_BITS / sites:
+def to_words(in_steps: np.ndarray, site_count: int) -> np.ndarray:
+    """Round values to 32-bit words. Raises ValueError where the sites' total could overflow.
+
+    Args:
+        in_steps: The values, divided by their step size.
+        site_count: The number of sites in the sum.
+    """
+    if not np.abs(in_steps).max(initial=0) <= 2**TOTAL_BITS / site_count:
         raise ValueError("the values do not fit the scale of their sum")
     return np.rint(in_steps).astype("<i4").view(WORD)
 
 
 def from_words(words: np.ndarray) -> np.ndarray:
-    """Read an unmasked total, in steps."""
+    """Read the words of an unmasked total as signed numbers of steps, in float64."""
     return words.view("<i4").astype(np.float64)

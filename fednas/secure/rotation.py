@@ -23,11 +23,13 @@ class Rotation:
     """
 
     def __init__(self, seed: bytes, width: int) -> None:
+        """Draw the width × width rotation that a 32-byte seed determines."""
         words = np.zeros(width * (width + 1) // 2, WORD)
         add_mask(words, seed, 1)
         gaussians = ndtri((words + 0.5) / 2**32)
         self._reflections = np.zeros((width, width), order="F")
-        self._factors, self._signs = np.empty(width), np.empty(width)
+        self._factors = np.empty(width)
+        self._signs = np.empty(width)
         start = 0
         for column in range(width):
             vector = gaussians[start : start + width - column]
@@ -39,19 +41,31 @@ class Rotation:
             self._signs[column] = -np.sign(length)
 
     def rotate(self, rows: np.ndarray) -> np.ndarray:
-        """Turn each row f into Rf."""
+        """Return Rf for each row f of an images × width array of features."""
         return self._reflect("N", (rows * self._signs).T).T
 
     def rotate_back(self, columns: np.ndarray) -> np.ndarray:
-        """Turn each column w into Rᵀw, so that weights for rotated features suit plain ones."""
+        """Return Rᵀw for each column w of a width × classes array of weights.
+
+        Weights that were fitted to rotated features then suit the plain ones.
+        """
         return self._signs[:, None] * self._reflect("T", columns.astype(np.float64))
 
     def _reflect(self, transposed: str, columns: np.ndarray) -> np.ndarray:
-        room = LAPACK_BLOCK * (columns.shape[1] + LAPACK_BLOCK + 1)
-        return dormqr("L", transposed, self._reflections, self._factors, columns, room)[0]
+        """Multiply a width × n array by the product of the reflections, from the left.
+
+        Args:
+            transposed: LAPACK's flag: "N" for the product itself, and "T" for its transpose.
+            columns: The array.
+        """
+        workspace_size = LAPACK_BLOCK * (columns.shape[1] + LAPACK_BLOCK + 1)
+        return dormqr("L", transposed, self._reflections, self._factors, columns, workspace_size)[0]
 
 
 @lru_cache(maxsize=1)
 def rotation_of(seed: bytes, width: int) -> Rotation:
-    """Keep the latest one, which a site needs for its sums and again for the head."""
+    """Return the width × width rotation of that seed.
+
+    The latest one is cached, since a site needs it for its sums and again for the head.
+    """
     return Rotation(seed, width)

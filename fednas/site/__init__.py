@@ -1,1 +1,4 @@
-"""A site: it owns its images and its personal tensors, and answers tasks."""
+"""A site, which is one client of a federated run: it owns its images, and answers tasks.
+
+The same code serves a real site on its own machine, and the clients of a simulation.
+"""

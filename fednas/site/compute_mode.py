@@ -13,7 +13,8 @@ import torch
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE and CU_COMPUTEMODE_EXCLUSIVE_PROCESS in cuda.h.
-COMPUTE_MODE, EXCLUSIVE_PROCESS = 20, 3
+COMPUTE_MODE = 20
+EXCLUSIVE_PROCESS = 3
 
 
 def is_exclusive(device: torch.device) -> bool:
@@ -21,7 +22,7 @@ def is_exclusive(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        driver, handle = _open(device)
+        driver, handle = _open_driver(device)
     except OSError:  # torch calls AMD's GPUs `cuda` too
         return False
     mode = ctypes.c_int()
@@ -33,15 +34,20 @@ def is_closed_to_children(device: torch.device) -> bool:
     """Tell whether this process holds an exclusive GPU, which no other can then use."""
     if not is_exclusive(device):
         return False
-    driver, handle = _open(device)
-    flags, active = ctypes.c_uint(), ctypes.c_int()
+    driver, handle = _open_driver(device)
+    flags = ctypes.c_uint()
+    active = ctypes.c_int()
     driver.cuDevicePrimaryCtxGetState(handle, ctypes.pointer(flags), ctypes.pointer(active))
     return bool(active.value)
 
 
-def _open(device: torch.device) -> tuple[Any, ctypes.c_int]:
-    """Load the driver, and get its handle for the GPU. It numbers GPUs as torch does."""
-    driver, handle = ctypes.cdll.LoadLibrary(LIBRARY), ctypes.c_int()
+def _open_driver(device: torch.device) -> tuple[Any, ctypes.c_int]:
+    """Load the driver's library, and return it with its handle for that GPU.
+
+    The driver numbers GPUs as torch does.
+    """
+    driver = ctypes.cdll.LoadLibrary(LIBRARY)
+    handle = ctypes.c_int()
     driver.cuInit(0)
     driver.cuDeviceGet(ctypes.pointer(handle), device.index or 0)
     return driver, handle

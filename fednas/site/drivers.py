@@ -1,4 +1,4 @@
-"""What a device is, and whether this build of torch can drive it at all."""
+"""Describes a device and its software, and checks that this build of torch can run on it."""
 
 import platform
 import re
@@ -13,24 +13,28 @@ BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 def each_of(device: torch.device) -> list[torch.device]:
-    """`cuda` without a number means every GPU."""
+    """List the single devices that a device stands for. `cuda` without a number is every GPU."""
     if device == torch.device("cuda"):
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [device]
 
 
 def device_name(device: torch.device) -> str:
+    """Return the model name of a GPU, or of this machine's CPU."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(numbered(device))
     if device.type == "mps":
         return f"Apple GPU, macOS {platform.mac_ver()[0]}"
-    info = Path("/proc/cpuinfo")
-    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text(encoding="utf-8"))
-    return named[1] if named else platform.processor() or platform.machine()
+    cpu_info = Path("/proc/cpuinfo")
+    if cpu_info.exists():
+        model = re.search(r"model name\s*: (.*)", cpu_info.read_text(encoding="utf-8"))
+        if model:
+            return model[1]
+    return platform.processor() or platform.machine()
 
 
 def software(device: torch.device) -> str:
-    """What decides the kernels that run there."""
+    """Return, as one line, the versions of torch and, for a GPU, of CUDA, cuDNN and the driver."""
     parts = [f"torch {torch.__version__}"]
     if device.type == "cuda":
         parts += [f"CUDA {torch.version.cuda}", f"cuDNN {torch.backends.cudnn.version()}"]
@@ -42,7 +46,7 @@ def software(device: torch.device) -> str:
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why torch cannot run on a GPU that it counts, and what to install."""
+    """Return a message on why torch cannot run on a GPU and what to install, or None if it can."""
     if device.type != "cuda":
         return None
     try:
@@ -56,15 +60,22 @@ def obstacle(device: torch.device) -> str | None:
             f"{torch.version.cuda}. Install that, or a torch and torchvision built for the CUDA "
             f"version that nvidia-smi shows, from {BUILDS}."
         )
+    return _missing_kernels(device) or _cudnn_obstacle()
+
+
+def _missing_kernels(device: torch.device) -> str | None:
+    """Return a message if this torch has no kernels for that GPU's generation, or else None."""
     major, minor = torch.cuda.get_device_capability(device)
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    kernels = [(kind, (int(first), int(second))) for kind, first, second in built]
-    # Machine code serves one major version, and `compute` code serves all later GPUs too.
-    fits = (at <= (major, minor) and (kind == "compute" or at[0] == major) for kind, at in kernels)
-    if not kernels or any(fits):  # AMD's builds list none of these
-        return _cudnn_obstacle()
-    too_old = (major, minor) < min(at for _, at in kernels)
-    build = "an older CUDA, such as 12.6" if too_old else "the newest CUDA"
+    listed = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    targets = [(kind, (int(first), int(second))) for kind, first, second in listed]
+    if not targets:  # AMD's builds list none of these
+        return None
+    for kind, capability in targets:
+        # Machine code serves one major version, and `compute` code serves all later GPUs too.
+        if capability <= (major, minor) and (kind == "compute" or capability[0] == major):
+            return None
+    is_too_old = (major, minor) < min(capability for _, capability in targets)
+    build = "an older CUDA, such as 12.6" if is_too_old else "the newest CUDA"
     return (
         f"torch {torch.__version__} has no kernels for the {device_name(device)} "
         f"(sm_{major}{minor}). Install torch and torchvision built for {build}, from {BUILDS}."
@@ -72,6 +83,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def _cudnn_obstacle() -> str | None:
+    """Return a message if cuDNN does not load, or else None."""
     try:
         torch.backends.cudnn.version()
     except RuntimeError as error:

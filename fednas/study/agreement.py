@@ -1,4 +1,9 @@
-"""What the sites of a study must have in common, checked before any training."""
+"""Checks, before any training, that the sites of a study can train one model together.
+
+Each site has sent the coordinator a profile: its version of FedNAS, its class names, its images'
+shape, and how it decodes its files. In this file, `profiles` maps sites' names to those profiles,
+and `settings` are the study's.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -21,52 +26,65 @@ log = logging.getLogger(__name__)
 
 
 class Disagreement(FedNASError):
-    """Sites differ in a way that ends the study. All of them are told the message."""
+    """The sites differ in a way that ends the study. The message is sent to all of them."""
 
 
 def require_agreement(profiles: Mapping[str, Profile], settings: Settings) -> None:
-    """Raise unless those sites, by their names, can train one model together."""
-    named = {repr(site): profile for site, profile in profiles.items()}
-    versions = {site: profile.version for site, profile in named.items()}
-    _require_one(
+    """Raise unless the sites agree in version, channels, image size, window and class names."""
+    by_quoted_name = {repr(site): profile for site, profile in profiles.items()}
+
+    versions = {site: profile.version for site, profile in by_quoted_name.items()}
+    _require_equal(
         "versions of FedNAS",
         {COORDINATOR: fednas.__version__} | versions,
         "Install the same one everywhere.",
     )
-    channels = {site: profile.shape[0] for site, profile in named.items()}
-    _require_one("images' channels", channels, "Convert them to one kind.")
+    channels = {site: profile.shape[0] for site, profile in by_quoted_name.items()}
+    _require_equal("images' channels", channels, "Convert all images to grey, or all to colour.")
     if not all(0 < count <= MAX_CHANNELS for count in channels.values()):
         raise FedNASError("A site's images have no channels, or over 1,024. Remove that site.")
-    sizes = {site: profile.shape[1:] for site, profile in named.items()}
-    _require_one(
+    sizes = {site: profile.shape[1:] for site, profile in by_quoted_name.items()}
+    _require_equal(
         "image sizes",
         {COORDINATOR: settings.dataset.size} | sizes,
-        "Give dataset.image_size to `fednas serve` alone.",
+        "Give dataset.image_size only to `fednas serve`, and not to `fednas join`.",
     )
-    _require_one(
-        "intensity windows", _windows(named), "Give `fednas serve` one dataset.window=[LOW,HIGH]."
+    _require_equal(
+        "intensity windows",
+        _intensity_windows(by_quoted_name),
+        "Give `fednas serve` one dataset.window=[LOW,HIGH].",
     )
     _require_matching_classes(profiles, settings)
 
 
-def mention_other_torch(profiles: Mapping[str, Profile]) -> None:
+def log_other_torch_versions(profiles: Mapping[str, Profile]) -> None:
     """Log the sites' versions of PyTorch that differ from the coordinator's."""
     others = {profile.torch for profile in profiles.values()} - {str(torch.__version__)}
     if others:
-        log.info("Some sites have torch %s, which may round otherwise.", some_of(sorted(others)))
+        log.info("Some sites have torch %s, which may round differently.", some_of(sorted(others)))
 
 
-def _require_one(what: str, value_by_holder: Mapping[str, Any], fix: str) -> None:
-    first_holders: dict[Any, str] = {}
-    for holder, value in value_by_holder.items():
-        first_holders.setdefault(value, holder)
-    if len(first_holders) > 1:
-        examples = some_of([f"{holder} has {value}" for value, holder in first_holders.items()])
-        raise Disagreement(f"The {what} differ: {examples}. {fix}")
+def _require_equal(subject: str, value_by_party: Mapping[str, Any], remedy: str) -> None:
+    """Raise a Disagreement that says who has which value, unless all values are equal.
+
+    Args:
+        subject: What the values are, in the plural, such as "image sizes".
+        value_by_party: The value at each site, or at the coordinator, by its name.
+        remedy: The sentence that ends the message.
+    """
+    first_party_with: dict[Any, str] = {}
+    for party, value in value_by_party.items():
+        first_party_with.setdefault(value, party)
+    if len(first_party_with) > 1:
+        examples = some_of([f"{party} has {value}" for value, party in first_party_with.items()])
+        raise Disagreement(f"The {subject} differ: {examples}. {remedy}")
 
 
-def _windows(profiles: Mapping[str, Profile]) -> dict[str, tuple[float, float]]:
-    """Only sites with images of more than 8 bits have one."""
+def _intensity_windows(profiles: Mapping[str, Profile]) -> dict[str, tuple[float, float]]:
+    """Return the raw intensities that become black and white, for each site that has such a pair.
+
+    Only sites whose images have more than 8 bits have one.
+    """
     windows = {}
     for site, profile in profiles.items():
         decoding = decoding_of(profile)
@@ -76,6 +94,7 @@ def _windows(profiles: Mapping[str, Profile]) -> dict[str, tuple[float, float]]:
 
 
 def _require_matching_classes(profiles: Mapping[str, Profile], settings: Settings) -> None:
+    """Check the class names as a simulation does, and that two classes have training images."""
     classes_by_site = {site: profile.classes for site, profile in profiles.items()}
     try:
         merge_classes(classes_by_site.values())
@@ -84,8 +103,10 @@ def _require_matching_classes(profiles: Mapping[str, Profile], settings: Setting
         raise Disagreement(
             f"{error}\nGive any dataset.rename to `fednas serve`, and let the sites join again."
         ) from None
-    taught, _ = merge_classes(x.classes for x in profiles.values() if not x.only_tests)
-    if len(taught) < 2:
+    training_profiles = [profile for profile in profiles.values() if not profile.only_tests]
+    trained_classes, _ = merge_classes(profile.classes for profile in training_profiles)
+    if len(trained_classes) < 2:
         raise Disagreement(
-            "A study needs training images of two classes or more between its sites. Add some."
+            "Taken together, the sites have training images of fewer than two classes. Add "
+            "training images of another class at any site."
         )

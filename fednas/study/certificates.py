@@ -1,6 +1,7 @@
-"""A study's own certificate authority, and the TLS settings of those who hold its certificates.
+"""A study's own certificate authority, and the TLS settings made from its certificates.
 
-A holder's files are HOLDER.key and HOLDER.pem, beside a copy of the authority's certificate.
+A certificate's holder is the AUTHORITY, the SERVER, the COORDINATOR or a SITE. The holder's files
+are HOLDER.key and HOLDER.pem, in a folder that also has a copy of the authority's certificate.
 """
 
 import ipaddress
@@ -26,17 +27,26 @@ except ImportError as error:
         "Real sites are an optional install. Run: pip install nats-py~=2.17.0 aiohttp cryptography"
     ) from error
 
-AUTHORITY, SERVER, COORDINATOR, SITE = "authority", "server", "coordinator", "site"
+AUTHORITY = "authority"
+SERVER = "server"
+COORDINATOR = "coordinator"
+SITE = "site"
 LIFETIME = timedelta(days=5 * 365)
-CLOCK_SLACK = timedelta(days=1)
+CLOCK_SLACK = timedelta(
+    days=1
+)  # a new certificate is also valid on a clock that is this far behind
 
 
 def dns_name(user: str) -> str:
-    """Give the name by which the server knows a certificate's holder. It is never looked up."""
+    """Return the DNS name that stands in the certificate of that user of the message server.
+
+    The server tells its users apart by this name. It is never looked up.
+    """
     return f"{user}.fednas.invalid"
 
 
 def parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Return the host as an IP address, or None if it is a name."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -45,7 +55,7 @@ def parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 @dataclass(frozen=True)
 class Authority:
-    """Signs a study's certificates."""
+    """The certificate authority of one study, which signs its certificates with this key."""
 
     key: ec.EllipticCurvePrivateKey
 
@@ -53,17 +63,20 @@ class Authority:
     def create(cls, folder: Path) -> Self:
         """Make a new authority, and write its key and certificate into a folder."""
         authority = cls(_new_key())
-        authority._write(folder, AUTHORITY, authority.key, [])
+        authority._sign_and_write(folder, AUTHORITY, authority.key, [])
         return authority
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read the authority's key from the coordinator's folder, if its certificate is valid."""
         require_valid(folder, AUTHORITY)
         path = folder / f"{AUTHORITY}.key"
         try:
             key = serialization.load_pem_private_key(path.read_bytes(), password=None)
         except (OSError, ValueError) as error:
-            raise FedNASError(f"Enrolling needs {path}. Restore it.") from error
+            raise FedNASError(
+                f"{path} is missing or damaged, and enrolling needs it. Restore it from a backup."
+            ) from error
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         return cls(key)
 
@@ -71,6 +84,7 @@ class Authority:
         """Write a new key and its certificate into a folder.
 
         Args:
+            folder: Where HOLDER.key and HOLDER.pem go.
             holder: SERVER, COORDINATOR or SITE.
             host: The DNS name or IP address that the certificate is for.
         """
@@ -79,15 +93,23 @@ class Authority:
         purposes = x509.ExtendedKeyUsageOID
         purpose = purposes.SERVER_AUTH if holder == SERVER else purposes.CLIENT_AUTH
         extensions = [x509.SubjectAlternativeName([name]), x509.ExtendedKeyUsage([purpose])]
-        self._write(folder, holder, _new_key(), extensions)
+        self._sign_and_write(folder, holder, _new_key(), extensions)
 
-    def _write(
+    def _sign_and_write(
         self,
         folder: Path,
         holder: str,
         key: ec.EllipticCurvePrivateKey,
         extensions: list[x509.ExtensionType],
     ) -> None:
+        """Sign a certificate for a key, and write both into a folder.
+
+        Args:
+            folder: Where HOLDER.key and HOLDER.pem go.
+            holder: AUTHORITY, SERVER, COORDINATOR or SITE.
+            key: The holder's private key.
+            extensions: X.509 extensions beyond those that every certificate here has.
+        """
         now = datetime.now(UTC)
         is_authority = holder == AUTHORITY
         builder = x509.CertificateBuilder(
@@ -117,7 +139,7 @@ class Authority:
 
 
 def require_valid(folder: Path, holder: str) -> None:
-    """Raise unless a holder's certificate and the authority's are valid by this machine's clock."""
+    """Raise unless the holder's and the authority's certificates in a folder are valid today."""
     now = datetime.now(UTC)
     for name in (AUTHORITY, holder):
         path = folder / f"{name}.pem"
@@ -125,7 +147,8 @@ def require_valid(folder: Path, holder: str) -> None:
             certificate = x509.load_pem_x509_certificate(path.read_bytes())
         except (OSError, ValueError) as error:
             raise FedNASError(
-                f"{path} is missing, damaged or not yours. Copy the whole folder again."
+                f"{path} is missing or damaged, or you may not read it. Copy the whole folder "
+                "again."
             ) from error
         start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
         if not start <= now <= end:
@@ -137,7 +160,10 @@ def require_valid(folder: Path, holder: str) -> None:
 
 
 def tls_context(folder: Path, holder: str) -> ssl.SSLContext:
-    """Make the context of a client that trusts this study's authority, and no other."""
+    """Make a TLS client context that shows the holder's certificate from that folder.
+
+    It trusts this study's authority, and no other.
+    """
     require_valid(folder, holder)
     key = folder / f"{holder}.key"
     try:
@@ -147,7 +173,7 @@ def tls_context(folder: Path, holder: str) -> ssl.SSLContext:
         context.load_cert_chain(folder / f"{holder}.pem", key)
     except OSError as error:
         raise FedNASError(
-            f"A certificate or key in {folder} is missing, damaged or not yours "
+            f"A certificate or key in {folder} is missing or damaged, or you may not read it "
             f"({error.strerror}). Copy the whole folder again."
         ) from error
     return context
@@ -158,6 +184,7 @@ def _new_key() -> ec.EllipticCurvePrivateKey:
 
 
 def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
+    """Return the X.509 extension that allows signatures, and for an authority certificates too."""
     return x509.KeyUsage(
         digital_signature=True,
         key_cert_sign=signs_certificates,

@@ -1,4 +1,7 @@
-"""How a site dials the coordinator, directly or through a proxy, and why that can fail."""
+"""How a site connects to the coordinator, directly or through an HTTP proxy, and why that can fail.
+
+An `address` is the coordinator's, as HOST:PORT. A kit is the folder with the site's certificate.
+"""
 
 import os
 import socket
@@ -18,23 +21,26 @@ from yarl import URL
 from fednas.errors import FedNASError
 
 DIAL_SECONDS = 30
-LINE_ERRORS = (OSError, nats.errors.Error, aiohttp.ClientError)
-# OpenSSL's reasons for refusing a certificate.
-NOT_VALID_NOW, FOR_ANOTHER_HOST = (9, 10), (62, 64)
+NETWORK_ERRORS = (OSError, nats.errors.Error, aiohttp.ClientError)
+# OpenSSL's codes for why it refuses a certificate.
+NOT_VALID_NOW = (9, 10)
+FOR_ANOTHER_HOST = (62, 64)
 
 
-class Broken(ConnectionError):
+class ConnectionBroken(ConnectionError):
     """The connection has ended, and no request on it will be answered."""
 
 
 @dataclass(frozen=True)
 class Proxy:
-    url: URL  # which may hold a password
-    variable: str  # that names it
+    """An HTTP proxy that the environment names."""
+
+    url: URL  # may hold a password
+    variable: str  # the environment variable that names the proxy
 
     @classmethod
-    def towards(cls, address: str) -> Self | None:
-        """Find the proxy for HOST:PORT, from HTTPS_PROXY, ALL_PROXY and NO_PROXY."""
+    def for_address(cls, address: str) -> Self | None:
+        """Return the proxy for HOST:PORT, by HTTPS_PROXY, ALL_PROXY and NO_PROXY, or None."""
         proxies = requests.utils.get_environ_proxies(f"https://{address}")
         kind = "https" if "https" in proxies else "all"
         if kind not in proxies:
@@ -55,13 +61,18 @@ class Proxy:
         return cls(url, variable)
 
     def __str__(self) -> str:
+        """Name the proxy for a message, without its password."""
         return f"proxy {self.url.host}:{self.url.port} in {self.variable}"
 
     def is_at(self, host: str | None, port: int | None) -> bool:
+        """Tell whether that host and port are this proxy's."""
         return (host, port) == (self.url.raw_host, self.url.port)
 
     def tls_context(self) -> ssl.SSLContext:
-        """Trust the system's authorities, and those that requests would."""
+        """Make the TLS settings that check an https:// proxy's own certificate.
+
+        They trust the system's authorities, and those that the requests library would.
+        """
         bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
         path = Path(bundle or requests.utils.DEFAULT_CA_BUNDLE_PATH)
         context = ssl.create_default_context()
@@ -73,26 +84,33 @@ class Proxy:
         except OSError as error:
             raise FedNASError(
                 f"Cannot read the certificates in {path}, to check the {self}. "
-                "Mend REQUESTS_CA_BUNDLE."
+                "Correct the path in REQUESTS_CA_BUNDLE."
             ) from error
         return context
 
 
 class _Connector(aiohttp.TCPConnector):
-    """aiohttp would check an https:// proxy against the study's authority."""
+    """A connector that checks an https:// proxy against the usual certificate authorities.
+
+    aiohttp's own would check it against the study's authority.
+    """
 
     def __init__(self, proxy: Proxy | None) -> None:
         super().__init__()
         self._proxy = proxy
 
     def _get_ssl_context(self, req: aiohttp.ClientRequest) -> ssl.SSLContext | None:
+        """Return the proxy's TLS settings for a request to the proxy, and else the usual ones."""
         if self._proxy and req.is_ssl() and self._proxy.is_at(req.url.raw_host, req.url.port):
             return self._proxy.tls_context()
         return super()._get_ssl_context(req)
 
 
 class SiteClient(Client):
-    """A NATS client for one connection. nats-py's would ignore the proxy, and hide a failure."""
+    """A NATS client for one WebSocket connection, through the proxy if there is one.
+
+    nats-py's own would ignore the proxy, and hide why a connection failed.
+    """
 
     def __init__(self, proxy: Proxy | None) -> None:
         super().__init__()
@@ -106,6 +124,10 @@ class SiteClient(Client):
         await self.close()
 
     async def _select_next_server(self) -> None:
+        """Connect to the one server through this client's session, and let any error through.
+
+        This replaces the step of nats-py's `connect` that tries each server in turn.
+        """
         self._current_server = self._server_pool[0]
         transport = WebSocketTransport()
         await transport._client.close()
@@ -115,12 +137,20 @@ class SiteClient(Client):
         self._transport_encrypted = True
 
 
-def explain(error: Exception, address: str, proxy: Proxy | None) -> str:
-    """Say why there is no connection for now. Raise FedNASError where waiting would not help."""
-    if proxy and (cause := _blame_proxy(error, address, proxy)):
-        return cause
+def explain_failure(error: Exception, address: str, proxy: Proxy | None) -> str:
+    """Return a message on why a connection failed, if trying again may help, or else raise it.
+
+    Args:
+        error: What the attempt to connect raised.
+        address: The coordinator's HOST:PORT.
+        proxy: The proxy that the attempt went through, if any.
+    """
+    if proxy:
+        cause = _explain_proxy_failure(error, address, proxy)
+        if cause:
+            return cause
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        raise FedNASError(_describe_certificate(error, address, proxy)) from error
+        raise FedNASError(_explain_bad_certificate(error, address, proxy)) from error
     if isinstance(error, nats.errors.Error) and "authorization violation" in str(error).lower():
         raise FedNASError(
             f"{address} no longer accepts this kit's certificate. Ask for a new kit."
@@ -128,15 +158,25 @@ def explain(error: Exception, address: str, proxy: Proxy | None) -> str:
     if _is_unknown_host(error):
         return f"The address {address} cannot be looked up. Check it, or set HTTPS_PROXY."
     route = f", through the {proxy}" if proxy else ""
-    is_unanswered = isinstance(error, aiohttp.ClientConnectorError | TimeoutError | Broken)
+    is_unanswered = isinstance(
+        error, aiohttp.ClientConnectorError | TimeoutError | ConnectionBroken
+    )
     if is_unanswered and not isinstance(error, aiohttp.ClientSSLError):
         return (
             f"Nobody answers at {address}{route}. Check that address, and that `fednas serve` runs."
         )
-    return f"{address} hung up{route}. It may not be the coordinator, or not know this certificate."
+    return (
+        f"{address} hung up{route}. Check that this is the coordinator's address, and that this "
+        "kit is from its study."
+    )
 
 
-def _blame_proxy(error: Exception, address: str, proxy: Proxy) -> str | None:
+def _explain_proxy_failure(error: Exception, address: str, proxy: Proxy) -> str | None:
+    """Return a message if the proxy caused that connection error, and None if it did not.
+
+    Raises FedNASError where trying again would not help: for a refused login, or an untrusted
+    certificate.
+    """
     if isinstance(error, aiohttp.ClientHttpProxyError):
         if error.status == 407:  # trying again could lock the account
             raise FedNASError(
@@ -166,21 +206,23 @@ def _blame_proxy(error: Exception, address: str, proxy: Proxy) -> str | None:
 
 
 def _is_unknown_host(error: Exception) -> bool:
+    """Tell whether a connection error comes from a failed DNS lookup."""
     return isinstance(getattr(error, "os_error", None), socket.gaierror)
 
 
-def _describe_certificate(
+def _explain_bad_certificate(
     error: aiohttp.ClientConnectorCertificateError, address: str, proxy: Proxy | None
 ) -> str:
+    """Return a message on why this site refused the certificate shown at that address."""
     reason = getattr(error.certificate_error, "verify_code", None)
     if reason in NOT_VALID_NOW:
         return (
             f"By this machine's clock it is {time.strftime('%Y-%m-%d')}, and the certificate of "
             f"{address} is not valid then. Set the clock, or ask for a new kit."
         )
-    fault = "is for another address" if reason in FOR_ANOTHER_HOST else "is not this study's"
-    middle = f"the {proxy} does not open" if proxy else "no firewall opens"
+    problem = "is for another address" if reason in FOR_ANOTHER_HOST else "is not this study's"
+    interception = f"the {proxy} does not decrypt" if proxy else "no firewall decrypts"
     return (
-        f"The certificate of {address} {fault}. Check that this is the study's kit, and that "
-        f"{middle} its TLS."
+        f"The certificate of {address} {problem}. Check that this is the study's kit, and that "
+        f"{interception} the connection."
     )

@@ -1,17 +1,19 @@
-"""All that leaves a site, and what its operator is told of it.
+"""The list of all that a site sends to the coordinator, in the words that its operator is shown.
 
-This is the one list of what a site sends, inside sums and outside them. A test holds it to the
-fields and arrays of real messages.
+This is the only such list, for what is inside sums and outside them. A test holds it to the fields
+and arrays of real messages. `settings` are a study's, by dotted keys such as "search.name".
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-Settings = Mapping[str, Any]  # a study's, by their dotted keys
+Settings = Mapping[str, Any]
 
 
 class Disclosure(NamedTuple):
-    text: str
+    """One kind of information that leaves a site."""
+
+    text: str  # for the operator; it may have the placeholders {min_images} and {values}
     names: tuple[str, ...]  # of the JSON fields and arrays that carry it; arrays end in "[]"
 
 
@@ -66,10 +68,12 @@ PLAIN = Disclosure(
 
 
 def solves_heads(settings: Settings) -> bool:
+    """Tell whether the study solves classifier heads in closed form, from sums of features."""
     return bool(settings.get("closed_form_head")) or picks_networks(settings)
 
 
 def picks_networks(settings: Settings) -> bool:
+    """Tell whether the study searches by scoring whole networks, rather than by gradient."""
     return settings.get("search.name") in ("halving", "evolution")
 
 
@@ -86,6 +90,12 @@ def disclosures(settings: Settings) -> list[Disclosure]:
 
 
 def coordinator_learns(settings: Settings, min_images: int) -> Iterator[str]:
+    """Yield a sentence for each kind of information that the coordinator gets from a site.
+
+    Args:
+        settings: The study's settings.
+        min_images: The fewest images that the site lets any figure or total cover.
+    """
     is_secure = settings.get("secure_aggregation") is True
     values = "the tensors that it trains, except those that stay local"
     if solves_heads(settings):
@@ -103,6 +113,7 @@ def coordinator_learns(settings: Settings, min_images: int) -> Iterator[str]:
 
 
 def other_sites_learn(settings: Settings) -> str:
+    """Return a paragraph on what the other sites of the study learn."""
     text = (
         "The study's settings and class names, the number of sites and how many answered, their "
         "keyed checksums, and the common model with its test accuracy"
@@ -116,7 +127,7 @@ def other_sites_learn(settings: Settings) -> str:
 
 
 def what_remains(settings: Settings) -> Iterator[str]:
-    """List the risks that the study's protection leaves."""
+    """Yield a sentence for each risk to privacy that remains under the study's protection."""
     yield "Any model says something about its images, and the more the fewer they are."
     if settings.get("secure_aggregation") is not True:
         return

@@ -1,4 +1,9 @@
-"""What a site keeps in its folder about a study: what it agreed to, and every message."""
+"""What a site records in its output folder: the study that it has joined, and every message.
+
+`study.json` holds the config that the coordinator sent, and the rules, which are the options of
+`fednas join`. `messages.csv` has a row for each message. A message has a JSON header, which names
+its kind, stage and round, and a binary payload.
+"""
 
 import json
 import logging
@@ -8,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
@@ -22,25 +27,30 @@ from fednas.store.identity import EXTENDABLE
 from fednas.store.stored import CONFIG
 from fednas.study.wire import Rules, StudyConfig
 
-STUDY, MESSAGES, SENT, CARD = "study.json", "messages.csv", "sent", "model.json"
-FORMAT = 2
-COLUMNS = ("kind", "stage", "round")
+STUDY = "study.json"
+MESSAGES = "messages.csv"
+SENT = "sent"  # the folder with copies of the sent messages
+CARD = "model.json"
+FORMAT = 2  # of study.json
 
 log = logging.getLogger(__name__)
 
 
 class JoinedStudy(Options):
-    """A study that has begun, as this site's study.json has it."""
+    """The content of a site's study.json, which is written once its study has begun."""
 
     config: StudyConfig
     rules: Rules
-    working_folder: str  # that the site's relative paths start from
+    working_folder: str  # the folder that the site's relative paths start from
     decoding: int  # the version of the rules by which it read and split its images
-    checksum_key: str | None = None  # a copy, so that the folder can move to another machine
-    awaits_model: bool = False  # whether the study has gone on since the model in this folder
+    checksum_key: str | None = (
+        None  # a copy of the secret for checksums, so that the folder can move
+    )
+    awaits_model: bool = False  # whether the folder's model is missing, or from before an extension
 
     @classmethod
     def of(cls, folder: Path) -> Self:
+        """Read the study.json in a site's output folder, in any release's format."""
         path = folder / STUDY
         try:
             fields = json.loads(path.read_bytes())
@@ -50,31 +60,45 @@ class JoinedStudy(Options):
             raise Damaged(path, "Restore it, or choose another out=.") from error
 
 
+class _Subject(NamedTuple):
+    """What a message is subject, as its header says. These are columns of messages.csv."""
+
+    kind: str
+    stage: str
+    round: str
+
+
 @dataclass
 class Records:
+    """Reads and writes the records in one site's output folder, under its operator's rules."""
+
     folder: Path
     rules: Rules
-    _kept_messages: int | None = None
+    _kept_messages: int | None = None  # their number in sent/, once they have been counted
 
     @property
     def joined(self) -> JoinedStudy | None:
+        """The study that this folder has begun, read from study.json, or None."""
         return JoinedStudy.of(self.folder) if self.has_begun else None
 
     @property
     def has_begun(self) -> bool:
+        """Whether this folder has begun a study."""
         return (self.folder / STUDY).exists()
 
     @property
     def has_model(self) -> bool:
-        """Whether the folder holds the study's model, and not one from before an extension."""
+        """Whether the folder holds the study's final model, and none from before more rounds."""
         joined = self.joined
         return bool(joined and not joined.awaits_model and (self.folder / CARD).exists())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        foreign = (CONFIG,) if self.has_begun else (CONFIG, CARD, "model.safetensors")
-        if taken := [name for name in foreign if (self.folder / name).exists()]:
-            raise FedNASError(f"{self.folder} holds another run's {taken[0]}. Choose another out=.")
+        """Create the folder and lock it for the block. Raise if another run has it, or had it."""
+        files_of_other_runs = (CONFIG,) if self.has_begun else (CONFIG, CARD, "model.safetensors")
+        for name in files_of_other_runs:
+            if (self.folder / name).exists():
+                raise FedNASError(f"{self.folder} holds another run's {name}. Choose another out=.")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.folder / ".lock").acquire(timeout=0)
@@ -84,7 +108,10 @@ class Records:
             yield
 
     def require_acceptable(self, config: StudyConfig) -> None:
-        """Refuse a study that the operator has not allowed, or that this folder does not serve."""
+        """Raise unless the operator's rules allow that study, and this folder can serve it.
+
+        A folder that has begun a study serves only that one, and only its rounds may change.
+        """
         if not self.rules.allow_plain and not config.secure:
             raise Refusal(
                 "This study has no secure aggregation, so its coordinator would read this site's "
@@ -93,11 +120,12 @@ class Records:
             )
         if not self.rules.allow_plain and config.settings.get("privacy.repeatable"):
             raise Refusal(
-                "This study has privacy.repeatable=true, so its seed gives away the rotation of "
-                "features and any noise. Ask for a study without it, or accept that with "
-                "--allow-plain."
+                "This study has privacy.repeatable=true, so the coordinator can work out from the "
+                "seed the secret that hides this site's feature sums, and any privacy noise. Ask "
+                "for a study without it, or accept that with --allow-plain."
             )
-        if (joined := self.joined) is None:
+        joined = self.joined
+        if joined is None:
             return
         self.require_same_study(config)
         before, now = joined.config.settings, config.settings
@@ -109,19 +137,27 @@ class Records:
                 )
         if config.secure and self.rules.min_images != joined.rules.min_images:
             raise FedNASError(
-                f"This site began the study with --min-images {joined.rules.min_images}, which the "
-                "coordinator plans its sums by. Give that again."
+                f"This site began the study with --min-images {joined.rules.min_images}, and the "
+                "coordinator relies on that number. Join with the same --min-images again."
             )
 
     def require_same_study(self, config: StudyConfig) -> None:
-        if (joined := self.joined) and config.study_id != joined.config.study_id:
+        """Raise if this folder has begun a study with another id than the one in that config."""
+        joined = self.joined
+        if joined and config.study_id != joined.config.study_id:
             raise Refusal(
                 f"{self.folder} belongs to another study, and keeps that one's model. For this "
                 "one, choose another out=."
             )
 
     def begin(self, config: StudyConfig, decoding: int, checksum_key: bytes) -> None:
-        """Tie this folder to that study."""
+        """Write study.json, which ties this folder to a study that is beginning or going on.
+
+        Args:
+            config: What the coordinator has sent about the study.
+            decoding: The version of the rules by which the site read and split its images.
+            checksum_key: The secret with which the site keys the checksums of its data.
+        """
         awaits_model = True
         if before := self.joined:
             old, new = before.config.settings, config.settings
@@ -139,44 +175,60 @@ class Records:
 
     def note_model(self, is_current: bool) -> None:
         """Record whether the folder's model is the one that the study has ended with."""
-        if (joined := self.joined) and joined.awaits_model == is_current:
-            self._save(joined.model_copy(update={"awaits_model": not is_current}))
+        joined = self.joined
+        awaits_model = not is_current
+        if joined and joined.awaits_model != awaits_model:
+            self._save(joined.model_copy(update={"awaits_model": awaits_model}))
 
     def _save(self, joined: JoinedStudy) -> None:
+        """Write study.json, which only its owner may read."""
         content = json.dumps({"format": FORMAT} | joined.model_dump(mode="json"), indent=1)
         write_bytes(self.folder / STUDY, content.encode(), private=True)
 
-    def note_received(self, header: bytes, count: int) -> None:
-        self._note("received", _about(header), count)
+    def note_received(self, header: bytes, nbytes: int) -> None:
+        """Add a received message, with that header and a total of `nbytes`, to messages.csv."""
+        self._add_row("received", _subject_of(header), nbytes)
 
-    def note_sent(self, asked_by: bytes, header: bytes, payload: bytes = b"") -> None:
-        """Log an answer before it leaves, under the header of the message that asked for it."""
-        about = _about(asked_by)
+    def note_sent(self, request_header: bytes, header: bytes, payload: bytes = b"") -> None:
+        """Add an answer to messages.csv before it is sent, and keep a copy if the rules ask.
+
+        Args:
+            request_header: The header of the message that it answers, which gives its kind.
+            header: The answer's JSON.
+            payload: The answer's arrays, as safetensors.
+        """
+        subject = _subject_of(request_header)
         if self.rules.keep_messages:
-            self._keep(about, header, payload)
-        self._note("sent", about, len(header) + len(payload))
+            self._keep_copy(subject, header, payload)
+        self._add_row("sent", subject, len(header) + len(payload))
 
-    def _keep(self, about: list[str], header: bytes, payload: bytes) -> None:
+    def _keep_copy(self, subject: _Subject, header: bytes, payload: bytes) -> None:
+        """Store an answer's header and payload in sent/, named by a serial number and subject."""
         if self._kept_messages is None:
             self._kept_messages = len(list((self.folder / SENT).glob("*.json")))
         self._kept_messages += 1
-        words = ("".join(filter(str.isalnum, word)) for word in about)
+        words = ("".join(filter(str.isalnum, word)) for word in subject)
         stem = "-".join([f"{self._kept_messages:06d}", *filter(None, words)])
         if payload:
             write_bytes(self.folder / SENT / f"{stem}.safetensors", payload, durable=False)
         write_bytes(self.folder / SENT / f"{stem}.json", header, durable=False)
 
-    def _note(self, direction: str, about: list[str], count: int) -> None:
-        path, now = self.folder / MESSAGES, datetime.now(UTC).isoformat(timespec="seconds")
-        head: list[list[Any]] = [] if path.exists() else [["time", "direction", *COLUMNS, "bytes"]]
-        append_csv(path, [*head, [now, direction, *about, count]])
-        kind, stage, round = about
-        where = f" ({stage}, round {round})" if stage else ""
-        log.info("%-8s %s%s: %s", direction, kind, where, size(count))
+    def _add_row(self, direction: str, subject: _Subject, nbytes: int) -> None:
+        """Append a message to messages.csv, and log it. `direction` is "sent" or "received"."""
+        path = self.folder / MESSAGES
+        rows: list[list[Any]] = []
+        if not path.exists():
+            rows.append(["time", "direction", *_Subject._fields, "bytes"])
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        rows.append([now, direction, *subject, nbytes])
+        append_csv(path, rows)
+        where = f" ({subject.stage}, round {subject.round})" if subject.stage else ""
+        log.info("%-8s %s%s: %s", direction, subject.kind, where, size(nbytes))
 
 
-def _about(header: bytes) -> list[str]:
+def _subject_of(header: bytes) -> _Subject:
+    """Read the kind, stage and round from a message's header, which may hold anything."""
     with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(header)
-        return [printable(str(fields.get(name, "")))[:50] for name in COLUMNS]
-    return ["malformed", "", ""]
+        return _Subject(*(printable(str(fields.get(name, "")))[:50] for name in _Subject._fields))
+    return _Subject("malformed", "", "")

@@ -1,6 +1,8 @@
-"""The coordinator's end of the line: it keeps nats-server up, and replies to sites' requests.
+"""The coordinator's network side: it keeps nats-server running, and replies to the sites' requests.
 
-All of it runs on the network's thread.
+All of it runs on a background thread. `chunks.py` lists the requests. Each site has a name, a
+random user name at the server, and a mailbox with the envelopes (messages) that wait for it. A
+poll is a site's request for its next envelope, and is answered only once there is one.
 """
 
 import asyncio
@@ -35,11 +37,12 @@ from fednas.study.kits import Enrolment, host_of
 from fednas.study.mailbox import Mailbox
 from fednas.study.server import BYTES_IN_FLIGHT, PROBE_INBOX, NatsServer
 
-CHECK_SECONDS = 0.5  # between looks at the server and the enrolment
+CHECK_SECONDS = 0.5  # between checks of the server and of the list of sites
 CONNECT_SECONDS = 30
-PROBE_SECONDS = 15
+PROBE_SECONDS = 15  # the wait for a site's process to confirm that it still runs
 # Requests of one site that may wait for their turn, so that a flood delays no other site.
-MAX_QUEUED_BYTES, MAX_QUEUED_REQUESTS = 4 * MAX_WINDOW_BYTES, 256
+MAX_QUEUED_BYTES = 4 * MAX_WINDOW_BYTES
+MAX_QUEUED_REQUESTS = 256
 
 log = logging.getLogger(__name__)
 # Python 3.11 remarks on this whenever a connection ends that nats-py has upgraded to TLS.
@@ -48,45 +51,50 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received" not in reco
 
 @dataclass
 class Caller:
-    """The one `fednas join` that is served with a kit."""
+    """The one `fednas join` process that is being served for a site."""
 
-    process_id: bytes
-    inbox: str  # which the replies on its present connection go to
-    poll: Msg | None = None  # that waits for an envelope
+    process_id: bytes  # random, and the same over all its reconnections
+    inbox: str  # the prefix of the NATS subjects that its replies go to
+    poll: Msg | None = None  # its poll that is waiting for an envelope, if any
 
 
 class Responder:
-    """Serves the mailboxes to the enrolled sites.
+    """Runs the message server, and serves each enrolled site from its mailbox.
 
     Attributes:
-        mailboxes: By site.
+        enrolment: The list of the sites that may connect, as it was last read.
+        mailboxes: The mailboxes, by their sites' names.
         failure: Gets the error that ends the study, such as a full disk.
     """
 
     def __init__(self, kits: Path) -> None:
+        """Read the list of sites from the folder that `fednas enrol` wrote. Nothing starts yet."""
         self.enrolment = Enrolment.of(kits)
         self.mailboxes = {site: Mailbox(site) for site in self.enrolment.users}
         self.failure: Future[None] = Future()
         self._kits = kits
         self._server = NatsServer(kits)
         self._client = Client()
-        self._callers: dict[str, Caller] = {}  # by user
-        self._upkeep: asyncio.Task[None] | None = None
-        self._warned: set[str] = set()
-        self._members: frozenset[str] | None = None  # of the study, once that is settled
-        self._to_outsiders = ""
+        self._callers: dict[str, Caller] = {}  # by user name
+        self._supervision: asyncio.Task[None] | None = None
+        self._logged_warnings: set[str] = set()
+        self._members: frozenset[str] | None = None  # the sites in the study, once that is settled
+        self._reason_for_outsiders = ""
 
     def mailbox(self, site: str) -> Mailbox:
+        """Return the mailbox of the site with that name, which is created if there is none."""
         return self.mailboxes.setdefault(site, Mailbox(site))
 
     async def open(self) -> None:
+        """Start nats-server, connect to it, and begin to watch it and the list of sites."""
         await self._start_server()
-        self._upkeep = asyncio.create_task(self._keep_up())
+        self._supervision = asyncio.create_task(self._supervise())
 
     async def close(self) -> None:
-        if self._upkeep:
-            self._upkeep.cancel()
-            await asyncio.wait([self._upkeep])
+        """Send the last replies, disconnect, and stop nats-server."""
+        if self._supervision:
+            self._supervision.cancel()
+            await asyncio.wait([self._supervision])
         try:
             with suppress(OSError, nats.errors.Error):  # the server has gone first
                 if self._client.is_connected:
@@ -95,42 +103,69 @@ class Responder:
         finally:
             self._server.stop()
 
-    async def answer_poll(self, mailbox: Mailbox) -> None:
-        """Send a site its next envelope, if it has one and is waiting for it."""
+    async def answer_waiting_poll(self, mailbox: Mailbox) -> None:
+        """Send the mailbox's site its next envelope, if there is one and the site is polling."""
         caller = self._callers.get(self.enrolment.users.get(mailbox.site, ""))
-        if caller and caller.poll and (reply := self._poll(mailbox, caller.poll.data)):
-            poll, caller.poll = caller.poll, None
-            await self._reply(poll, reply)
+        if caller is None or caller.poll is None:
+            return
+        poll = caller.poll
+        reply = self._serve_poll(mailbox, poll.data)
+        if reply:
+            caller.poll = None
+            await self._send_reply(poll, reply)
 
     async def turn_away_all_but(self, members: frozenset[str], reason: str) -> None:
-        """Answer every poll of another site with a farewell that gives that reason."""
-        self._members, self._to_outsiders = members, reason
-        for site in self.enrolment.users.keys() - members:
-            await self.answer_poll(self.mailbox(site))
+        """From now on, answer the polls of sites outside the study with a message that ends them.
 
-    def _poll(self, mailbox: Mailbox, request: bytes) -> bytes | None:
+        Args:
+            members: The names of the sites that take part.
+            reason: The text that the other sites print as they end.
+        """
+        self._members = members
+        self._reason_for_outsiders = reason
+        for site in self.enrolment.users.keys() - members:
+            await self.answer_waiting_poll(self.mailbox(site))
+
+    def _serve_poll(self, mailbox: Mailbox, request: bytes) -> bytes | None:
+        """Return the reply to a poll with that content, or None if the poll has to wait.
+
+        A site outside the study gets the message that turns it away.
+        """
         if self._members is None or mailbox.site in self._members:
             return mailbox.serve("poll", request)
-        self._warn_once(f"Site {mailbox.site!r} has called, but the study began without it.")
-        return _farewell(self._to_outsiders)
+        self._warn_once(f"Site {mailbox.site!r} has connected, but the study began without it.")
+        return _encode_farewell(self._reason_for_outsiders)
 
     async def _on_request(self, site: str, user: str, request: Msg) -> None:
+        """Serve one NATS request from the site with that name and user name, and send the reply.
+
+        A request is ignored if its certificate has been replaced, or if it wants the reply in
+        another site's inbox.
+        """
         # The server does not check where a reply goes, which may be another site's inbox.
         if not request.reply.startswith(f"in.{user}.") or self.enrolment.users.get(site) != user:
             return
         try:
-            if reply := await self._serve(self.mailbox(site), user, request):
-                await self._reply(request, reply)
-        except Exception as error:  # which nats-py would treat like an error of the line
-            self._fail(error)
+            reply = await self._serve(self.mailbox(site), user, request)
+            if reply:
+                await self._send_reply(request, reply)
+        except Exception as error:  # nats-py would treat it like a network error
+            self._record_failure(error)
 
     async def _serve(self, mailbox: Mailbox, user: str, request: Msg) -> bytes | None:
+        """Return the reply to a request of any kind, or None for a poll that has to wait.
+
+        Args:
+            mailbox: The mailbox of the site that asks.
+            user: That site's user name at the server.
+            request: The NATS message, whose subject ends in the protocol's version and the verb.
+        """
         protocol, _, verb = request.subject.rpartition(".")[2].partition("-")
         if protocol != PROTOCOL:
-            return self._turn_away(mailbox.site)
+            return self._refuse_other_version(mailbox.site)
         inbox = request.reply.rpartition(".")[0]
         if verb == "hello":
-            return await self._greet(mailbox, user, Caller(request.data, inbox))
+            return await self._serve_hello(mailbox, user, Caller(request.data, inbox))
         caller = self._callers.get(user)
         if caller is None or caller.inbox != inbox:
             return STRANGER
@@ -140,13 +175,27 @@ class Responder:
         mailbox.last_request = time.monotonic()
         if verb != "poll":
             return mailbox.serve(verb, request.data)
-        reply = self._poll(mailbox, request.data)
+        reply = self._serve_poll(mailbox, request.data)
         caller.poll = request if reply is None else None
         return reply
 
-    async def _greet(self, mailbox: Mailbox, user: str, caller: Caller) -> bytes:
+    async def _serve_hello(self, mailbox: Mailbox, user: str, caller: Caller) -> bytes:
+        """Accept a site's new connection, unless another process of that site is still connected.
+
+        Args:
+            mailbox: The site's mailbox.
+            user: The site's user name at the server.
+            caller: The process that has connected.
+
+        Returns:
+            The bytes that the site may have in flight, in decimal digits, or TAKEN.
+        """
         previous = self._callers.get(user)
-        if previous and previous.process_id != caller.process_id and await self._answers(previous):
+        if (
+            previous is not None
+            and previous.process_id != caller.process_id
+            and await self._is_still_running(previous)
+        ):
             self._warn_once(
                 f"A second `fednas join` called with the kit of {mailbox.site!r}, and was turned "
                 "away. If that site did not start it, replace the kit."
@@ -158,24 +207,27 @@ class Responder:
         share = BYTES_IN_FLIGHT // max(1, len(self.enrolment.users))
         return b"%d" % min(share, MAX_WINDOW_BYTES)
 
-    async def _answers(self, caller: Caller) -> bool:
-        """Find out whether a process still runs. The server knows at once if it has hung up."""
+    async def _is_still_running(self, caller: Caller) -> bool:
+        """Ask a site's process whether it still runs. The server knows at once if it hung up."""
         try:
             await self._client.request(f"{caller.inbox}.probe", timeout=PROBE_SECONDS)
         except nats.errors.Error:
             return False
         return True
 
-    def _turn_away(self, site: str) -> bytes:
+    def _refuse_other_version(self, site: str) -> bytes:
+        """Log that the named site has another version, and return the reply that tells it so."""
         remedy = f"Install the same version as the coordinator, which has {fednas.__version__}."
         self._warn_once(f"Site {site!r} has another version of FedNAS. {remedy}")
-        return _farewell(f"This site has another version of FedNAS. {remedy}")
+        return _encode_farewell(f"This site has another version of FedNAS. {remedy}")
 
-    async def _reply(self, request: Msg, reply: bytes) -> None:
+    async def _send_reply(self, request: Msg, reply: bytes) -> None:
+        """Send the reply to a site's request, unless the connection to the server has closed."""
         with suppress(nats.errors.ConnectionClosedError):  # the site asks again once we are back
             await self._client.publish(request.reply, reply)
 
-    async def _keep_up(self) -> None:
+    async def _supervise(self) -> None:
+        """Keep checking the connection to the server and the list of sites, until cancelled."""
         try:
             while True:
                 await asyncio.sleep(CHECK_SECONDS)
@@ -183,9 +235,10 @@ class Responder:
                     await self._recover()
                 await self._follow_enrolment()
         except Exception as error:
-            self._fail(error)
+            self._record_failure(error)
 
     async def _recover(self) -> None:
+        """Connect to nats-server again, and restart it if it has stopped."""
         cause = self._client.last_error
         if await self._connect():
             log.warning("The connection to nats-server broke (%s), and is back.", cause)
@@ -194,13 +247,14 @@ class Responder:
             await self._start_server()
 
     async def _follow_enrolment(self) -> None:
-        """Apply what `fednas enrol` has changed since the last look."""
+        """Read the list of sites again, and apply what `fednas enrol` has changed in it."""
         try:
             enrolment = Enrolment.of(self._kits)
         except FedNASError as error:
             self._warn_once(f"{error} The study goes on with the sites that it knows.")
             return
-        previous, self.enrolment = self.enrolment, enrolment
+        previous = self.enrolment
+        self.enrolment = enrolment
         if enrolment == previous:
             return
         if self._server.reload(enrolment):
@@ -209,19 +263,24 @@ class Responder:
             await self._start_server()
 
     async def _start_server(self) -> None:
+        """Check the certificates' dates, start or restart nats-server, and connect to it."""
         for holder in (SERVER, COORDINATOR):
             require_valid(self._kits, holder)
         self._server.start(self.enrolment)
         if not await self._connect():
-            raise self._server.failure()
+            raise self._server.startup_error()
 
     async def _connect(self) -> bool:
-        """Connect to the server. Give False if it has ended, or does not answer."""
+        """Connect to nats-server, and listen for all sites' requests.
+
+        Returns:
+            False if the server has ended, or does not answer in time.
+        """
         context = tls_context(self._kits, COORDINATOR)
         give_up_at = time.monotonic() + CONNECT_SECONDS
-        # Their open requests are lost. As strangers, they find that out and ask again.
+        # The sites' open requests are lost. They are told STRANGER, and so connect again.
         self._callers.clear()
-        while self._server.running and time.monotonic() < give_up_at:
+        while self._server.is_running and time.monotonic() < give_up_at:
             self._client = Client()
             try:
                 await self._client.connect(
@@ -248,6 +307,7 @@ class Responder:
         return False
 
     async def _subscribe(self, users: dict[str, str]) -> None:
+        """Listen for the requests of those sites, given as user names by the sites' names."""
         with suppress(nats.errors.Error):  # the next connection subscribes to all
             for site, user in users.items():
                 await self._client.subscribe(
@@ -259,25 +319,31 @@ class Responder:
             await self._client.flush()
 
     async def _on_error(self, error: Exception) -> None:
-        """Take an error from nats-py. Those of the connection are told when it is mended."""
+        """Handle an error from nats-py: warn of a flooding site, and end the study on a bug.
+
+        Network errors are left to `_recover`, which logs them once the connection is back.
+        """
         if isinstance(error, nats.errors.SlowConsumerError):
             user = error.subject.split(".")[1]
             for site, enrolled_user in self.enrolment.users.items():
                 if enrolled_user == user:
-                    self._warn_once(f"Site {site!r} floods the coordinator, which drops requests.")
+                    self._warn_once(f"Site {site!r} sends too many requests, so some are dropped.")
         elif not isinstance(error, OSError | nats.errors.Error):
-            self._fail(error)
+            self._record_failure(error)
 
-    def _fail(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception) -> None:
+        """Keep the first error that ends the study, for the main thread to raise."""
         if not self.failure.done():
             self.failure.set_exception(error)
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        """Log a warning, unless the same one has been logged before."""
+        if message not in self._logged_warnings:
+            self._logged_warnings.add(message)
             log.warning("%s", message)
 
 
-def _farewell(reason: str) -> bytes:
-    """A whole message in one chunk, outside any mailbox."""
-    return Chunk.of(Span(b"", 0, MAX_CHUNK_BYTES), OTHER_VERSION_HEADER, reason.encode()).framed()
+def _encode_farewell(reason: str) -> bytes:
+    """Return, as a single chunk, the message that makes a site print `reason` and end."""
+    whole = Span(b"", 0, MAX_CHUNK_BYTES)
+    return Chunk.of(whole, OTHER_VERSION_HEADER, reason.encode()).to_bytes()

@@ -1,4 +1,8 @@
-"""A message on its way to or from a site, and how much of it may be in flight."""
+"""A site's download or upload of one message, and how much of it may be in flight.
+
+A message is a JSON header followed by a binary payload, and has an id. It moves in chunks, each
+with one request of the site and one reply of the coordinator.
+"""
 
 import hashlib
 import logging
@@ -13,7 +17,8 @@ from fednas.study.progress import Reminder
 # The window holds about this much of the line's time. More would delay every sign of life, and
 # less would leave a long line idle.
 WINDOW_SECONDS = 3
-MIN_WINDOW_BYTES, FIRST_WINDOW_BYTES = 2**14, 2**16
+MIN_WINDOW_BYTES = 2**14
+FIRST_WINDOW_BYTES = 2**16
 CHUNKS_PER_WINDOW = 4
 MAX_GROWTH = 4  # in one round trip, since a throttled line lets a first burst through
 
@@ -22,58 +27,71 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Window:
-    """The bytes that may be in flight in one direction, which follow the line's measured rate."""
+    """The number of bytes that may be in flight in one direction. It follows the measured rate."""
 
     nbytes: int = FIRST_WINDOW_BYTES
 
     @property
     def chunk_bytes(self) -> int:
+        """The size of one chunk, such that several fit into the window."""
         return min(self.nbytes // CHUNKS_PER_WINDOW, MAX_CHUNK_BYTES)
 
-    def observe(self, delivered: int, seconds: float) -> None:
-        """Learn from one round trip, in which the line delivered so many bytes."""
-        fitting = int(delivered * WINDOW_SECONDS / max(seconds, WINDOW_SECONDS / MAX_GROWTH))
+    def adapt(self, delivered_bytes: int, seconds: float) -> None:
+        """Resize the window to hold WINDOW_SECONDS of data, at the rate of one round trip.
+
+        Args:
+            delivered_bytes: What was in flight as that round trip began, and so has now arrived.
+            seconds: How long the round trip took.
+        """
+        bounded_seconds = max(seconds, WINDOW_SECONDS / MAX_GROWTH)
+        target_bytes = int(delivered_bytes * WINDOW_SECONDS / bounded_seconds)
         if seconds > WINDOW_SECONDS:
-            self.nbytes = max(fitting, MIN_WINDOW_BYTES)
+            self.nbytes = max(target_bytes, MIN_WINDOW_BYTES)
         else:  # a small message that arrives in time does not show that the line is slow
-            self.nbytes = max(fitting, self.nbytes)
+            self.nbytes = max(target_bytes, self.nbytes)
 
     def limit_to(self, max_bytes: int) -> None:
+        """Shrink the window to at most `max_bytes`, but never below MIN_WINDOW_BYTES."""
         self.nbytes = max(min(self.nbytes, max_bytes), MIN_WINDOW_BYTES)
 
 
 class Transfer(ABC):
-    """It outlives a connection, and so goes on from where it was.
+    """The state of one download or upload. It outlives a connection, and so can be resumed.
 
     Attributes:
         position: The bytes that are known to have arrived, from the message's start.
     """
 
-    VERB: str
-    ACTIVITY: str
+    VERB: str  # the kind of request that moves a chunk
+    ACTIVITY: str  # the word for it in the log
 
     def __init__(self, id: bytes, size: int) -> None:
+        """Begin at the start of the message with that id, which has `size` bytes."""
         self.id = id
         self.size = size
         self.position = 0
         self.is_complete = False
         self._reminder = Reminder()
-        self._last_report = time.monotonic(), 0
+        self._logged_at = time.monotonic()
+        self._logged_position = 0
 
     @abstractmethod
-    def request(self, offset: int, length: int) -> bytes:
-        """Make the request that moves a part of the message."""
+    def make_request(self, offset: int, length: int) -> bytes:
+        """Return the request that moves `length` bytes of the message, from `offset` on."""
 
     @abstractmethod
-    def accept(self, reply: bytes) -> None:
-        """Advance by the reply to such a request."""
+    def take_reply(self, reply: bytes) -> None:
+        """Advance the position by the coordinator's reply to a request, or raise ValueError."""
 
-    def show_progress(self) -> None:
+    def log_progress(self) -> None:
+        """Log the bytes so far, the rate and the time left, if such a line is due."""
         if self.is_complete or not self._reminder.is_due():
             return
-        then, position_then = self._last_report
-        self._last_report = time.monotonic(), self.position
-        rate = max(1, (self.position - position_then) / max(time.monotonic() - then, 1e-3))
+        now = time.monotonic()
+        seconds = max(now - self._logged_at, 1e-3)
+        rate = max(1, (self.position - self._logged_position) / seconds)
+        self._logged_at = now
+        self._logged_position = self.position
         log.info(
             "%s: %s of %s, at %s a second. About %s left.",
             self.ACTIVITY,
@@ -85,20 +103,26 @@ class Transfer(ABC):
 
 
 class Download(Transfer):
-    VERB, ACTIVITY = "get", "Receiving"
+    """A message that the site is receiving."""
+
+    VERB = "get"
+    ACTIVITY = "Receiving"
 
     def __init__(self, first_reply: bytes) -> None:
-        first = Chunk.read(first_reply)
+        """Begin a download from its first chunk, as the coordinator sent it."""
+        first = Chunk.from_bytes(first_reply)
         super().__init__(first.id, first.size)
         self._header_size = first.header_size
         self._content = bytearray()
-        self.accept(first_reply)
+        self.take_reply(first_reply)
 
-    def request(self, offset: int, length: int) -> bytes:
-        return Span(self.id, offset, length).framed()
+    def make_request(self, offset: int, length: int) -> bytes:
+        """Return the request for `length` bytes of the message, from `offset` on."""
+        return Span(self.id, offset, length).to_bytes()
 
-    def accept(self, reply: bytes) -> None:
-        chunk = Chunk.read(reply)
+    def take_reply(self, reply: bytes) -> None:
+        """Append the chunk in that reply. Raises ValueError unless it is the next one."""
+        chunk = Chunk.from_bytes(reply)
         if (chunk.id, chunk.offset) != (self.id, self.position):
             raise ValueError("another chunk than was asked for")
         self._content += chunk.data
@@ -106,14 +130,19 @@ class Download(Transfer):
         self.is_complete = self.position == self.size
 
     def header_and_payload(self) -> tuple[bytes, bytes]:
+        """Split the complete message into its header and its payload."""
         content = memoryview(self._content)
         return bytes(content[: self._header_size]), bytes(content[self._header_size :])
 
 
 class Upload(Transfer):
-    VERB, ACTIVITY = "put", "Sending"
+    """An answer that the site is sending."""
+
+    VERB = "put"
+    ACTIVITY = "Sending"
 
     def __init__(self, id: bytes, header: bytes, payload: bytes) -> None:
+        """Prepare to send a header and a payload, as the answer to the message with that id."""
         super().__init__(id, len(header) + len(payload))
         self._header = header
         self._payload = payload
@@ -123,11 +152,13 @@ class Upload(Transfer):
         digest.update(payload)
         self._digest = digest.digest()[:DIGEST_BYTES]
 
-    def request(self, offset: int, length: int) -> bytes:
+    def make_request(self, offset: int, length: int) -> bytes:
+        """Return the request that carries `length` bytes of the answer, from `offset` on."""
         chunk = Chunk.of(Span(self.id, offset, length), self._header, self._payload)
-        return self._digest + chunk.framed()
+        return self._digest + chunk.to_bytes()
 
-    def accept(self, reply: bytes) -> None:
+    def take_reply(self, reply: bytes) -> None:
+        """Take the position from the reply, which counts the bytes that the coordinator has."""
         self.position = int(reply)
         if not 0 <= self.position <= self.size:
             raise ValueError("a position outside the answer")

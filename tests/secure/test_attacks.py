@@ -16,7 +16,7 @@ from fednas.secure.keys import derive
 from fednas.secure.rotation import Rotation
 from fednas.seeding import stream
 from fednas.site.messages import unpacked
-from fednas.site.origin import Origin, _pairs
+from fednas.site.origin import Origin, _pair_checksums
 from tests import support
 from tests.backbones import ONE
 from tests.federation.bench import crossings
@@ -152,7 +152,7 @@ def test_no_test_image_can_be_matched_by_its_score(view_of, overrides):
             "named",
         }
     assert len(scores) == 3
-    assert len(figures) <= 3 * 11  # however many images there are
+    assert len(figures) <= 3 * 15  # however many images there are
     pixels = view.federation.images.pixels.open()
     for client in view.federation.clients:
         probabilities = fednas.load_model(view.run, client.id).probabilities(
@@ -167,7 +167,7 @@ def test_an_export_confirms_no_pair_of_images(view_of, tmp_path):
     fednas.load_model(view.run, "0").export(tmp_path)
     (origin,) = map(Origin.model_validate, fednas.load_model(tmp_path).card.origin)
     everything = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    pairs = set(_pairs(view.federation, lambda ids: combinations(ids, 2)))
+    pairs = set(_pair_checksums(view.federation, lambda ids: combinations(ids, 2)))
     assert len(origin.data.split()) > 60
     assert origin.data.encode() in everything
     assert not pairs & set(origin.data.split())

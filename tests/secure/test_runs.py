@@ -1,6 +1,7 @@
 """Whole simulated runs with secure aggregation."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from fednas.learners.supervised import Learner
 from fednas.site.messages import unpacked
 from fednas.store.checkpoint import Checkpoints
 from tests import support
-from tests.backbones import BUDGETS, ONE
+from tests.backbones import ONE
 from tests.federation.bench import EVOLUTION, SMALL_NETWORK, Bench, crossings
 from tests.runs import SMALL_SEARCH, Crash, models_met, outcome
 
@@ -74,17 +75,17 @@ def test_a_site_that_diverges_says_so_and_the_others_are_averaged(tmp_path, monk
     torch.testing.assert_close(masked.latest.shared.flat, plain.latest.shared.flat)
 
 
-@pytest.mark.parametrize("kind", ["train_backbone", "mask", "unmask", "compare_tuning"])
-def test_a_kill_at_any_step_ends_in_the_same_bits(run, finished, backbones, kind):
+def test_a_kill_at_every_step_ends_in_the_same_bits(run, finished, backbones):
     choice = *backbones, *ONE, *ENOUGH, "tuning=lora", "rounds=1", SECURE, "privacy.repeatable=true"
 
-    def crashing(task, answer):
+    def crashing(kind, task, answer):
         if (task.stage, task.kind, task.site) == ("train", kind, 1):
             raise Crash
         return answer
 
-    with crossings(crashing), pytest.raises(Crash):
-        run(*choice)
+    for kind in "train_backbone", "mask", "unmask", "compare_tuning":
+        with crossings(partial(crashing, kind)), pytest.raises(Crash):
+            run(*choice)
     assert outcome(run(*choice)) == outcome(finished(*choice))
 
 
@@ -110,7 +111,9 @@ def test_the_rotation_costs_no_accuracy_and_the_coordinator_cannot_read_the_head
 def test_a_site_that_alone_affords_a_network_solves_and_tunes_it_at_home(
     run, backbones, baseline, tmp_path
 ):
-    choice = *backbones, *ENOUGH, BUDGETS, "search.pick=largest", "tuning=lora", "rounds=1"
+    two_sites = "partition=iid", "partition.clients=2", "dataset.limit=200"
+    budgets = "search.budgets=[5MMAC,1.5MMAC]", "search.pick=largest"
+    choice = *backbones, *two_sites, *budgets, "tuning=lora", "rounds=1"
     with crossings() as crossed:
         stored = run(*choice, SECURE, f"baseline={baseline}")
     client = stored.results["clients"][0]

@@ -101,7 +101,11 @@ def test_a_learner_is_built_once_if_the_allowance_holds_it(
         return build(blueprint, *arguments)
 
     monkeypatch.setattr(Blueprint, "build", counted)
-    for name, value in {"MOST_KEPT": learners, "FEWEST_KEPT": 1, "KEPT_WEIGHTS": weights}.items():
+    for name, value in {
+        "MAX_CACHED": learners,
+        "MIN_CACHED": 1,
+        "MAX_CACHED_WEIGHTS": weights,
+    }.items():
         monkeypatch.setattr(worker_module, name, value)
     answers = [bench.worker.perform(changed(first, blueprint=x).message) for x in blueprints * 2]
     assert "".join(built) == builds

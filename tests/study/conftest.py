@@ -17,7 +17,7 @@ def scans(tmp_path_factory):
 def study(tmp_path, scans):
     if not shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("nats-server is not installed")
-    study = Study(tmp_path, scans)
+    study = Study(tmp_path, scans, preload=("tests.study.preloaded",))
     study.enrol("north", "south")
     yield study
     for command in study.commands:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
 from fednas.study.kits import enrol
-from fednas.study.link import Gone, Link
+from fednas.study.link import Link, Withdrawn
 from fednas.study.loop import background_loop
 from tests.study.studies import free_port
 
@@ -47,7 +47,7 @@ def echoing(*kits, reply=Message):
     async def serve(link):
         while True:
             id, header, payload = await link.next_envelope()
-            with suppress(Gone):
+            with suppress(Withdrawn):
                 await link.answer(id, *reply(header, payload))
 
     async def start(link):
@@ -148,6 +148,32 @@ class Line:
         finally:
             for writer in writers:
                 writer.transport.abort()
+
+
+@contextmanager
+def proxy_to(port, status="200 OK", tls=None):
+    """Give the proxy's address, and the list of the requests that it gets."""
+    requests = []
+
+    async def copy(reader, writer):
+        with suppress(OSError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+        writer.close()
+
+    async def tunnel(from_site, to_site):
+        with suppress(asyncio.CancelledError, asyncio.IncompleteReadError):
+            requests.append(await from_site.read(2**16))
+            to_site.write(f"HTTP/1.1 {status}\r\n\r\n".encode())
+            if status == "200 OK":
+                from_server, to_server = await asyncio.open_connection("127.0.0.1", port)
+                await asyncio.gather(copy(from_site, to_server), copy(from_server, to_site))
+        to_site.close()
+
+    with background_loop() as submit:
+        proxy = submit(asyncio.start_server(tunnel, "127.0.0.1", ssl=tls)).result()
+        submit(proxy.serve_forever())
+        yield f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}", requests
 
 
 def redate(path, kits, years):

@@ -1,29 +1,43 @@
 """Small studies on loopback, with the real server and a process for each command."""
 
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
 import sys
 import time
+from contextlib import chdir
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 from safetensors.numpy import load_file
 
 from fednas.cli import main
-from fednas.study import farewells
+from fednas.study import connection, farewells, link, responder
 from fednas.study.participant import Participant
+from tests.support import REPOSITORY
 
 QUIET = ("logger=none", "report=false")
 SMALL = ("dataset.image_size=8", "dataset.augment.shift=1", "mode=personalized", *QUIET)
 DITTO = (*SMALL, "baseline=ditto", "model=resnet8", "eval_every=2")
 # A process that has imported the libraries once, and forks, spares each command ten seconds.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fednas.study.coordinator", "fednas.cli.summary", "torchvision"])
+PRELOAD = ("fednas.study.coordinator", "fednas.cli.summary", "torchvision")
+FORKS.set_forkserver_preload(list(PRELOAD))
+
+
+@cache
+def _start_fork_server(preload):
+    """A process has only one, and other tests may have started it with other imports."""
+    multiprocessing.forkserver._forkserver._stop()
+    FORKS.set_forkserver_preload(list(preload))
+    with chdir(REPOSITORY):
+        multiprocessing.forkserver.ensure_running()
 
 
 def write_scans(root, sites, images=60, side=8):
@@ -66,7 +80,9 @@ def _stop_at(kind, round, signal_name):
 
 def _carry_out(arguments, log, environment):
     os.environ.update(environment)
-    farewells.FAREWELL_SECONDS = 4  # for which a finished `serve` waits for a site that has gone
+    farewells.FAREWELL_SECONDS = 2  # for which a finished `serve` waits for a site that has gone
+    connection.HEARTBEAT_SECONDS = 0.25
+    link.REDIAL_SECONDS = responder.CHECK_SECONDS = 0.1
     if "STOP_AT" in environment:
         _stop_at(*environment["STOP_AT"].split())
     if "TERMINAL" in environment:
@@ -98,6 +114,10 @@ class Command:
         assert "Traceback" not in self.output, self.output
         return self.output
 
+    def suspends(self):
+        process = psutil.Process(self.process.pid)
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+
     def kill(self):
         self.process.kill()
         self.process.join()
@@ -109,6 +129,7 @@ class Study:
     scans: Path
     port: int = field(default_factory=free_port)
     commands: list = field(default_factory=list)
+    preload: tuple = PRELOAD
 
     @property
     def kits(self):
@@ -122,12 +143,13 @@ class Study:
         assert main(["enrol", str(self.kits), "--host", f"127.0.0.1:{self.port}", *arguments]) == 0
 
     def command(self, *arguments, **environment):
+        _start_fork_server(self.preload)
         log = self.folder / f"{len(self.commands)}.log"
         self.commands.append(Command(log, arguments, environment))
         return self.commands[-1]
 
-    def serve(self, *settings):
-        return self.command("serve", self.kits, *settings, f"out={self.folder / 'run'}")
+    def serve(self, *settings, out="run"):
+        return self.command("serve", self.kits, *settings, f"out={self.folder / out}")
 
     def join(self, site, *settings, **environment):
         own = f"dataset.root={self.scans / site}", f"out={self.folder / site}", "device=cpu"

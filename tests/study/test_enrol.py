@@ -52,7 +52,7 @@ def test_both_spellings_of_a_name_are_one_site(study, capsys):
         (["Authority.key"], "a coordinator's file"),
         (["--remove", "east"], "is not enrolled"),
         (["--host", "127.0.0.2:1", "east"], "use a new folder"),
-        (["--host", "https://127.0.0.1", "east"], "is no address"),
+        (["--host", "https://127.0.0.1", "east"], "is not an address"),
     ],
 )
 def test_enrolling_refuses_what_would_lose_or_confuse_a_kit(study, capsys, arguments, cause):

@@ -99,6 +99,7 @@ def test_class_names_are_matched_as_in_a_simulation_and_the_remedy_works(study, 
     north = study.join("north", "--allow-plain", TERMINAL=os.ttyname(terminal))
     for command in study.join("south", "--allow-plain"), north, serve:
         assert "These sites share no class with any other" in command.ends(1)
+    assert not (study.folder / "run" / "checkpoint").exists()
 
     # South's own rename comes first, and it alone names a frame.
     settings += ("dataset.rename={0:cat,hound:dog}",)

@@ -5,6 +5,7 @@ import asyncio
 import errno
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -33,6 +34,7 @@ from tests.support import REPOSITORY
 def hurried(monkeypatch):
     monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(responder, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("fednas.study.link.REDIAL_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -76,14 +78,14 @@ def test_a_line_that_goes_silent_is_dialled_again(kits, monkeypatch):
 def test_the_window_settles_at_a_few_seconds_of_the_line(bytes_per_second, start):
     window = Window(start)
     for _ in range(6):
-        window.observe(window.nbytes, 0.1 + window.nbytes / bytes_per_second)
+        window.adapt(window.nbytes, 0.1 + window.nbytes / bytes_per_second)
     assert window.nbytes / bytes_per_second == pytest.approx(WINDOW_SECONDS, rel=0.1)
 
 
 def test_small_messages_neither_grow_the_window_nor_shrink_it():
     window = Window()
     for _ in range(500):
-        window.observe(1000, 0.2)
+        window.adapt(1000, 0.2)
     assert window == Window()
 
 
@@ -104,7 +106,7 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
     study.enrol(*sites)
     answer = message(2**22)
     monkeypatch.setattr("fednas.study.link.Window", lambda: Window(answer.nbytes))
-    serve, request = Mailbox.serve, Upload.request
+    serve, request = Mailbox.serve, Upload.make_request
     chunk_sizes, sent_in_pause = [], []
 
     def counted_request(upload, offset, length):
@@ -118,7 +120,7 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
             sent_in_pause.append(sum(chunk_sizes))
         return serve(mailbox, verb, request)
 
-    monkeypatch.setattr(Upload, "request", counted_request)
+    monkeypatch.setattr(Upload, "make_request", counted_request)
     monkeypatch.setattr(Mailbox, "serve", serve_after_a_pause)
     kits = [study.kits / site for site in sites]
     with open_hub(study.kits) as hub, echoing(*kits, reply=lambda *_: answer):
@@ -179,7 +181,7 @@ def test_a_full_disk_under_the_kits_is_named(study, monkeypatch):
 
 
 def test_a_fault_on_the_networks_thread_reaches_whoever_waits(study, monkeypatch):
-    monkeypatch.setattr(Mailbox, "_put", lambda *_: 1 / 0)
+    monkeypatch.setattr(Mailbox, "_serve_put", lambda *_: 1 / 0)
     with (
         open_hub(study.kits) as hub,
         echoing(study.kits / "north"),
@@ -240,7 +242,7 @@ def test_the_server_ends_with_a_killed_coordinator_and_needs_no_other_program(st
     wait_until(lambda: not server_of(study.kits), seconds=30)
 
 
-def test_ctrl_c_ends_a_wait_although_no_signal_wakes_the_thread():
+def test_ctrl_c_ends_a_wait_although_no_signal_wakes_the_thread(request):
     """As on Windows, where a signal's handler runs only once the main thread wakes by itself."""
 
     async def interrupt_and_wait():
@@ -249,6 +251,9 @@ def test_ctrl_c_ends_a_wait_although_no_signal_wakes_the_thread():
         await asyncio.sleep(30)
         finished.set()
 
+    # A shell starts a background job with this signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     finished = threading.Event()
     with background_loop() as submit, pytest.raises(KeyboardInterrupt):
         submit(interrupt_and_wait()).result()

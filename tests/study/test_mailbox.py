@@ -7,7 +7,7 @@ import pytest
 from fednas.federation.channel import Envelope
 from fednas.site.messages import Message
 from fednas.study.chunks import CHUNK_FIELDS, GONE, MAX_CHUNK_BYTES, OK, SPAN_FIELDS, Chunk
-from fednas.study.mailbox import Mailbox, Pending
+from fednas.study.mailbox import Mailbox, PendingAnswer
 from fednas.study.transfers import Upload
 
 MAX_BYTES = 3000
@@ -17,7 +17,7 @@ MAX_BYTES = 3000
 def waiting(tmp_path):
     def waiting():
         envelope = Envelope(0, Message(b"{}", bytes(2 * MAX_CHUNK_BYTES)), MAX_BYTES)
-        pending = Pending.of(envelope, b"terms", tmp_path)
+        pending = PendingAnswer.of(envelope, b"terms", tmp_path)
         mailbox = Mailbox("north", b"terms")
         mailbox.queue.append(pending)
         return mailbox, pending
@@ -34,9 +34,9 @@ def test_an_answer_arrives_whole_although_chunks_repeat_overlap_and_go_missing(w
     while not upload.is_complete:
         assert not pending.done.done()
         offset = min(max(0, upload.position + rng.randint(-40, 20)), upload.size)
-        upload.accept(mailbox.serve("put", upload.request(offset, rng.randint(1, 80))))
+        upload.take_reply(mailbox.serve("put", upload.make_request(offset, rng.randint(1, 80))))
     assert pending.done.done()
-    assert pending.answer() == answer
+    assert pending.read_answer() == answer
     assert mailbox.serve("poll", b"100") is None
 
 
@@ -51,21 +51,23 @@ def test_two_answers_of_one_size_are_never_mixed(waiting, seed):
         if rng.random() < 0.3:  # each goes on from where it believes that it was
             turn = 1 - turn
         upload = uploads[turn]
-        upload.accept(mailbox.serve("put", upload.request(upload.position, 200)))
-    assert pending.answer() == answers[turn]
+        upload.take_reply(mailbox.serve("put", upload.make_request(upload.position, 200)))
+    assert pending.read_answer() == answers[turn]
 
 
 def test_a_site_that_restarts_with_the_same_answer_goes_on_from_where_it_was(waiting):
     mailbox, pending = waiting()
     answer = Message(b"{}", bytes(998))
-    mailbox.serve("put", Upload(pending.id, *answer).request(0, 700))
-    assert mailbox.serve("put", Upload(pending.id, *answer).request(0, 100)) == b"700"
+    mailbox.serve("put", Upload(pending.id, *answer).make_request(0, 700))
+    assert mailbox.serve("put", Upload(pending.id, *answer).make_request(0, 100)) == b"700"
 
 
 def test_an_oversized_answer_is_refused_by_name_at_its_first_chunk(waiting, warnings, tmp_path):
     mailbox, pending = waiting()
-    assert mailbox.serve("put", bytes(16) + Chunk(pending.id, 2, 2**60, 0, b"{}").framed()) == GONE
-    assert pending.answer() == Message(b"", b"")
+    assert (
+        mailbox.serve("put", bytes(16) + Chunk(pending.id, 2, 2**60, 0, b"{}").to_bytes()) == GONE
+    )
+    assert pending.read_answer() == Message(b"", b"")
     assert list(tmp_path.iterdir()) == []
     assert "'north'" in warnings[0]
 
@@ -77,7 +79,7 @@ def test_no_request_raises_or_takes_more_room_than_the_answer_may(waiting, tmp_p
     mailbox, pending = waiting()
     for _ in range(4000):
         if pending.done.done():
-            assert pending.answer().nbytes <= MAX_BYTES
+            assert pending.read_answer().nbytes <= MAX_BYTES
             pending.file.unlink(missing_ok=True)
             mailbox, pending = waiting()
         id = rng.choice([pending.id, pending.id, pending.id[:8] * 2, rng.randbytes(16)])

@@ -5,7 +5,9 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import fednas
 from fednas.config import composed
@@ -17,7 +19,7 @@ from fednas.site.messages import unpacked
 from fednas.study.agreement import Disagreement, require_agreement
 from fednas.study.participant import Participant
 from fednas.study.records import Records
-from fednas.study.terms import Terms
+from fednas.study.site_configs import SiteConfigs
 from fednas.study.wire import Assignment, Rules
 from tests.study.studies import SMALL
 from tests.support import REPOSITORY
@@ -47,7 +49,7 @@ def site(scans, tmp_path):
 
 
 def told(settings, origins, assignment, study_id="first"):
-    return Terms(settings, origins, study_id).config(assignment)
+    return SiteConfigs(settings, origins, study_id).config_for(assignment)
 
 
 def changed(model, key, value):
@@ -97,7 +99,7 @@ def test_a_site_whose_data_has_changed_does_not_go_on(site, settings, honest):
     seat = honest[1]
     sha256 = site.accept(told(settings, [], seat)).sha256
     site.accept(told(settings, [], seat.model_copy(update={"sha256": sha256})))
-    with pytest.raises(FedNASError, match="not those with which this site began"):
+    with pytest.raises(FedNASError, match=r"not those with which this site began.*for a new study"):
         site.accept(told(settings, [], seat.model_copy(update={"sha256": "other"})))
 
 
@@ -162,3 +164,18 @@ def test_a_disagreement_names_who_has_what(site, settings, change, message):
     require_agreement({"north": profile, "south": profile}, settings)
     with pytest.raises(Disagreement, match=message):
         require_agreement({"north": profile, "south": profile.model_copy(update=change)}, settings)
+
+
+def test_sites_whose_deep_images_get_different_windows_disagree(settings, tmp_path):
+    profiles = {}
+    for name, brightest in {"north": 4000, "south": 60000}.items():
+        for index in range(20):
+            (folder := tmp_path / name / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+            pixels = np.random.default_rng(index).integers(brightest, size=(8, 8), dtype=np.uint16)
+            Image.fromarray(pixels).save(folder / f"{index}.png")
+        site = Participant(
+            name, tmp_path / "out", Rules(settings=[f"dataset.root={folder.parent}"])
+        )
+        profiles[name] = site.accept(told(settings, [], None))
+    with pytest.raises(Disagreement, match="The intensity windows differ: 'north' has"):
+        require_agreement(profiles, settings)

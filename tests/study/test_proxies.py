@@ -1,10 +1,8 @@
 """A site behind a proxy. The proxy is this test's own, and leads only to this test's server."""
 
-import asyncio
 import base64
 import os
 import ssl
-from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -12,8 +10,7 @@ from fednas.errors import FedNASError
 from fednas.study.dialling import Proxy
 from fednas.study.hub import open_hub
 from fednas.study.kits import enrol
-from fednas.study.loop import background_loop
-from tests.study.lines import connect, echoing, envelope, message
+from tests.study.lines import connect, echoing, envelope, message, proxy_to
 from tests.study.studies import free_port
 
 
@@ -22,32 +19,6 @@ def no_variables(monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith(("_proxy", "_ca_bundle")):
             monkeypatch.delenv(name)
-
-
-@contextmanager
-def proxy_to(port, status="200 OK", tls=None):
-    """Give the proxy's address, and the list of the requests that it gets."""
-    requests = []
-
-    async def copy(reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(2**16):
-                writer.write(data)
-        writer.close()
-
-    async def tunnel(from_site, to_site):
-        with suppress(asyncio.CancelledError, asyncio.IncompleteReadError):
-            requests.append(await from_site.read(2**16))
-            to_site.write(f"HTTP/1.1 {status}\r\n\r\n".encode())
-            if status == "200 OK":
-                from_server, to_server = await asyncio.open_connection("127.0.0.1", port)
-                await asyncio.gather(copy(from_site, to_server), copy(from_server, to_site))
-        to_site.close()
-
-    with background_loop() as submit:
-        proxy = submit(asyncio.start_server(tunnel, "127.0.0.1", ssl=tls)).result()
-        submit(proxy.serve_forever())
-        yield f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}", requests
 
 
 @pytest.mark.parametrize(
@@ -67,7 +38,7 @@ def proxy_to(port, status="200 OK", tls=None):
 def test_the_variables_are_read_as_people_write_them(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    proxy = Proxy.towards("127.0.0.1:443")
+    proxy = Proxy.for_address("127.0.0.1:443")
     assert (str(proxy.url) if proxy else None) == expected
 
 
@@ -75,7 +46,7 @@ def test_the_variables_are_read_as_people_write_them(monkeypatch, variables, exp
 def test_a_proxy_that_cannot_be_used_is_named(monkeypatch, value):
     monkeypatch.setenv("ALL_PROXY", value)
     with pytest.raises(FedNASError, match="ALL_PROXY names no HTTP proxy"):
-        Proxy.towards("127.0.0.1:443")
+        Proxy.for_address("127.0.0.1:443")
 
 
 def test_a_proxy_without_a_scheme_gets_its_login(study, monkeypatch):

@@ -1,17 +1,26 @@
-"""A real site evaluates its model at home, and sends nothing of that."""
+"""What a real site keeps to itself: the common head, and the evaluation of its model."""
 
+import numpy as np
+import pytest
+
+import fednas
 from tests.backbones import ONE
 from tests.inference.test_evaluating import assert_as_reported, read_predictions
 from tests.study.studies import QUIET
 
 
-def test_a_sites_files_give_its_reported_figures_and_stay_with_it(study, backbones):
+def test_the_common_head_and_the_evaluation_are_right_and_stay_at_the_sites(study, backbones):
     _, _, size, weights, *_ = backbones
     north, south = study.folder / "north", study.folder / "south"
     south.mkdir()
     (south / "predictions.csv").write_text("mine")
+    settings = "experiment=sites", size, weights, *ONE, *QUIET, "rounds=0"
+    serve = study.serve(*settings)
+    preview = study.command("join", study.kits / "north", "--preview").ends()
+    assert "rotated by a secret that only the sites share" in " ".join(preview.split())
+    assert not north.exists()
     commands = [
-        study.serve("experiment=sites", size, weights, *ONE, *QUIET, "rounds=0"),
+        serve,
         study.join("north", weights, "--keep-messages"),
         study.join("south", weights),
     ]
@@ -32,3 +41,15 @@ def test_a_sites_files_give_its_reported_figures_and_stay_with_it(study, backbon
     (south / "predictions.csv").unlink()
     study.join("south", weights, "--wait=0").ends()
     assert_as_reported(south, study.results["sites"][1], study.results["classes"])
+
+    # The sites have turned the common head back, which the coordinator cannot.
+    images = sorted(study.scans.glob("north/*/*.png"))
+    at_north, at_south = (
+        fednas.load_model(site / "common").probabilities(images) for site in (north, south)
+    )
+    np.testing.assert_array_equal(at_north, at_south)
+    study.simulated(*settings, "secure_aggregation=false")
+    plain = fednas.load_model(study.folder / "simulated")
+    np.testing.assert_allclose(at_north, plain.probabilities(images), atol=0.02)
+    with pytest.raises(fednas.FedNASError, match="hold its models"):
+        fednas.load_model(study.folder / "run")

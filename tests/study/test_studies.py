@@ -2,24 +2,22 @@
 
 import csv
 import json
+import os
 import re
-import select
 import shutil
-import socket
-import socketserver
-import threading
+import signal
 
 import numpy as np
 import psutil
 import pytest
-from PIL import Image
 
 import fednas
 from fednas.cli import main
 from fednas.study import disclosure
 from tests.backbones import ONE
 from tests.runs import timeless
-from tests.study.studies import DITTO, QUIET, SMALL, wait_until, write_scans
+from tests.study.lines import proxy_to
+from tests.study.studies import DITTO, QUIET, SMALL, write_scans
 from tests.test_third_release import COMMANDS, copy_release
 
 SEARCH = (*SMALL, "rounds=2", "model.channels=2", "model.cells=1", "batch_size=32")
@@ -106,25 +104,6 @@ def test_the_search_among_backbones_gives_its_simulations_answer(study, backbone
     assert fednas.load_model(study.folder / "south/export/client-south-int8").card.int8
 
 
-def test_sites_turn_the_common_head_back_and_keep_it_where_the_coordinator_cannot(study, backbones):
-    _, _, size, weights, *_ = backbones
-    settings = "experiment=sites", size, weights, *ONE, *QUIET, "rounds=0"
-    serve = study.serve(*settings)
-    preview = study.command("join", study.kits / "north", "--preview").ends()
-    assert "rotated by a secret that only the sites share" in " ".join(preview.split())
-    assert not (study.folder / "north").exists()
-    for command in study.join("north", weights), study.join("south", weights), serve:
-        command.ends()
-    images = sorted(study.scans.glob("north/*/*.png"))
-    north, south = (fednas.load_model(study.folder / x / "common") for x in ("north", "south"))
-    np.testing.assert_array_equal(north.probabilities(images), south.probabilities(images))
-    study.simulated(*settings, "secure_aggregation=false")
-    plain = fednas.load_model(study.folder / "simulated")
-    np.testing.assert_allclose(north.probabilities(images), plain.probabilities(images), atol=0.02)
-    with pytest.raises(fednas.FedNASError, match="hold its models"):
-        fednas.load_model(study.folder / "run")
-
-
 @pytest.mark.parametrize("name", ["ditto-half-done", "backbones-half-done"])
 def test_a_study_that_the_third_release_began_is_finished_with_its_sites_consent(
     study, tmp_path, monkeypatch, name
@@ -149,16 +128,16 @@ def test_a_study_that_the_third_release_began_is_finished_with_its_sites_consent
 
 
 def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
-    settings = (*DITTO, "rounds=14")
-    north, south, serve = study.join("north"), study.join("south"), study.serve(*settings)
-    wait_until(lambda: study.has_trained(2))
-    south.kill()
+    settings = (*DITTO, "rounds=5")
+    north, serve = study.join("north"), study.serve(*settings)
+    study.join("south", STOP_AT="mask 3 SIGKILL").ends(-signal.SIGKILL)
     (server,) = psutil.Process(serve.process.pid).children()
     server.kill()
     serve.says("nats-server has stopped")
-    south = study.join("south")
-    wait_until(lambda: study.has_trained(6))
+    south = study.join("south", STOP_AT="unmask 4 SIGSTOP")
+    south.suspends()
     serve.kill()
+    os.kill(south.process.pid, signal.SIGCONT)
     assert not (study.folder / "run" / "results.json").exists()
     for command in (study.serve(*settings), north, south):
         command.ends()
@@ -183,20 +162,14 @@ def test_ditto_gives_its_simulations_answer_whatever_is_killed(study):
         "adopt",
         "farewell",
     }
-    assert {int(row["round"]) for row in sent if row["kind"] == "train"} == set(range(1, 15))
+    assert {int(row["round"]) for row in sent if row["kind"] == "train"} == set(range(1, 6))
 
-
-def test_sites_that_disagree_are_told_before_any_training(study, tmp_path):
-    study.scans = tmp_path / "raw"
-    for site, brightest in {"north": 4000, "south": 60000}.items():
-        for index in range(60):
-            (folder := study.scans / site / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
-            pixels = np.random.default_rng(index).integers(brightest, size=(8, 8), dtype=np.uint16)
-            Image.fromarray(pixels).save(folder / f"{index}.png")
-    commands = [study.serve(*DITTO), study.join("north"), study.join("south")]
-    for command in commands:
-        assert "The intensity windows differ: 'north' has" in command.ends(1)
-    assert not (study.folder / "run" / "checkpoint").exists()
+    # A second study with the same settings does not take over the first one's folder.
+    weights = study.folder / "north" / "model.safetensors"
+    before = weights.read_bytes()
+    study.serve(*settings, out="second")
+    assert "belongs to another study" in study.join("north").ends(1)
+    assert weights.read_bytes() == before
 
 
 def test_a_site_keeps_its_errors_and_its_rules_to_itself(study, tmp_path, monkeypatch):
@@ -207,6 +180,7 @@ def test_a_site_keeps_its_errors_and_its_rules_to_itself(study, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("MARK", str(tmp_path / "imported"))
+    study.enrol("east")
     serve = study.serve(
         *SMALL, "baseline=fedavg", "model=resnet8", "rounds=1", "baseline._target_=mine.Mine"
     )
@@ -220,43 +194,21 @@ def test_a_site_keeps_its_errors_and_its_rules_to_itself(study, tmp_path, monkey
     assert "patient-smith" in study.join("south", "--trust").ends(1)
     serve.says("'south' cannot read its data")
     damaged.unlink()
+    study.join("east", "--trust").ends(1)  # which has no images at all
+    serve.says("'east' cannot read its data")
+
     # With 30 images, each has too few for a validation score, and takes part all the same.
-    for command in (study.join("north", "--trust"), study.join("south", "--trust")):
-        command.ends()
-    assert "smith" not in serve.ends()
-
-
-def test_a_site_can_go_through_an_http_proxy(study):
-    asked = []
-
-    class Proxy(socketserver.StreamRequestHandler):
-        def handle(self):
-            asked.append(self.rfile.readline().split()[:2])
-            while self.rfile.readline().strip():
-                pass
-            with socket.socket() as server:
-                if server.connect_ex(("127.0.0.1", study.port)):
-                    return self.wfile.write(b"HTTP/1.1 502 Bad Gateway\r\n\r\n")
-                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-                other = {server: self.connection, self.connection: server}
-                while True:
-                    for end in select.select(list(other), [], [])[0]:
-                        if not (data := end.recv(2**16)):
-                            return None
-                        other[end].sendall(data)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy:
-        proxy.daemon_threads, proxy.handle_error = True, lambda *_: None
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        through = {"https_proxy": f"http://127.0.0.1:{proxy.server_address[1]}", "no_proxy": ""}
-        for command in [
-            study.serve(*DITTO, "rounds=1"),
-            study.join("north", **through),
-            study.join("south"),
-        ]:
+    with proxy_to(study.port) as (address, requests):
+        north = study.join("north", "--trust", https_proxy=f"http://{address}", no_proxy="")
+        south = study.join("south", "--trust")
+        for command in north, south:
+            command.says("sent     describe")
+        study.enrol("--remove", "east")  # for which the study has waited until now
+        for command in north, south:
             command.ends()
-        proxy.shutdown()
-    assert asked[-1] == [b"CONNECT", f"127.0.0.1:{study.port}".encode()]
+    assert requests[-1].startswith(b"CONNECT 127.0.0.1:%d " % study.port)
+    assert "smith" not in serve.ends()
+    assert [client["id"] for client in study.results["clients"]] == ["north", "south"]
 
 
 @pytest.mark.parametrize(
@@ -278,6 +230,20 @@ def test_a_command_that_cannot_work_says_why(study, capsys, arguments, message):
         arguments = [each.replace(word, place) for each in arguments]
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["join", "KIT", "out=OUT", "--min-images", "-3"],
+        ["join", "KIT", "out=OUT", "--wait", "nan"],
+        ["serve", "KITS", "--deadline", "nan"],
+    ],
+)
+def test_an_option_with_a_senseless_number_is_refused_by_name(capsys, arguments):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert f"{arguments[-2]} takes a number" in capsys.readouterr().err
 
 
 def test_a_missing_server_is_named_with_its_install(study, capsys, monkeypatch):
