@@ -1,4 +1,10 @@
-"""Folds a stage's rounds, and passes each state to the disk, the screen and the logger."""
+"""Run a stage round by round, and save, display and log each round.
+
+A `Stage` is one phase of a run, such as the search or the retraining. Its `State` holds the latest
+global model, the round that validation has selected so far, and the history of metrics. A site
+(one client) may keep personal tensors, which the coordinator knows only by their checksums.
+A `Channel` sends tasks to the sites, and returns their answers.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -29,6 +35,16 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Driver:
+    """Runs the stages of one run, one at a time.
+
+    Args:
+        plan: The run's settings and clients.
+        folder: Receives the checkpoints and metrics.csv.
+        execute: Has the sites perform tasks.
+        tracker: Logs each round, for example to W&B.
+        check_stop: Raises if the user has asked the run to stop.
+    """
+
     plan: Plan
     folder: RunFolder
     execute: Execute
@@ -36,119 +52,160 @@ class Driver:
     check_stop: Callable[[], None]
 
     def __post_init__(self) -> None:
+        """Open the run's metrics.csv. No round has run in this process yet."""
         self._metrics = MetricsFile(self.folder.path)
-        self._redone = False  # whether an earlier stage has run rounds in this process
+        self._has_run_rounds = False  # once it has, later stages' checkpoints may be stale
 
     def run(self, stage: Stage) -> State:
-        """From its checkpoints to its end."""
-        checkpoints, settings = self.folder.checkpoints(stage.folder), self.plan.settings
-        replaced = checkpoints.claim(stage.networks, self._redone)
+        """Run a stage from its last checkpoint to its end, and return its final state.
+
+        A stage that has already ended is only loaded.
+        """
+        settings = self.plan.settings
+        checkpoints = self.folder.checkpoints(stage.folder)
+        was_replaced = checkpoints.claim(stage.networks, self._has_run_rounds)
         with suppress(Damaged):
-            if stage.ended_by(state := checkpoints.load_final()):
-                self._require_personal(stage, state)
+            state = checkpoints.load_final()
+            if stage.ended_by(state):
+                self._require_personal_tensors(stage, state)
                 self._metrics.update(stage.name, state.history)
                 return state
-        state = checkpoints.load(partial(self._require_personal, stage)) or stage.initial_state()
-        if settings.privacy.private and (replaced or not settings.privacy.repeatable):
+        check = partial(self._require_personal_tensors, stage)
+        state = checkpoints.load(check) or stage.initial_state()
+        if settings.privacy.private and (was_replaced or not settings.privacy.repeatable):
             privacy.count_redrawn(settings, self.folder, stage.folder, state.round)
-        if done := state.round:
-            log.info("Continuing the %s after round %d of %d.", stage.name, done, stage.rounds)
+        if state.round:
+            message = "Continuing the %s after round %d of %d."
+            log.info(message, stage.name, state.round, stage.rounds)
 
-        bar = RoundBar(stage, done)
+        bar = RoundBar(stage, state.round)
         with bar.shown():
-            for state in fold(stage, state, partial(self._channel, bar)):  # noqa: B020
+            for state in fold(stage, state, partial(self._open_channel, bar)):  # noqa: B020
                 checkpoints.save(state)
-                self._redone = True
+                self._has_run_rounds = True
                 if settings.privacy.private:
                     privacy.count_rounds(self.folder)
                 if not (stage.owes_scores(state) or stage.ended_by(state)):
-                    self._report(stage, state, bar)
-            state = conclude(stage, state, self._channel(bar))
+                    self._report_round(stage, state, bar)
+            state = conclude(stage, state, self._open_channel(bar))
             checkpoints.save_final(state)
-            self._report(stage, state, bar)
-        if (reason := stage.ended_by(state)) not in ("rounds", *FAILURES):
-            log.info("%s ended the %s phase after round %d.", reason, stage.name, state.round)
+            self._report_round(stage, state, bar)
+        reason = stage.ended_by(state)
+        if reason not in ("rounds", *FAILURES):
+            log.info("The %s phase ended after round %d: %s.", stage.name, state.round, reason)
         return state
 
     def score_latecomers(self, stage: Stage, state: State) -> State:
-        """Give real sites that missed the selected round's scoring another chance."""
+        """Ask real sites that missed the selected round's scoring once more.
+
+        Returns:
+            The ended stage's `state`, with any new scores added. It is saved too.
+        """
         if self.plan.roster.simulated or not isinstance(stage, Federated):
             return state
-        completed = stage.with_late_scores(state, self._channel())
+        completed = stage.with_late_scores(state, self._open_channel())
         if completed is not state:
             self.folder.checkpoints(stage.folder).save_final(completed)
         return completed
 
-    def adopt(self, stage: Stage, state: State, results: dict[str, Any]) -> list[str]:
-        """Have each site make the model that it scored in the selected round its own.
+    def deliver_models(self, stage: Stage, state: State, results: dict[str, Any]) -> list[str]:
+        """Have each site store, as its final model, the one that it scored in the selected round.
+
+        Args:
+            stage: The run's last stage.
+            state: That stage's final state.
+            results: The contents of results.json, from which each model's description is made.
 
         Returns:
-            The ids of the sites that have not confirmed it.
+            The ids of the sites that have not confirmed that they have their model.
         """
         if not (isinstance(stage, Federated) and state.selected):
             return []
-        snapshot, roster, by = state.selected.snapshot, self.plan.roster, f"val_{stage.select}"
-        snapshot = stage.completed(snapshot, self._channel())
+        roster = self.plan.roster
+        snapshot = stage.completed(state.selected.snapshot, self._open_channel())
         holders = {client.index for client in stage.common_model_holders(snapshot)}
-        clients = [client for client in roster.clients if stage.stores or client.index in holders]
-        clients = list(filter(stage.serves, clients))
-        # A longer run forgets the last round's extra score, and may select among the others.
-        rows = [row for row in state.history[stage.eval_every - 1 :: stage.eval_every] if by in row]
-        spare = max(rows, key=lambda row: row[by])["round"] if rows else None
+        clients = [
+            client
+            for client in roster.clients
+            if (stage.stores or client.index in holders) and stage.serves(client)
+        ]
+        spare_round = _best_scheduled_round(stage, state)
 
-        def adopting(client: Member) -> Request:
-            about = stage.blueprints[client.index], roster, results, client.index
+        def adopt_request(client: Member) -> Request:
+            card_inputs = stage.blueprints[client.index], roster, results, client.index
             task = Adopt(
                 site=client.index,
                 stage=stage.folder,
                 round=snapshot.round,
-                card=client_card(*about).stored() if stage.stores else None,
-                common_card=common_card(*about).stored() if client.index in holders else None,
-                spare=spare,
+                card=client_card(*card_inputs).stored() if stage.stores else None,
+                common_card=common_card(*card_inputs).stored() if client.index in holders else None,
+                spare=spare_round,
             )
             return Request(task)
 
         unconfirmed = []
-        for client, receipt in zip(clients, self._ask(map(adopting, clients)), strict=True):
-            if receipt and not receipt.found:  # it was lost, or the site was absent
+        for client, receipt in zip(clients, self._ask(map(adopt_request, clients)), strict=True):
+            if receipt and not receipt.found:  # the model was lost, or the site missed the scoring
                 self._ask([stage.scoring_again(client, snapshot, results["clients"][client.index])])
-                (receipt,) = self._ask([adopting(client)])
+                (receipt,) = self._ask([adopt_request(client)])
             if not (receipt and receipt.found):
                 unconfirmed.append(client.id)
         return unconfirmed
 
-    def _channel(self, bar: RoundBar | None = None) -> Channel:
+    def _open_channel(self, bar: RoundBar | None = None) -> Channel:
+        """Make a channel to the sites. Each answer checks for a stop, and advances any `bar`."""
+
         def on_answer(_: object) -> None:
             self.check_stop()
             if bar:
-                bar.answered()
+                bar.count_task()
 
         answerers = AnswererLog(self.folder.path) if self.plan.settings.secure_aggregation else None
         return Channel(self.execute, self.plan.roster, on_answer, answerers)
 
-    def _ask(self, questions: Iterable[Request]) -> list[Any]:
-        return list(self._channel().ask(questions))
+    def _ask(self, requests: Iterable[Request]) -> list[Any]:
+        """Send the tasks to their sites. Return the answers in order, with None for a failure."""
+        return list(self._open_channel().ask(requests))
 
-    def _require_personal(self, stage: Stage, state: State) -> None:
+    def _require_personal_tensors(self, stage: Stage, state: State) -> None:
+        """Check that each site still has the personal tensors that a stage's checkpoint refers to.
+
+        Raises:
+            Damaged: If a simulated site has lost them, so that the run goes back a round.
+            FedNASError: If a real site has lost them.
+        """
         latest = state.latest.personal
         selected = state.selected.snapshot.personal if state.selected else {}
 
-        def checking(site: int) -> Request:
+        def check_request(site: int) -> Request:
             needed = tuple({latest[site], selected.get(site, latest[site])})
             check = Check(site=site, stage=stage.folder, round=state.round, references=needed)
             return Request(check)
 
-        for site, receipt in zip(latest, self._ask(map(checking, latest)), strict=True):
+        for site, receipt in zip(latest, self._ask(map(check_request, latest)), strict=True):
             if receipt and not receipt.found:
                 if self.plan.roster.simulated:
                     raise Damaged(simulated_folder(self.folder.path, site).path / stage.folder)
-                # One site's word must not undo everyone's rounds.
+                # One real site's claim must not undo everyone's rounds.
                 raise FedNASError(
                     f"Site {self.plan.roster.clients[site].id!r} has lost its personal tensors. "
                     "Let it join with the out= that it had, or start over with overwrite=true."
                 )
 
-    def _report(self, stage: Stage, state: State, bar: RoundBar) -> None:
+    def _report_round(self, stage: Stage, state: State, bar: RoundBar) -> None:
+        """Pass the metrics of the state's last round to metrics.csv, the tracker and the bar."""
         self._metrics.update(stage.name, state.history)
         self.tracker.log_round(stage.name, flat_row(state.history[-1]))
         bar.round_ended(state.history[-1])
+
+
+def _best_scheduled_round(stage: Stage, state: State) -> int | None:
+    """Return the round with the best validation score among the multiples of `eval_every`, if any.
+
+    Sites keep that round's model too. An extended run forgets the extra scoring of today's last
+    round, and may then select this one.
+    """
+    measure = f"val_{stage.select}"
+    scheduled = state.history[stage.eval_every - 1 :: stage.eval_every]
+    rows = [row for row in scheduled if measure in row]
+    return max(rows, key=lambda row: row[measure])["round"] if rows else None

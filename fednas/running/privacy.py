@@ -27,7 +27,7 @@ NOT_COVERED = (
 log = logging.getLogger(__name__)
 
 
-def announce(plan: Plan) -> None:
+def log_guarantee(plan: Plan) -> None:
     """Log what ε covers in the planned run, and what it does not. Does nothing without privacy."""
     if not plan.settings.privacy.private:
         return
@@ -105,7 +105,7 @@ def count_redrawn(settings: Settings, folder: RunFolder, stage: str, round: int)
     _write_ledger(folder, rounds | {stage: round, f"{stage}, lost {len(rounds)}": lost_rounds})
 
 
-def spent(plan: Plan, folder: RunFolder) -> dict[str, Any]:
+def describe_guarantee(plan: Plan, folder: RunFolder) -> dict[str, Any]:
     """Compute the ε that the run has spent, and return the privacy fields of results.json.
 
     Every round that was ever run in `folder` counts, even a retraining that a longer search has

@@ -27,7 +27,7 @@ KEEP_BETTER_NUMERICS = 3  # for runs that use keep_better
 HEAD_NUMERICS = 4  # for runs that solve closed-form heads or use LoRA
 
 
-def of_settings(settings: Settings) -> Identity:
+def identity_from_settings(settings: Settings) -> Identity:
     """Build the part of a run's identity that is known before its data is read."""
     config = settings.as_config()
     # The code that reads and partitions the data is not hashed, since the data itself is.
@@ -40,7 +40,7 @@ def of_settings(settings: Settings) -> Identity:
     )
 
 
-def completed(
+def complete_identity(
     identity: Identity, plan: Plan, device: torch.device, origins: Mapping[str, list[Origin]]
 ) -> Identity:
     """Return the identity with the inputs' checksums and the software's versions added.

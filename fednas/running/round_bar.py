@@ -15,15 +15,15 @@ from fednas.heartbeat import activity
 class RoundBar:
     """A progress display with the round, the validation accuracy, the time left and tasks done."""
 
-    def __init__(self, stage: Stage, done: int) -> None:
-        """Set up the bar for `stage`, of which `done` rounds were finished before this process."""
+    def __init__(self, stage: Stage, rounds_done: int) -> None:
+        """Set up the bar for `stage`, which resumes after `rounds_done` rounds, or starts at 0."""
         self._stage = stage
         self._accuracy = "-"
         self._tasks_done = 0
         columns = TextColumn("{task.description}", markup=False), BarColumn()
         # The pace is that of all rounds but the first, which also warms up.
         self._progress = Progress(*columns, console=console, speed_estimate_period=math.inf)
-        self._task = self._progress.add_task("", total=stage.rounds, completed=done)
+        self._task = self._progress.add_task("", total=stage.rounds, completed=rounds_done)
         self._refresh_text()
 
     @contextmanager
@@ -33,7 +33,7 @@ class RoundBar:
         with activity(self._status_line), bar:
             yield
 
-    def answered(self) -> None:
+    def count_task(self) -> None:
         """Count one more client task of the current round as done."""
         self._tasks_done += 1
         self._refresh_text()

@@ -28,7 +28,7 @@ def test_a_resumed_bar_takes_its_pace_from_the_rounds_it_has_seen(monkeypatch, t
     screen, clock = io.StringIO(), [0]
     shown = Console(file=screen, force_terminal=terminal, width=99, get_time=lambda: clock[0])
     monkeypatch.setattr(round_bar, "console", shown)
-    bar = round_bar.RoundBar(SimpleNamespace(name="search", rounds=10, eval_every=2), done=3)
+    bar = round_bar.RoundBar(SimpleNamespace(name="search", rounds=10, eval_every=2), rounds_done=3)
     with bar.shown():
         clock[0] = 500  # with the warm-up
         bar.round_ended({"round": 4, "val_accuracy": 0.5})
