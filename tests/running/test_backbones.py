@@ -27,7 +27,7 @@ from fednas.models import onnx_runtime
 from fednas.models.backbone import Backbone
 from fednas.models.inference import for_inference
 from fednas.planning import simulation
-from fednas.running import preview
+from fednas.running import estimate, preview
 from fednas.site.messages import unpacked
 from fednas.site.training import Train
 from fednas.store.checkpoint import Checkpoints
@@ -38,11 +38,21 @@ from tests.runs import Crash, change_tests, models_met, outcome, rounds_trained,
 
 DATA = "dataset.limit=450", "partition=iid", "val_share=0.3"
 FROZEN = *DATA, "rounds=0"
+FEW_FROZEN = "dataset.limit=90", *FROZEN[1:]  # where no accuracy is checked
+
+pytestmark = pytest.mark.usefixtures("quick_backbones")
 
 
-@pytest.fixture(autouse=True)
-def brief_timing(monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "ENOUGH_SECONDS", 0)
+@pytest.fixture(scope="module")
+def frozen_with_messages(tmp_path_factory, backbones):
+    with crossings() as crossed:
+        return support.run(tmp_path_factory.mktemp("frozen"), *backbones, *FROZEN, *ONE), crossed
+
+
+@pytest.fixture
+def frozen(frozen_with_messages):
+    """One network, without a search or tuning. Never write to its folder."""
+    return frozen_with_messages[0]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +71,6 @@ def searched(tmp_path_factory, backbones):
     with pytest.MonkeyPatch.context() as patch, tasks_performed() as tasks:
         patch.setattr(Backbone, "exits", counting)
         patch.setattr("fednas.heads.features.for_inference", checked_on_a_blank_image)
-        patch.setattr(preview, "show_time_ahead", lambda *_: 0)
         overrides = *backbones, *FROZEN, BUDGETS, "search.images=64"
         return support.run(tmp_path_factory.mktemp("searched"), *overrides), tasks, met
 
@@ -163,19 +172,22 @@ def test_a_lost_model_is_made_again(searched, tmp_path):
 
 
 def test_the_common_head_is_balanced_ridge_regression_on_timms_own_features(
-    finished, backbones, federation
+    frozen, backbones, federation
 ):
-    model = fednas.load_model(finished(*backbones, *FROZEN, *ONE))
+    model = fednas.load_model(frozen)
     file = Path(backbones[3].partition("=")[2], f"{CONVOLUTIONAL}.safetensors")
     body = timm.create_model(CONVOLUTIONAL, features_only=True, out_indices=(3, 4)).eval()
     body.load_state_dict(load_file(file), strict=False)
     train = sum((each.train for each in federation.clients), Shard.empty())
     images = model.preprocess(federation.images.pixels.open()[train.rows])
     with torch.no_grad():
-        pooled = [maps.mean((2, 3)).double() for maps in body(images.repeat(1, 3, 1, 1))]
         logits = model.network(images).numpy()
+        images = images.double()
+        pooled = [maps.mean((2, 3)) for maps in body.double()(images.repeat(1, 3, 1, 1))]
+        features = model.network.double().exits(images[:20])[-1].numpy()
     ours = logits / logits.sum(1).mean()  # an image's outputs add up to 1, before their scale
     x = torch.cat([each / each.square().mean(1, keepdim=True).sqrt() for each in pooled], 1).numpy()
+    np.testing.assert_allclose(features, x[:20], atol=1e-5)  # grey weights are summed in float32
 
     def least_miss(weights):
         variance = np.cov(x.T, aweights=weights, bias=True).diagonal().mean()
@@ -187,9 +199,8 @@ def test_the_common_head_is_balanced_ridge_regression_on_timms_own_features(
     assert balanced < 0.01 < least_miss(np.ones(len(x))) / 3
 
 
-def test_no_sites_own_head_travels_and_no_sums_go_to_a_site(run, backbones):
-    with crossings() as crossed:
-        stored = run(*backbones, *FROZEN, *ONE)
+def test_no_sites_own_head_travels_and_no_sums_go_to_a_site(frozen_with_messages):
+    stored, crossed = frozen_with_messages
     down = [unpacked(each.down.payload) for each in crossed]
     assert {name for arrays in down for name in arrays if not name.startswith("flat:")} == {
         *("class_weights", "head", "pooled_losses")
@@ -212,8 +223,8 @@ def test_a_site_that_names_its_classes_otherwise_leans_on_itself(run, backbones,
     assert odd["unadapted_test_accuracy"] + 0.25 < odd["test_accuracy"]
 
 
-def test_the_score_alone_is_that_of_a_run_in_which_no_sums_leave(run, finished, backbones, capsys):
-    joined = finished(*backbones, *FROZEN, *ONE)
+def test_the_score_alone_is_that_of_a_run_in_which_no_sums_leave(run, frozen, backbones, capsys):
+    joined = frozen
     with crossings() as crossed:
         local = run(*backbones, *FROZEN, *ONE, "baseline=local").results
     assert {each.task.kind for each in crossed} == {"measure", "score_backbone", "adopt"}
@@ -237,9 +248,8 @@ def test_test_images_choose_nothing(run, searched, backbones, monkeypatch):
 
 
 def test_tuning_that_helps_is_kept_and_exported_without_peft(
-    run, finished, backbones, federation, monkeypatch
+    run, frozen, backbones, federation, monkeypatch
 ):
-    frozen = finished(*backbones, *FROZEN, *ONE)
     with crossings() as crossed:
         stored = run(*backbones, *DATA, *ONE, "rounds=2", "local_epochs=3", "lr=0.003")
     results = stored.results
@@ -259,12 +269,12 @@ def test_tuning_that_helps_is_kept_and_exported_without_peft(
 
 
 @pytest.mark.parametrize("lr", [1, 1e30])
-def test_tuning_that_harms_costs_one_round_and_changes_nothing(run, finished, backbones, lr):
+def test_tuning_that_harms_costs_one_round_and_changes_nothing(run, frozen, backbones, lr):
     with tasks_performed() as tasks:
         results = run(*backbones, *DATA, *ONE, f"lr={lr}", "rounds=4").results
     assert set(rounds_trained(tasks)) == {1}
     assert (results["status"], results["tuning_kept"]) == ("finished", "head")
-    assert results["confusion"] == finished(*backbones, *FROZEN, *ONE).results["confusion"]
+    assert results["confusion"] == frozen.results["confusion"]
 
 
 def test_one_global_network_fits_every_budget_and_all_of_it_can_train(run, backbones):
@@ -297,7 +307,7 @@ def test_latency_decides_once_and_only_what_fits_is_fetched(run, backbones, monk
     monkeypatch.setattr(onnx_runtime, "latency_ms", pretended)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", downloaded)
-    choice = *backbones, *FROZEN, "pretrained=true", "search.budgets=[4.6ms,0.5MB]"
+    choice = *backbones, *FEW_FROZEN, "pretrained=true", "search.budgets=[4.6ms,0.5MB]"
     with crossings(crashing), pytest.raises(Crash):
         run(*choice)
     pace[0] = 100
@@ -325,9 +335,9 @@ def test_a_site_that_answers_only_nonsense_is_left_out_of_every_stage(run, backb
 @pytest.mark.parametrize("budget", ["0.1MMAC", "0.01MB"])
 def test_a_budget_that_nothing_meets_is_refused_with_the_least_that_does(run, backbones, budget):
     with pytest.raises(FedNASError, match="least that would do") as refusal:
-        run(*backbones, *FROZEN, *ONE, f"search.budgets={{1:{budget}}}")
+        run(*backbones, *FEW_FROZEN, *ONE, f"search.budgets={{1:{budget}}}")
     amount, unit = re.search(r"would do is ([\d.]+)(\w+)", str(refusal.value)).groups()
-    client = run(*backbones, *FROZEN, *ONE, f"search.budgets={{1:{amount}{unit}}}").results[
+    client = run(*backbones, *FEW_FROZEN, *ONE, f"search.budgets={{1:{amount}{unit}}}").results[
         "clients"
     ][1]
     used = client["megabytes"] if unit == "MB" else client["macs"] / 1e6
@@ -336,7 +346,7 @@ def test_a_budget_that_nothing_meets_is_refused_with_the_least_that_does(run, ba
 
 def test_sites_that_lend_run_dearer_networks_and_keep_their_own(run, backbones):
     with tasks_performed() as tasks:
-        stored = run(*backbones, *FROZEN, BUDGETS, "search.lend=true", "search.pick=largest")
+        stored = run(*backbones, *FEW_FROZEN, BUDGETS, "search.lend=true", "search.pick=largest")
     lent = {choices(x)["size"] for x in tasks if x.kind == "sum_features" and x.site == 2}
     assert lent == {32, 48}
     assert "halving" not in stored.results["phases"]
@@ -368,6 +378,7 @@ def test_a_bare_number_keeps_its_amount(backbones):
 
 def test_a_dry_run_and_prepare_need_only_what_fits(backbones, monkeypatch, tmp_path, capsys):
     asked = []
+    monkeypatch.setattr(preview, "estimate_stages", estimate.estimate_stages)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda *x, **_: asked.append(x[0]) or "file"
@@ -418,7 +429,7 @@ def test_weights_that_cannot_serve_are_refused(run, backbones, overrides, says):
 
 @pytest.mark.parametrize("more", [("tuning=lora", "baseline=local"), ("tuning=auto",)])
 def test_a_run_without_rounds_that_is_extended_equals_a_longer_one(run, backbones, more):
-    choice = *backbones, *ONE, *more
+    choice = *backbones, *ONE, *more, "dataset.limit=60", "partition=iid"
     run(*choice, "rounds=0")
     extended, whole = run(*choice, "rounds=2"), run(*choice, "rounds=2", out="whole")
     assert outcome(extended) == outcome(whole)
@@ -446,11 +457,10 @@ def test_weights_whose_features_are_no_numbers_are_refused_by_name(run, backbone
     weights["bn1.running_var"] *= -1
     save_file(weights, tmp_path / f"{CONVOLUTIONAL}.safetensors")
     with pytest.raises(FedNASError, match=f"{CONVOLUTIONAL} give features that are not finite"):
-        run(*backbones, *FROZEN, *ONE, f"pretrained={tmp_path}")
+        run(*backbones, *FEW_FROZEN, *ONE, f"pretrained={tmp_path}")
 
 
-def test_a_lost_common_model_is_made_again(finished, backbones, tmp_path):
-    stored = finished(*backbones, *FROZEN, *ONE)
-    shutil.rmtree(shutil.copytree(stored.folder, tmp_path / "run") / "sites")
-    again, first = (fednas.load_model(each).network for each in (tmp_path / "run", stored))
+def test_a_lost_common_model_is_made_again(frozen, tmp_path):
+    shutil.rmtree(shutil.copytree(frozen.folder, tmp_path / "run") / "sites")
+    again, first = (fednas.load_model(each).network for each in (tmp_path / "run", frozen))
     torch.testing.assert_close(again.state_dict(), first.state_dict(), rtol=0, atol=0)

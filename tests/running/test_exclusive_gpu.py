@@ -13,7 +13,8 @@ from fednas.federation.executors import auto, dask, devices, processes, resource
 from fednas.running import preview
 from tests import pretend_gpu
 from tests.check import faults
-from tests.runs import FEDAVG, Crash, outcome
+from tests.running.test_pretend_gpu import outcome
+from tests.runs import FEDAVG, Crash
 
 FIRST = torch.device("cuda:0")
 
@@ -23,8 +24,9 @@ def gpus(monkeypatch, tmp_path):
     """Checked GPUs on a large machine, where every run is forecast, timed and found to be long."""
 
     def pretend(count, exclusive):
-        pretend_gpu.everywhere(monkeypatch, tmp_path, count, exclusive=exclusive)
+        calls = pretend_gpu.everywhere(monkeypatch, tmp_path, count, exclusive=exclusive)
         vetting.remember(FIRST, None)
+        return calls
 
     monkeypatch.setattr(Digits, "forecast", lambda _: Forecast(60, 3, 10, 1, 1))
     monkeypatch.setattr(preview, "MIN_PIXELS_TO_TIME", 0)
@@ -33,10 +35,11 @@ def gpus(monkeypatch, tmp_path):
     return pretend
 
 
-def test_a_worker_finds_its_gpu_free(finished, run, gpus):
-    gpus(1, exclusive=(0,))
+def test_a_worker_finds_its_gpu_free_and_keeps_its_memory(finished, run, gpus):
+    calls = gpus(1, exclusive=(0,))
     done = run(*FEDAVG, "device=auto", "executor=processes", "executor.workers=3")
     assert pretend_gpu.holders(0) == []  # the worker has ended, and this process never took it
+    assert set(calls()) == {"set_device 0"}
     assert outcome(done) == outcome(finished(*FEDAVG))
 
 

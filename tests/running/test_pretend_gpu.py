@@ -10,14 +10,20 @@ import torch
 import fednas
 from fednas.federation.executors import devices, processes
 from fednas.planning.simulation import Simulation
-from tests import pretend_gpu, support
-from tests.runs import FEDAVG, SMALL_SEARCH, outcome, warnings_given
+from tests import pretend_gpu, runs, support
+from tests.runs import FEDAVG, SMALL_SEARCH, warnings_given
+
+
+def outcome(run):
+    """As `runs.outcome`, less the name of the device, in which these runs are meant to differ."""
+    results, metrics = runs.outcome(run)
+    return results | {"device": None}, metrics
 
 
 @pytest.fixture
 def gpus(monkeypatch, tmp_path):
     def pretend(count):
-        monkeypatch.setattr(devices, "fault_of", lambda device: None, raising=False)
+        monkeypatch.setattr(devices, "fault_of", lambda device: None)
         return pretend_gpu.everywhere(monkeypatch, tmp_path, count)
 
     return pretend
@@ -29,13 +35,13 @@ def gpus(monkeypatch, tmp_path):
         (1, ["device=auto", "executor=auto"], {0}),
         (2, ["device=cuda", "executor=inline"], {0}),
         (2, ["device=cuda:1", "executor=auto"], {1}),
-        (1, ["device=auto", "executor=processes"], {0}),
     ],
 )
 def test_a_run_takes_its_gpus_and_keeps_their_memory(run, finished, gpus, count, overrides, used):
     expected, environment = outcome(finished(*FEDAVG)), set(os.environ)
     calls = gpus(count)
-    assert outcome(run(*FEDAVG, *overrides)) == expected
+    done = run(*FEDAVG, *overrides)
+    assert (outcome(done), done.results["device"]) == (expected, "cuda")
     assert set(calls()) == {f"set_device {index}" for index in used}
     assert "CUDA_DEVICE_ORDER" not in set(os.environ) - environment
 

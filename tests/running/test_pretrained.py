@@ -80,12 +80,12 @@ def test_the_features_are_those_of_the_weights_own_network(large, hub, choice):
     ours = plan.recipe.steps[-1](plan.recipe.start).learner.network
     theirs = torchvision.models.resnet18()
     theirs.load_state_dict(load_file(large))
-    theirs.fc, grey, seen = torch.nn.Identity(), torch.randn(2, 1, 16, 16), []
+    theirs.fc, grey, seen = torch.nn.Identity(), torch.randn(2, 1, 16, 16).double(), []
     list(ours.children())[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-    assert ours.eval()(grey).shape == (2, 10)
-    torch.testing.assert_close(
-        seen[0], theirs.eval()(grey.repeat(1, 3, 1, 1)), rtol=1e-3, atol=1e-3
-    )
+    assert ours.double().eval()(grey).shape == (2, 10)
+    expected = theirs.double().eval()(grey.repeat(1, 3, 1, 1))
+    # The weights for grey images were summed in float32.
+    assert (seen[0] - expected).abs().max() < 1e-6 * expected.abs().max()
 
 
 def test_a_site_exports_a_part_of_the_network_and_needs_no_weights_for_it(run, large, tmp_path):
@@ -243,12 +243,12 @@ def test_a_run_keeps_its_revision_when_the_hubs_main_moves_on(run, large, tmp_pa
     first, without_weights, newer = (digit * 40 for digit in "abc")
     cached_snapshot(hub, first, large)
     cached_snapshot(hub, without_weights)
-    choice = *SMALL, "model=resnet18", "pretrained=true", "tuning=head", "dataset.limit=30"
+    choice = *SMALL, "model=resnet18", "pretrained=true", "tuning=head", "dataset.limit=20"
+    choice += ("partition.clients=2",)
     expected = {"resnet18.a1_in1k": {"revision": first, "licence": "apache-2.0"}}
     assert run(*choice, "partition=iid").results["hub_weights"] == expected
 
-    other = {name: 2 * tensor for name, tensor in load_file(large).items()}
-    save_file(other, tmp_path / "other.safetensors")
+    save_file({"of another network": torch.zeros(1)}, tmp_path / "other.safetensors")
     cached_snapshot(hub, newer, tmp_path / "other.safetensors")
     longer = run(*choice, "partition=iid", "rounds=2")
     assert (longer.results["hub_weights"], longer.results["rounds"]) == (expected, 2)

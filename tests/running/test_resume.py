@@ -28,6 +28,8 @@ from tests.runs import (
 
 BRIEF = ("partition.clients=2", "dataset.limit=30", "search.budgets=0.3", "search.trial_epochs=0")
 
+pytestmark = pytest.mark.usefixtures("quick_backbones")
+
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_that_crashes_in_every_round_ends_as_an_unbroken_one(run, finished, method):
@@ -60,7 +62,6 @@ def test_a_run_that_is_cut_off_after_every_write_and_deletion(
     run, monkeypatch, backbones, overrides, least
 ):
     monkeypatch.setattr("fednas.models.onnx_runtime.latency_ms", len)  # which a card holds
-    monkeypatch.setattr("fednas.running.preview.show_time_ahead", lambda *_: 0)
     overrides = *backbones * (ONE[0] in overrides), *overrides
     unbroken, seen = run(*overrides, out="unbroken"), set()
 

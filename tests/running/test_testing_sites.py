@@ -15,6 +15,8 @@ from tests.study.studies import write_scans
 PERSONAL = "mode=personalized", "rounds=1"
 FEDAVG = *PERSONAL, "baseline=fedavg", "model=resnet8"
 
+pytestmark = pytest.mark.usefixtures("quick_backbones")
+
 
 @pytest.fixture(scope="module")
 def hospitals(tmp_path_factory):
