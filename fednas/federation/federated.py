@@ -18,7 +18,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 from fednas.errors import FedNASError
-from fednas.federation import coverage, evaluate
+from fednas.federation import coverage, evaluate, pooling
 from fednas.federation.aggregation import Aggregation
 from fednas.federation.channel import Channel, Request
 from fednas.federation.parts import Part
@@ -324,11 +324,11 @@ class Federated(Stage):
             them the scores name who is missing instead.
         """
         splits = evaluate.SPLITS if tested else ("val",)
-        if self.roster.simulated and not evaluate.has_answers(evaluation, self.unseen, splits):
+        if self.roster.simulated and not pooling.has_answers(evaluation, self.unseen, splits):
             return None
         if not tested:
-            return evaluate.validation_scores(evaluation, self.unseen)
-        return evaluate.all_scores(evaluation, self.roster.clients, self.unseen, self.personalized)
+            return pooling.validation_scores(evaluation, self.unseen)
+        return pooling.all_scores(evaluation, self.roster.clients, self.unseen, self.personalized)
 
     def with_late_scores(self, state: State, channel: Channel) -> State:
         """Ask the sites that missed the selected round's scoring again, and add their scores.

@@ -146,7 +146,7 @@ class Identity:
         """Tell whether this command gives the stored run more rounds, of a kind that it uses."""
         return any(key in self.totals for key in self._raised_keys(stored))
 
-    def cautions_after(self, stored: Self) -> Iterator[str]:
+    def warnings_on_continuing(self, stored: Self) -> Iterator[str]:
         """List what the user should know when this command continues or reuses the stored run."""
         for name, now in self.environment.items():
             was = stored.environment.get(name, now)

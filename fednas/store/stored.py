@@ -1,4 +1,7 @@
-"""Reading a run's folder. It needs neither the data nor torch."""
+"""Reads the results, settings and tables in a run's folder. It needs neither the data nor torch.
+
+Each file is read at first use, and converted if an earlier release wrote it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ PARTITION = "partition.csv"
 GENOTYPE = "genotype.json"
 CONFIG = "config.yaml"
 REWRITE = f"Delete {RESULTS} and use `fednas resume`, which writes it again from the checkpoints."
-# By status: what a run did that has no result.
+# For each status of a run that has no result: the end of a sentence that says why, with the fix.
 FAILED = {
     "diverged": "diverged, as the clients' updates are not finite. Lower lr.",
     "unanswered": "ended before any client answered. Raise rounds or clients_per_round, or lower "
@@ -33,31 +36,40 @@ FAILED = {
 
 @dataclass(frozen=True)
 class StoredRun:
+    """The files of the run in `folder`. A damaged one raises an error that says what to do."""
+
     folder: Path
 
     @cached_property
     def results(self) -> dict[str, Any]:
-        if not (path := self.folder / RESULTS).is_file():
+        """The content of results.json, which only a run that has ended has."""
+        path = self.folder / RESULTS
+        if not path.is_file():
             raise FedNASError(f"{self.folder} has no {RESULTS}. Give a finished run's folder.")
         with reading(path, REWRITE):
             return migrate.results(shallow(json.loads(path.read_bytes())), path)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        with reading(path := self.folder / CONFIG, "Restore it, or use overwrite=true."):
-            return deepcopy(_config(path.read_text("utf-8-sig")))
+        """The run's settings from config.yaml, as a nested dict."""
+        path = self.folder / CONFIG
+        with reading(path, "Restore it, or use overwrite=true."):
+            return deepcopy(_parse_config(path.read_text("utf-8-sig")))
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        """A row per phase and round, without its empty cells."""
-        with self._rows(METRICS) as rows:
-            as_text = ("phase", "left_out")
-            return [{k: x if k in as_text else json.loads(x) for k, x in row} for row in rows]
+        """The rows of metrics.csv, one for each phase and round, without their empty cells."""
+        text_columns = ("phase", "left_out")
+        with self._read_rows(METRICS) as rows:
+            return [
+                {name: cell if name in text_columns else json.loads(cell) for name, cell in row}
+                for row in rows
+            ]
 
     @cached_property
     def times(self) -> dict[tuple[str, int], dict[str, float]]:
         """Each round's seconds and multiply-accumulates, as far as known, by phase and round."""
-        with self._rows(TIMES) as rows:
+        with self._read_rows(TIMES) as rows:
             return {
                 (phase, int(round)): {name: float(cell) for name, cell in cells}
                 for (_, phase), (_, round), *cells in rows
@@ -65,20 +77,32 @@ class StoredRun:
 
     @cached_property
     def partition(self) -> tuple[list[str], list[str], np.ndarray]:
-        """Client ids, class names, and images by client and class."""
-        with reading(path := self.folder / PARTITION, REWRITE):
+        """From partition.csv: the client ids, the class names, and images as clients × classes."""
+        path = self.folder / PARTITION
+        with reading(path, REWRITE):
             header, *rows = filter(None, read_csv(path))
-            return [row[0] for row in rows], header[1:], np.array([x[1:] for x in rows], dtype=int)
+            counts = np.array([row[1:] for row in rows], dtype=int)
+            return [row[0] for row in rows], header[1:], counts
 
     @contextmanager
-    def _rows(self, name: str) -> Iterator[list[list[tuple[str, str]]]]:
-        """Each row's filled cells, with their columns' names."""
-        with reading(path := self.folder / name, REWRITE):
+    def _read_rows(self, file_name: str) -> Iterator[list[list[tuple[str, str]]]]:
+        """Provide the rows of that CSV file of the run, each as its filled (column, text) cells.
+
+        This is a context, so that an error in parsing those cells is blamed on the file too.
+        """
+        path = self.folder / file_name
+        with reading(path, REWRITE):
             header, *rows = filter(None, read_csv(path))
-            yield [[pair for pair in zip(header, row, strict=True) if pair[1]] for row in rows]
+            yield [
+                [(name, cell) for name, cell in zip(header, row, strict=True) if cell]
+                for row in rows
+            ]
 
 
 @lru_cache(maxsize=4096)
-def _config(text: str) -> dict[str, Any]:
-    """YAML is slow to read, and every new job of a sweep looks at all the others."""
+def _parse_config(text: str) -> dict[str, Any]:
+    """Parse the text of a config.yaml, and convert it to today's settings.
+
+    The result is cached: YAML is slow to read, and every new job of a sweep looks at all others.
+    """
     return migrate.config(dict(shallow(yaml.safe_load(text))))

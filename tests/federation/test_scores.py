@@ -2,7 +2,7 @@ import numpy as np
 
 from fednas.data.images import Shard
 from fednas.data.splits import Client
-from fednas.federation import coverage, evaluate
+from fednas.federation import coverage, evaluate, pooling
 from fednas.planning.simulation import member
 from fednas.site.metrics import Accuracies, FinalMetrics, Metrics, Predictions
 from fednas.site.scoring import Scores
@@ -34,7 +34,7 @@ def scores(clients, personalized=False, absent=(), min_images=1):
     sites = [answer(x, personalized, min_images) for x in clients if x.id not in absent]
     members = [member(client, 2, min_images) for client in clients if client.is_real]
     evaluation = evaluate.Evaluation(sites, {})
-    return evaluate.all_scores(evaluation, members, frozenset(), personalized)
+    return pooling.all_scores(evaluation, members, frozenset(), personalized)
 
 
 CLIENTS = [

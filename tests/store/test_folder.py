@@ -118,7 +118,7 @@ def test_overwrite_removes_our_files_and_no_others(folder):
 @pytest.mark.parametrize("name", ["config.yaml", "results.json", "run.json", "figures"])
 def test_a_folder_with_someone_elses_files_is_left_alone(tmp_path, name, overwrite):
     (tmp_path / name).write_text('{"theirs": 1}')
-    with pytest.raises(FedNASError, match=f"no FedNAS run, and its {name}"):
+    with pytest.raises(FedNASError, match=f"not a FedNAS run, and its {name}"):
         RunFolder(tmp_path).claim(identity(), overwrite)
     assert list(contents(tmp_path)) == [name]
 
