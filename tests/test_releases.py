@@ -6,6 +6,8 @@ If a test here fails, make the code read the old files. Never change a fixture o
 import json
 import runpy
 import shutil
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 import yaml
 
 import fednas
-from fednas.cli import main
+from fednas.cli import main, resume
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.report.comparison import compare
@@ -72,6 +74,17 @@ def weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "weights.safetensors"
     runpy.run_path(str(FIXTURES / SECOND / "weights.py"))["write"](path)
     return path
+
+
+@cache
+def _composed_once(*overrides):
+    return composed(overrides)
+
+
+@pytest.fixture(autouse=True)
+def quick_resume(monkeypatch):
+    """Hydra takes longer than many a resumed run, and most of them change the same few keys."""
+    monkeypatch.setattr(resume, "composed", lambda changes: deepcopy(_composed_once(*changes)))
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ SENT_DOWN = "flat:", "start:", "head", "pooled_losses", "class_weights", "first:
 SCORING = "score", "score_backbone", "compare_tuning"
 # What each kind of answer may hold: fields, and the starts of its arrays' names.
 UPDATE = {"macs", "loss", "personal"}, ("flat:",)
-SCORES = {"macs", "val", "test", "unadapted_test", "alone_test", "description"}, ()
+SCORES = {"macs", "val", "test", "unadapted_test", "alone_test", "gain", "description"}, ()
 ALLOWED = {
     **dict.fromkeys(("train", "train_backbone"), UPDATE),
     **dict.fromkeys(("score", "score_backbone"), SCORES),

@@ -31,6 +31,9 @@ def test_evolution_holds_one_candidate_at_a_time(tmp_path, built):
     many = "search.population=32", "search.fill=0"  # a whole budget gets a quarter of them
     bench, counts = Bench(tmp_path, *EVOLUTION, *one_judge, *many), []
 
+    gc.collect()
+    gc.freeze()  # so that each count below visits only what is new
+
     def count(task, answer):
         gc.collect()
         sums = sum(type(each) is FeatureSums for each in gc.get_objects())

@@ -16,7 +16,7 @@ from fednas.stopping import Stopped, stop_on_signals
 from tests import support
 from tests.federation.bench import SMALL_NETWORK, Bench
 from tests.federation.executors import misbehaving, stand_in, workers
-from tests.federation.executors.misbehaving import alive, trainers, wait_until
+from tests.federation.executors.misbehaving import alive, wait_until
 from tests.runs import SMALL_SEARCH, contents, outcome
 
 
@@ -41,13 +41,17 @@ def processes_of(answers):
 
 @pytest.mark.parametrize(
     "method",
-    [(*SMALL_SEARCH, "keep_local=[alpha]"), (*SMALL_NETWORK, "baseline=ditto")],
-    ids=["search", "ditto"],
+    [
+        (*SMALL_SEARCH, "keep_local=[alpha]"),
+        (*SMALL_NETWORK, "baseline=ditto", "baseline._target_=__main__.Own"),
+    ],
+    ids=["search", "a script's ditto"],
 )
 def test_a_worker_gives_the_bits_and_the_sites_files_of_one_process(
     run, tmp_path, monkeypatch, method
 ):
     workers.stop_own_cpu_clock(monkeypatch)
+    monkeypatch.setattr(sys.modules["__main__"], "Own", workers.ScriptsDitto, raising=False)
     here, there = run(*workers.SITES, *method), workers.run_on_worker(tmp_path / "there", *method)
     assert outcome(there) == outcome(here)
     assert there.results["cpu_seconds"] > here.results["cpu_seconds"] == 0
@@ -147,36 +151,39 @@ def test_a_scripts_learner_that_cannot_be_sent_is_explained(run, monkeypatch):
 
 SCRIPT = """
 import sys
-from tests import support
-from tests.federation.executors.misbehaving import Misbehaving
-
-class Own(Misbehaving):
-    pass
+import torch
+from fednas.federation.channel import Envelope
+from fednas.federation.executors import processes
+from fednas.federation.executors.base import Workload
+from fednas.site.messages import Message
+from tests.federation.executors import stand_in
 
 print("script started", flush=True)
-support.run(*sys.argv[1:], "baseline._target_=__main__.Own")
+processes.PROGRAM = stand_in.PROGRAM
+with processes.Processes(workers=1).start(Workload(None, torch.device("cpu"), 1, 1)) as execute:
+    list(execute([Envelope(0, Message(b"{}", sys.argv[1].encode()), 0)]))
 """
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
-def test_a_scripts_own_learner_reaches_a_worker_which_ends_with_the_killed_script(tmp_path):
+def test_a_busy_worker_ends_with_the_killed_script_and_never_runs_it_again(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    overrides = *misbehaving.overrides(tmp_path, "hang"), "executor=processes", "executor.workers=1"
+    deed = tmp_path / "hang"
     driver = subprocess.Popen(
-        [sys.executable, tmp_path / "script.py", tmp_path / "run", *overrides],
+        [sys.executable, tmp_path / "script.py", deed],
         env=os.environ | {"PYTHONPATH": str(support.REPOSITORY)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
     try:
-        wait_until(lambda: (tmp_path / "hang").exists() or driver.poll() is not None)
+        wait_until(lambda: (deed.exists() and deed.read_text()) or driver.poll() is not None)
         driver.kill()
         output, _ = driver.communicate(timeout=60)
     finally:
         driver.kill()
     assert driver.returncode == -signal.SIGKILL, output
     assert output.count("script started") == 1  # though it has no guard for `__main__`
-    (worker,) = trainers(tmp_path)
+    worker = int(deed.read_text())
     assert worker != driver.pid
     wait_until(lambda: not alive(worker), seconds=60)

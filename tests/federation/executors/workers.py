@@ -14,6 +14,7 @@ import pytest
 from fednas.federation.executors.base import Workload
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.processes import Pool
+from fednas.learners.ditto import Ditto
 from fednas.planning.simulation import Simulation
 from fednas.seeding import CPU
 from fednas.store.stored import StoredRun
@@ -21,13 +22,16 @@ from tests import support
 
 # The sites that it serves.
 SITES = "dataset.limit=60", "mode=personalized", "partition=iid", "partition.clients=3"
+# A learner that the user's script has defined, and that so no worker can import.
+ScriptsDitto = type("Own", (Ditto,), {"__module__": "__main__"})
 
 
 @cache
 def workload():
     folder = Path(mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Workload(Simulation(support.settings(*SITES)).holdings(folder / "run"), CPU, 1, 3)
+    holdings = Simulation(support.settings(*SITES)).holdings(folder / "run")
+    return Workload(holdings, CPU, 1, 3, scripted={"Own": ScriptsDitto})
 
 
 @cache
