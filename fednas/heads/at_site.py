@@ -1,4 +1,8 @@
-"""A site's heads on one network: the common one as it arrives, and those that it fits itself."""
+"""A site's linear heads on one network: the common head that it is sent, and those that it fits.
+
+A head is a matrix of (1 + width) × classes, with the biases first. The common head is solved from
+all sites' sums. Under secure aggregation it arrives rotated by a secret that only the sites share.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -21,7 +25,7 @@ HEAD, POOLED_LOSSES = "head", "pooled_losses"  # in a payload
 
 
 class RotationKey(Options):
-    """Says which rotation one sum's features, and the head solved from them, are under."""
+    """Names the secret rotation of one sum's features, and of the head that is solved from them."""
 
     label: str
     public: bool = False  # whether it comes from the run's seed, and not from the sites' secret
@@ -41,7 +45,10 @@ class HeadSpec(Options):
 
 @dataclass
 class SiteHeads:
-    """Without a common head, the site solves one from its own images."""
+    """A site's features and heads for one task, each computed when first needed.
+
+    If no common head was sent, the head from the site's own images takes its place.
+    """
 
     features: SiteFeatures
     spec: HeadSpec
@@ -50,7 +57,14 @@ class SiteHeads:
 
     @classmethod
     def of(cls, worker: Worker, task: Work, spec: HeadSpec, arrays: Arrays) -> "SiteHeads":
-        """Set them up under the weights, head and losses in a task's payload."""
+        """Set up the heads for one task.
+
+        Args:
+            worker: Holds the site's images and its cache of features.
+            task: Names the site and the network.
+            spec: Says which images are used, and whether the site fits its own head.
+            arrays: The task's payload: network weights, and any common head and pooled losses.
+        """
         features: SiteFeatures
         if task.blueprint.network.name == "backbone":
             features = BackboneFeatures(worker, task, arrays, spec.sample)
@@ -60,14 +74,18 @@ class SiteHeads:
 
     @cached_property
     def train(self) -> Features:
+        """The features and labels of the training sample, projected if the spec asks for it."""
         return self._projected(self.features.train())
 
     @cached_property
     def val(self) -> Features:
+        """The features and labels of the validation sample, projected if the spec asks for it."""
         return self._projected(self.features.val())
 
     def rotation(self, width: int) -> Rotation | None:
-        key, task = self.spec.rotation, self.features.task
+        """Derive the secret rotation for features of this width. None if they are not rotated."""
+        key = self.spec.rotation
+        task = self.features.task
         if key is None:
             return None
         if key.public:
@@ -79,19 +97,22 @@ class SiteHeads:
 
     @cached_property
     def alone(self) -> np.ndarray:
-        """The head from this site's images only."""
+        """The head that is solved from this site's images only."""
         task = self.features.task
-        classes, client = task.blueprint.spec.classes, self.features.worker.client(task)
-        in_sample = np.bincount(self.train.labels, minlength=classes)
-        at_site = np.bincount(client.train.labels, minlength=classes)
-        weights = fitting_weights(in_sample, at_site, self.spec.balanced)
+        classes = task.blueprint.spec.classes
+        client = self.features.worker.client(task)
+        sample_counts = np.bincount(self.train.labels, minlength=classes)
+        site_counts = np.bincount(client.train.labels, minlength=classes)
+        weights = fitting_weights(sample_counts, site_counts, self.spec.balanced)
         return ridge.solve_from_features(self.train, weights)
 
     @cached_property
     def common(self) -> np.ndarray:
+        """The common head with its rotation undone, or the site's own if none was sent."""
         if self.sent_head is None:
             return self.alone
-        bias, weight = self.sent_head[:1], self.sent_head[1:].astype(np.float64)
+        bias = self.sent_head[:1]
+        weight = self.sent_head[1:].astype(np.float64)
         rotation = self.rotation(len(weight))
         return np.vstack([bias, rotation.rotate_back(weight) if rotation else weight])
 
@@ -103,24 +124,26 @@ class SiteHeads:
         if self.sent_head is None:
             return [self.common] * (1 + len(personal.PULLS))
         # The common head is silent on a class that too few images had, or only an unseen site has.
-        start, silent = self.common, np.count_nonzero(self.common, axis=0) == 0
+        start = self.common
+        silent = np.count_nonzero(self.common, axis=0) == 0
         if silent[self.train.labels].any():
             start = np.where(silent, self.alone, self.common)
         return personal.fit_site_heads(self.train, start, self.spec.balanced)
 
     @cached_property
     def losses(self) -> np.ndarray:
+        """The validation losses of each candidate head at each scale. See `personal.loss_table`."""
         images = max(self.spec.validation.images, len(self.val.labels))
         return personal.loss_table(self.candidates, self.val, self.spec.balanced, images)
 
     def chosen(self) -> np.ndarray:
-        """Give the head that serves this site, scaled so that its outputs are logits."""
+        """Return the head that validation chooses for this site, scaled to output logits."""
         site_losses = self.losses if self.spec.personal or self.sent_head is None else None
         choice = personal.choose(site_losses, self.pooled_losses, self.spec.validation)
         return (choice.scale * self.candidates[choice.head]).astype(np.float32)
 
     def common_logits(self) -> np.ndarray:
-        """Give the common head, at the scale that all sites find for it."""
+        """Return the common head, scaled to output logits by all sites' validation images."""
         site_losses = pooled_losses = None
         if self.pooled_losses is not None:
             pooled_losses = self.pooled_losses[:, :1]
@@ -130,6 +153,7 @@ class SiteHeads:
         return (choice.scale * self.common).astype(np.float32)
 
     def _projected(self, features: Features) -> Features:
+        """Project features to the width in the spec, or return them as they are if it has none."""
         if self.spec.projection is None or not len(features.labels):
             return features
         matrix = _projection(features.rows.shape[1], self.spec.projection)
@@ -138,5 +162,5 @@ class SiteHeads:
 
 @lru_cache(maxsize=4)
 def _projection(width: int, projected_width: int) -> np.ndarray:
-    """Orthonormal, and the same at every site."""
+    """Return a random orthonormal matrix of width × projected_width, the same at every site."""
     return np.linalg.qr(stream(0, "projection").standard_normal((width, projected_width)))[0]

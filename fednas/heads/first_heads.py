@@ -1,4 +1,8 @@
-"""The stage that solves the heads from which training starts, as for `closed_form_head=true`."""
+"""The stage that solves the linear heads from which training starts (`closed_form_head=true`).
+
+A genotype describes a network's architecture. A `State` holds a stage's progress, and a `Channel`
+sends tasks to the sites.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,11 +40,16 @@ class NetworkSites(NamedTuple):
 
 @dataclass(kw_only=True)
 class FirstHeads(Stage):
+    """A stage of one round, which solves a starting head for each distinct network."""
+
     by_genotype: Mapping[Any, NetworkSites]
     classes: Sequence[str]
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
-        """Give each network's head, and any measured BN statistics, under that network's number."""
+        """Solve each network's head, and return the heads with the round's metrics.
+
+        A head and any measured batch norm statistics are stored under their network's number.
+        """
         tensors: dict[str, np.ndarray] = {}
         kept_at_sites: dict[int, str] = {}
         for number, (solver, sites, keeps_head) in enumerate(self.by_genotype.values()):
@@ -61,8 +70,11 @@ class FirstHeads(Stage):
         return Snapshot(1, heads, kept_at_sites), row
 
     def hand_over(self, state: State) -> StageResult:
-        solved, heads = state.latest.shared, {}
-        for number, (genotype, (solver, _, _)) in enumerate(self.by_genotype.items()):
+        """Pass the heads to the next stage, under the names of their networks' own tensors."""
+        solved = state.latest.shared
+        heads = {}
+        for number, genotype in enumerate(self.by_genotype):
+            solver = self.by_genotype[genotype].solver
             names = [name for name in solved if name.startswith(f"{number}/")]
             start = {name.partition("/")[2]: solved[name] for name in names}
             if start:  # or none of its clients has answered, and it keeps the head that it has
@@ -76,15 +88,22 @@ class FirstHeads(Stage):
         return replace(self.previous, heads=heads, site_starts=site_starts)
 
     def warnings(self, state: State) -> Iterator[str]:
+        """Name the classes that had too few images to enter a common head."""
         pooling = [network for network in self.by_genotype.values() if not network.keeps_head]
         return rare_class_warnings(pooling, self.classes)
 
     def loads(self) -> Iterator[Passes]:
+        """List the work for each network, for the forecast of the time."""
         return (solver.passes(sites) for solver, sites, _ in self.by_genotype.values())
 
 
 def rare_class_warnings(networks: Sequence[NetworkSites], classes: Sequence[str]) -> Iterator[str]:
-    """Name the classes that secure aggregation has kept out of a common head."""
+    """Yield a warning that names the classes which secure aggregation kept out of a common head.
+
+    Args:
+        networks: Each network's solver, with the sites whose images go into its head.
+        classes: The names of all classes.
+    """
     left_out: set[int] = set()
     for solver, sites, _ in networks:
         if solver.secure and solver.can_pool(sites):
@@ -101,8 +120,17 @@ def rare_class_warnings(networks: Sequence[NetworkSites], classes: Sequence[str]
 def _fitted_scale(
     channel: Channel, solver: HeadSolver, sites: Sequence[Member], head: CommonHead
 ) -> float:
-    judges = [site for site in sites if solver.sample_of(site).val]
-    validation, payload = solver.validation(sites), solver.payload(head)
+    """Find the factor that turns a head's outputs into calibrated logits, on validation images.
+
+    Args:
+        channel: Sends the tasks.
+        solver: The solver of that head.
+        sites: The sites whose validation losses are pooled.
+        head: The common head.
+    """
+    validating_sites = [site for site in sites if solver.sample_of(site).val]
+    validation = solver.validation(sites)
+    payload = solver.payload(head)
     requests = (
         Request(
             tasks.SumLosses(
@@ -110,7 +138,7 @@ def _fitted_scale(
             ),
             payload,
         )
-        for site in judges
+        for site in validating_sites
     )
     losses = pooled_losses(channel, f"losses-{solver.name}", requests, own_heads=False)
     return personal.choose(None, losses, validation).scale

@@ -1,6 +1,8 @@
-"""A site's own head, and the scale that turns a head's outputs into calibrated logits.
+"""Fits a site's own linear head, and the scale that turns its outputs into calibrated logits.
 
-Validation images choose both. A site has few, so the pooled losses of all sites count too.
+A head is a matrix of (1 + width) × classes, with the biases first. The common head is solved from
+all sites' images. Validation images choose the head and its scale. A site has few of them, so the
+pooled losses of all sites count too.
 """
 
 from typing import NamedTuple, Self
@@ -17,9 +19,8 @@ from fednas.options import CountOrZero, NonNegative, Options
 PULLS = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03)
 SCALES = 2 ** np.arange(0, 11.1, 0.25)  # inverse temperatures
 UNFITTED_SCALE = 8.0  # where there is no validation image at all
-POOLED_IMAGES = (
-    100  # the pooled losses count as at most this many of a site's own validation images
-)
+# The pooled losses count as at most this many of a site's own validation images.
+POOLED_IMAGES = 100
 FEW_IMAGES = 3  # a class with this many images at a site gets half of its correction
 # The layers of a table of losses: weighted by the measure that selects, unweighted, and the
 # variance of the first layer's difference from the common head's.
@@ -27,14 +28,20 @@ BY_MEASURE, BY_IMAGE, VARIANCE = LAYERS = range(3)
 
 
 class Validation(Options):
-    """The validation images of all sites whose losses are pooled."""
+    """The number of validation images at all sites whose losses are pooled."""
 
     images: CountOrZero = 0
     effective_images: NonNegative = 0.0  # far fewer, where a rare class counts as much as others
 
     @classmethod
     def of(cls, images: int, train_counts: np.ndarray, balanced: bool) -> Self:
-        """Describe that many, whose classes are mixed as the training images' are."""
+        """Describe validation images whose classes are mixed as the training images' are.
+
+        Args:
+            images: The number of validation images.
+            train_counts: The training images, counted by class.
+            balanced: Whether every class counts alike.
+        """
         weights = measure_weights(np.repeat(np.arange(len(train_counts)), train_counts), balanced)
         efficiency = ridge.effective_images(weights) / len(weights) if len(weights) else 0
         return cls(images=images, effective_images=round(images * efficiency, 1))
@@ -50,12 +57,14 @@ class Validation(Options):
 
 
 class Choice(NamedTuple):
+    """The head that validation chose, and the factor that turns its outputs into logits."""
+
     head: int  # its place among the candidates
     scale: float
 
 
 def measure_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
-    """Give each image its weight in the measure that selects. They average 1."""
+    """Return each image's weight in plain or `balanced` accuracy. The weights average 1."""
     if balanced and len(labels):
         return class_weights(np.bincount(labels))[labels]
     return np.ones(len(labels))
@@ -85,7 +94,8 @@ def fit_site_heads(train: Features, common: np.ndarray, balanced: bool) -> list[
 
     residuals = _residuals(train, common, shares)
     targets = principal.axes.T @ (centred.T @ (residuals * shares[:, None]))
-    heads, effective_images = [common], ridge.effective_images(shares)
+    heads = [common]
+    effective_images = ridge.effective_images(shares)
     for pull in PULLS:
         penalty = pull * principal.variances.sum() / effective_images
         weight = principal.axes @ (targets / (principal.variances + penalty)[:, None])
@@ -95,14 +105,24 @@ def fit_site_heads(train: Features, common: np.ndarray, balanced: bool) -> list[
 
 
 def _residuals(train: Features, common: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """What the site's correction should add to the common head's outputs."""
+    """Return what the site's correction should add to the common head's outputs.
+
+    Args:
+        train: The site's training features and labels.
+        common: The common head.
+        shares: Each image's weight. They add up to 1.
+
+    Returns:
+        An array of images × classes.
+    """
     classes = common.shape[1]
     outputs = ridge.outputs(common, train.rows) - 1 / classes
     targets = ridge.one_hot(train.labels, classes) - 1 / classes
     # A penalised head's outputs fall short for every class. Making up for that here would raise
     # the site's own classes alone, so the targets shrink to match.
     agreement = shares @ (outputs * targets).sum(1)
-    if agreement > (spread := shares @ np.square(outputs).sum(1)):
+    spread = shares @ np.square(outputs).sum(1)
+    if agreement > spread:
         targets *= spread / agreement
     residuals = targets - outputs
     # The correction moves outputs among the classes that the site has. One that it lacks, or
@@ -114,10 +134,12 @@ def _residuals(train: Features, common: np.ndarray, shares: np.ndarray) -> np.nd
 
 
 def brier_scores(logits: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> np.ndarray:
-    """Give each image's squared distance between probabilities and label.
+    """Return each image's squared distance between its probabilities and its one-hot label.
 
     Args:
-        doubt: The share of each label that is spread over all classes.
+        logits: An array whose last two dimensions are images × classes.
+        labels: The images' class numbers.
+        doubt: The label smoothing: the share of each label that is spread over all classes.
     """
     classes = logits.shape[-1]
     targets = (1 - doubt) * ridge.one_hot(labels, classes) + doubt / classes
@@ -125,9 +147,12 @@ def brier_scores(logits: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> 
 
 
 def loss_table(heads: list[np.ndarray], val: Features, balanced: bool, images: int) -> np.ndarray:
-    """Sum the Brier scores over validation images, for each head at each of `SCALES`.
+    """Sum the Brier scores over a site's validation images, for each head at each of `SCALES`.
 
     Args:
+        heads: The candidate heads, the common one first.
+        val: The site's validation features and labels.
+        balanced: Whether every class counts alike in the first layer.
         images: The validation images of all sites whose tables will be added to this one.
 
     Returns:
@@ -149,7 +174,7 @@ def loss_table(heads: list[np.ndarray], val: Features, balanced: bool, images: i
 def choose(
     site_losses: np.ndarray | None, pooled_losses: np.ndarray | None, pooled: Validation
 ) -> Choice:
-    """Choose the head by the measure that selects, and its scale by the images as they come.
+    """Choose a site's head by its class-weighted loss, and then its scale by its plain loss.
 
     Args:
         site_losses: This site's `loss_table`, or None where its own images have no say.

@@ -17,6 +17,8 @@ SPARE_COLUMNS = 16  # beyond a covariance's rank, so that random columns surely 
 
 
 class Features(NamedTuple):
+    """The feature vectors of some images, with their class numbers."""
+
     rows: np.ndarray  # images × width
     labels: np.ndarray
 
@@ -29,8 +31,9 @@ class PrincipalAxes(NamedTuple):
 
     @classmethod
     def of_covariance(cls, covariance: np.ndarray, images: int) -> Self:
-        """Decompose the covariance of that many images, which bounds its rank."""
-        width, rank = len(covariance), images + SPARE_COLUMNS
+        """Decompose a width × width covariance. Its number of `images` bounds its rank."""
+        width = len(covariance)
+        rank = images + SPARE_COLUMNS
         if 2 * rank > width:
             variances, axes = np.linalg.eigh(covariance)
             return cls(variances.clip(0), axes)
@@ -42,7 +45,12 @@ class PrincipalAxes(NamedTuple):
 
     @classmethod
     def of_rows(cls, centred: np.ndarray, shares: np.ndarray) -> Self:
-        """Decompose the covariance of centred features, each counted by its share of the whole."""
+        """Decompose the weighted covariance of features.
+
+        Args:
+            centred: The features minus their mean, images × width.
+            shares: Each image's weight. They add up to 1.
+        """
         rows = centred * np.sqrt(shares)[:, None]
         if len(rows) >= rows.shape[1]:
             return cls.of_covariance(rows.T @ rows, len(rows))
@@ -54,7 +62,7 @@ class PrincipalAxes(NamedTuple):
 
 @dataclass(frozen=True)
 class FeatureSums:
-    """Weighted sums over images. They add up across sites."""
+    """Weighted sums of features f and one-hot labels y over images. They add up across sites."""
 
     class_weights: np.ndarray  # Σ y
     by_class: np.ndarray  # Σ y fᵀ, classes × width
@@ -63,32 +71,37 @@ class FeatureSums:
     @classmethod
     def of(cls, features: Features, class_weights: np.ndarray) -> Self:
         """Sum the features, where `class_weights` says how much an image of each class counts."""
-        weights, rows = class_weights[features.labels], features.rows.astype(np.float64)
+        weights = class_weights[features.labels]
+        rows = features.rows.astype(np.float64)
         targets = one_hot(features.labels, len(class_weights)) * weights[:, None]
         scaled = rows * np.sqrt(weights)[:, None]
         return cls(targets.sum(0), targets.T @ rows, scaled.T @ scaled)
 
     @property
     def total_weight(self) -> float:
+        """The summed weights of all images."""
         return float(self.class_weights.sum())
 
     @property
     def mean(self) -> np.ndarray:
+        """The weighted mean of the features."""
         return self.by_class.sum(0) / self.total_weight
 
     @property
     def covariance(self) -> np.ndarray:
+        """The weighted covariance of the features, width × width."""
         covariance = self.products / self.total_weight
         covariance -= np.outer(self.mean, self.mean)  # in place, as it can take 100 MB
         return covariance
 
 
 def outputs(head: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Apply a head to features. Gives images × classes."""
+    """Apply a head to features of images × width, and return images × classes."""
     return rows.reshape(-1, len(head) - 1).astype(np.float64) @ head[1:] + head[0]
 
 
 def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Encode class numbers as a float matrix of images × classes."""
     return (labels[:, None] == np.arange(classes)).astype(np.float64)
 
 
@@ -100,13 +113,18 @@ def solve_from_sums(sums: FeatureSums, image_weights: np.ndarray) -> np.ndarray:
         image_weights: The weight that each image has in them, in any order.
     """
     class_shares = sums.class_weights / sums.total_weight
-    with_labels = sums.by_class.T / sums.total_weight - np.outer(sums.mean, class_shares)
+    label_covariance = sums.by_class.T / sums.total_weight - np.outer(sums.mean, class_shares)
     principal = PrincipalAxes.of_covariance(sums.covariance, len(image_weights))
-    return _solve(sums.mean, principal, with_labels, class_shares, image_weights)
+    return _solve(sums.mean, principal, label_covariance, class_shares, image_weights)
 
 
 def solve_from_features(features: Features, class_weights: np.ndarray) -> np.ndarray:
-    """Solve the same head at one site, where the features themselves are at hand."""
+    """Solve a head directly from one site's features, without forming their sums.
+
+    Args:
+        features: The training features and labels.
+        class_weights: How much an image of each class counts.
+    """
     image_weights = class_weights[features.labels]
     shares = image_weights / image_weights.sum()
     mean = shares @ features.rows
@@ -122,7 +140,7 @@ def effective_images(image_weights: np.ndarray) -> float:
 
 
 def varies(mean: np.ndarray, principal: PrincipalAxes) -> bool:
-    """Tell whether features differ between images by more than their rounding."""
+    """Tell whether features with this mean and covariance vary by more than their rounding."""
     variance = principal.variances.sum()
     return bool(variance > CONSTANT * max(variance + mean @ mean, CONSTANT))
 
@@ -130,18 +148,30 @@ def varies(mean: np.ndarray, principal: PrincipalAxes) -> bool:
 def _solve(
     mean: np.ndarray,
     principal: PrincipalAxes,
-    with_labels: np.ndarray,
+    label_covariance: np.ndarray,
     class_shares: np.ndarray,
     image_weights: np.ndarray,
 ) -> np.ndarray:
-    """Solve with the penalty that generalised cross-validation prefers (Golub et al., 1979)."""
+    """Solve ridge regression, with the penalty that generalised cross-validation prefers.
+
+    That criterion is from Golub et al. (1979).
+
+    Args:
+        mean: The features' mean.
+        principal: The eigendecomposition of their covariance.
+        label_covariance: Their covariance with the one-hot labels, width × classes.
+        class_shares: The mean of the one-hot labels.
+        image_weights: Each image's weight, from which the effective sample size follows.
+    """
     if not varies(mean, principal):
-        return np.vstack([class_shares, np.zeros_like(with_labels)])
-    variances, targets = principal.variances, principal.axes.T @ with_labels
+        return np.vstack([class_shares, np.zeros_like(label_covariance)])
+    variances = principal.variances
+    targets = principal.axes.T @ label_covariance
     images = effective_images(image_weights)
     label_variance = 1 - class_shares @ class_shares
 
     def expected_error(penalty: float) -> float:
+        """Estimate the squared error on new images under this penalty."""
         explained = (variances + 2 * penalty) / (variances + penalty) ** 2 @ (targets**2).sum(1)
         degrees_of_freedom = 1 + np.sum(variances / (variances + penalty))
         spare = 1 - degrees_of_freedom / images

@@ -1,4 +1,9 @@
-"""What the coordinator asks of sites in order to solve a head."""
+"""The tasks that the coordinator sends to sites in order to solve a closed-form linear head.
+
+A task runs at the site. It gets the site's `Worker`, which holds the images, and `arrays`, the
+payload that came with the task. `SiteHeads` holds the site's features and heads. A `Result` is a
+small answer with arrays, or with an `Addend`: the site's term in a sum over sites.
+"""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -28,6 +33,7 @@ class HeadWork(Work):
     head: HeadSpec
 
     def perform(self, worker: Worker, arrays: Arrays) -> Result:
+        """Compute the site's features and do the task. Answer `finite=False` if they overflow."""
         try:
             with one_numpy_thread():
                 return self.work(SiteHeads.of(worker, self, self.head, arrays), arrays)
@@ -35,17 +41,19 @@ class HeadWork(Work):
             return self.answer(finite=False), {}
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
+        """Do the task on the site's features and heads. Each subclass implements this."""
         raise NotImplementedError
 
 
 class PoolingWork(HeadWork):
-    """Its answer also has the BN statistics that it has measured."""
+    """A task whose answer also holds the batch norm statistics that the site has measured."""
 
     needs_masks: ClassVar[bool] = True
 
-    norms: tuple[str, ...] = ()  # those that may travel
+    norms: tuple[str, ...] = ()  # the names of the statistics that may be sent
 
     def measured_norms(self, heads: SiteHeads) -> dict[str, np.ndarray]:
+        """Return the measured batch norm statistics that may be sent, by their names in a sum."""
         measured = heads.features.norms()
         return {NORMS + name: measured[name].astype(np.float64) for name in self.norms}
 
@@ -56,11 +64,13 @@ class SumFeatures(PoolingWork):
     kind: Literal["sum_features"] = "sum_features"
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
-        class_weights, (rows, labels) = arrays[CLASS_WEIGHTS], heads.train
+        """Sum the weighted training features, rotated first under secure aggregation."""
+        class_weights = arrays[CLASS_WEIGHTS]
+        rows, labels = heads.train
         images = int(np.count_nonzero(class_weights[labels]))
         if not self.masked_as and images < heads.features.worker.holdings.min_images_of(self.site):
             return Answer(withheld=True), {}
-        _ = heads.val  # now, while the sites work side by side
+        _ = heads.val  # compute these features now, while the sites work side by side
         if rotation := heads.rotation(rows.shape[1]):
             rows = rotation.rotate(rows)
         sums = FeatureSums.of(Features(rows, labels), class_weights)
@@ -79,7 +89,9 @@ class AverageHead(PoolingWork):
     kind: Literal["average_head"] = "average_head"
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
-        train, shares = heads.train, arrays[CLASS_SHARES]
+        """Solve a head from this site's images alone, and scale it to its share of the mean."""
+        train = heads.train
+        shares = arrays[CLASS_SHARES]
         counted = shares[train.labels] > 0
         heads.train = Features(train.rows[counted], train.labels[counted])
         values = {MEAN_HEAD: heads.alone * shares} | self.measured_norms(heads)
@@ -92,9 +104,11 @@ class KeepHead(HeadWork):
     kind: Literal["keep_head"] = "keep_head"
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
-        worker, head = heads.features.worker, torch.from_numpy(heads.chosen())
+        """Solve the head, store it in the site's folder, and answer with a reference to it."""
+        worker = heads.features.worker
+        head = torch.from_numpy(heads.chosen())
         start = head_tensors(worker.learner(self).network, head[1:].T, head[0])
-        start |= {name: torch.from_numpy(x) for name, x in heads.features.norms().items()}
+        start |= {name: torch.from_numpy(values) for name, values in heads.features.norms().items()}
         folder = worker.holdings.folder(self.site)
         return Answer(personal=folder.put(self.stage, self.round, Tensors.of(start))), {}
 
@@ -105,6 +119,7 @@ class ScoreHead(HeadWork):
     kind: Literal["score_head"] = "score_head"
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
+        """Return the common head's mean squared error and accuracy, as this site's addend."""
         rows, labels = heads.val
         outputs = ridge.outputs(heads.common, rows)
         errors = np.square(outputs - ridge.one_hot(labels, outputs.shape[1])).sum(1)
@@ -121,11 +136,18 @@ class SumLosses(HeadWork):
     kind: Literal["sum_losses"] = "sum_losses"
 
     def work(self, heads: SiteHeads, arrays: Arrays) -> Result:
+        """Return the site's table of validation losses, by head and scale, as its addend."""
         images = len(heads.val.labels)
         return Answer(), Addend.of(Tensors.of_arrays({LOSSES: heads.losses}), images, 1, 8 * images)
 
 
 def with_norms(values: Mapping[str, np.ndarray], images: int) -> Addend:
-    """Make an addend in which BN's statistics are weighted by images, and all else is summed."""
+    """Make a site's addend, in which batch norm statistics are weighted by its images.
+
+    Args:
+        values: Arrays by name. Those whose names start with `NORMS` are such statistics, and all
+            others have the weight 1.
+        images: The number of images behind them.
+    """
     tensors = Tensors.of_arrays(values)
     return Addend.of(tensors, images, [images if name.startswith(NORMS) else 1 for name in tensors])

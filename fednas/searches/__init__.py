@@ -1,1 +1,1 @@
-"""The ways to arrive at a network. Each gives its list of stages, as a `Recipe`."""
+"""The architecture searches. Each describes a run as a `Recipe`: its stages, in order."""

@@ -1,4 +1,8 @@
-"""What every search gives to a run: its stages, in order."""
+"""A recipe is what a search gives to a run: its stages, in order.
+
+A stage is one phase of a run, and a `StageResult` holds what the stages so far have decided, such
+as each client's genotype (architecture). A dry run forecasts a run's time without training.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,12 +19,7 @@ Step = Callable[[StageResult], Stage]  # a stage is made once the one before it 
 
 
 class Recipe:
-    """A run's stages, and what the first of them starts from.
-
-    Args:
-        stand_ins: A genotype for each client, which serves until a search has found one.
-        budgets: By client, where networks are picked for them.
-    """
+    """A run's stages, and what the first of them starts from."""
 
     def __init__(
         self,
@@ -29,27 +28,46 @@ class Recipe:
         stand_ins: Sequence[Any],
         budgets: Sequence[Cost] = (),
     ) -> None:
-        self.setup, self.steps, self.budgets = setup, steps, budgets
+        """Store the steps that will make the stages.
+
+        Args:
+            setup: The run's settings, applied to its clients.
+            steps: For each stage, a function that makes it from the previous stage's result.
+            stand_ins: A placeholder genotype for each client, used until a search has found one.
+            budgets: The cost limit of each client's network, if the search has budgets.
+        """
+        self.setup = setup
+        self.steps = steps
+        self.budgets = budgets
         self._stand_ins = stand_ins
 
     def foreseen(self, latest: StageResult | None = None) -> StageResult:
-        """Give what the stages can be expected to meet. It needs no pretrained weights.
+        """Return a placeholder input for the stages, from which their time is forecast.
+
+        It needs no pretrained weights.
 
         Args:
-            latest: The result of a stage that has narrowed the possibilities.
+            latest: The real result of an earlier stage, if one has run that narrows the forecast.
         """
         return StageResult(self._stand_ins)
 
     @cached_property
     def start(self) -> StageResult:
-        """What the first stage really starts from. This may fetch pretrained weights."""
+        """The real input of the first stage. Reading this may download pretrained weights."""
         weights, own_file = pretrained_weights(self.setup.settings, self.setup.revisions)
         return StageResult(self._stand_ins, weights, own_file)
 
     def rehearse(self, channel: Channel) -> StageResult | None:
-        """In a dry run: narrow the possibilities, as far as that needs no weights and no writes."""
+        """Run the checks of a dry run that need no weights and write nothing.
+
+        Args:
+            channel: Sends tasks to the sites.
+
+        Returns:
+            A result that narrows the forecast, or None if this recipe has no such checks.
+        """
         return None
 
     def fetch_weights(self) -> list[Path]:
-        """Fetch the pretrained weights that the run would choose among only once it has begun."""
+        """Download the pretrained weights that the search chooses among, and return their files."""
         return []

@@ -1,4 +1,9 @@
-"""What all of a run's stages have in common: who trains, and how the server treats their total."""
+"""What all stages of a run share: which clients train, and how the server aggregates.
+
+A stage is one phase of a run, such as the search or the final training. A genotype describes an
+architecture. The roster lists the clients with their image counts, and a blueprint describes a
+network together with the method that trains it.
+"""
 
 import hashlib
 import json
@@ -26,18 +31,24 @@ from fednas.store.identity import BY_CONTENT, EXTENDABLE, checksum, computed_set
 class Setup:
     """A run's settings, applied to its clients.
 
-    Args:
-        given: The genotypes that the settings name: none, one for all clients, or one for each.
+    Attributes:
+        unseen: The indices of the clients that never train, and are only scored.
+        members: The clients that train.
     """
 
     def __init__(self, blueprints: Blueprints, given: Sequence[Any]) -> None:
-        settings, roster = blueprints.settings, blueprints.roster
-        self.settings, self.roster, self.blueprints, self.given = (
-            settings,
-            roster,
-            blueprints,
-            given,
-        )
+        """Work out which clients train, and check that there are enough of them.
+
+        Args:
+            blueprints: Builds the run's blueprints, and holds its settings and roster.
+            given: The genotypes that the settings name: none, one for all clients, or one for each.
+        """
+        settings = blueprints.settings
+        roster = blueprints.roster
+        self.settings = settings
+        self.roster = roster
+        self.blueprints = blueprints
+        self.given = given
         has_training_images = {client.id: client.train > 0 for client in roster.clients}
         self.unseen = unseen_clients(settings, has_training_images, roster.absentees)
         self.members = roster.training_clients(self.unseen)
@@ -55,18 +66,26 @@ class Setup:
 
     @cached_property
     def noise(self) -> float:
-        """The noise multiplier under privacy: one for all stages, as they share one budget."""
+        """The noise multiplier of differential privacy, as set or as `privacy.epsilon` requires.
+
+        All stages use the same multiplier, since they share one privacy budget.
+        """
         settings, privacy = self.settings, self.settings.privacy
         if privacy.epsilon is None:
             return privacy.noise or 0.0
-        rounds = settings.rounds if settings.trains_alpha or not self.retrains else 0
+        rounds = 0
+        if settings.trains_alpha or not self.retrains:
+            rounds += settings.rounds
         if self.retrains:
             rounds += settings.retrain.rounds
         return noise_for(privacy.epsilon, self.sampling_rate, rounds, privacy.delta)
 
     @cached_property
     def noise_key(self) -> str | None:
-        """Repeatable runs that differ must not share noise, or comparing them would cancel it."""
+        """A hash of the run, which seeds the noise of `privacy.repeatable=true`. Otherwise None.
+
+        Two runs that differ must not share their noise, or comparing them would cancel it.
+        """
         if not (self.settings.privacy.private and self.settings.privacy.repeatable):
             return None
         settings = computed_settings(self.settings.as_config())
@@ -75,10 +94,11 @@ class Setup:
         parts = splits, self.noise, fixed, list(map(str, self.given))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def by_client(self, one_or_each: Sequence[Any]) -> list[Any]:
-        if len(one_or_each) == 1:
-            return [one_or_each[0] for _ in self.roster.clients]
-        return list(one_or_each)
+    def by_client(self, values: Sequence[Any]) -> list[Any]:
+        """Return one value for each client, from one value for all or from one for each."""
+        if len(values) == 1:
+            return [values[0] for _ in self.roster.clients]
+        return list(values)
 
     def federated_fields(
         self,
@@ -89,7 +109,16 @@ class Setup:
         tested: bool,
         folder: str = "",
     ) -> dict[str, Any]:
-        """Give the fields that all stages of federated training have in common."""
+        """Return the constructor arguments that all stages of federated training share.
+
+        Args:
+            name: The stage's name.
+            previous: What the earlier stages decided.
+            blueprints: The network and training method of each client.
+            training: The local training settings, with the number of rounds.
+            tested: Whether this stage gives the run's final model, which is scored on test images.
+            folder: The name of its checkpoint folder, if that differs from `name`.
+        """
         settings, personalized = self.settings, self.settings.mode.personalized
         # Under privacy, choosing a round by clients' scores would bypass the noise.
         selects = tested and not settings.privacy.private
@@ -117,7 +146,7 @@ class Setup:
         }
 
     def solver_fields(self) -> dict[str, Any]:
-        """Give the fields that all of the run's `HeadSolver`s have in common."""
+        """Return the constructor arguments that all of the run's `HeadSolver`s share."""
         settings = self.settings
         return {
             "balanced": settings.select == "balanced_accuracy" or settings.class_weights,
@@ -126,13 +155,24 @@ class Setup:
         }
 
     def _server(self, stage: str) -> Server:
-        privacy, common = self.settings.privacy, (self.settings.seed, self.clients_per_round)
+        """Make the aggregating server for the named stage. A private one clips and adds noise."""
+        seed = self.settings.seed
+        privacy = self.settings.privacy
         if not privacy.private:
-            return Server(*common)
-        bounds = self.noise, privacy.clip, privacy.alpha_share
-        return PrivateServer(*common, *bounds, stage, privacy.repeatable, self.noise_key)
+            return Server(seed, self.clients_per_round)
+        return PrivateServer(
+            seed,
+            self.clients_per_round,
+            self.noise,
+            privacy.clip,
+            privacy.alpha_share,
+            stage,
+            privacy.repeatable,
+            self.noise_key,
+        )
 
     def _require_enough_clients(self) -> None:
+        """Raise if a round needs more clients than there are, or has too few to mask a sum."""
         settings, clients = self.settings, len(self.members)
         if self.clients_per_round > clients:
             which = "clients that train" if clients < len(self.roster.clients) else "clients"
@@ -154,17 +194,19 @@ class Setup:
 def unseen_clients(
     settings: Settings, has_training_images: Mapping[str, bool], absentees: Sequence[str] = ()
 ) -> frozenset[int]:
-    """Give the numbers of the clients that are scored apart, which are the same for every method.
+    """Return the indices of the clients that never train, and are scored apart from the rest.
 
-    A client with only test images is among them in a personalized run. In a global one, its images
-    join the others' test images.
+    They are the same for every method. A client with only test images is among them in a
+    personalized run. In a global run, its images join the others' test images.
 
     Args:
-        has_training_images: By id, for all clients in their order.
+        settings: Their `unseen_clients` is a share of the clients, or a list of ids.
+        has_training_images: For each client's id, in the clients' order.
         absentees: Real sites that the study began without, which the settings may still name.
     """
-    ids, wanted = list(has_training_images), settings.unseen_clients
-    able = [index for index, name in enumerate(ids) if has_training_images[name]]
+    ids = list(has_training_images)
+    wanted = settings.unseen_clients
+    trainable = [index for index, name in enumerate(ids) if has_training_images[name]]
     if isinstance(wanted, tuple):
         if unknown := [name for name in wanted if name not in (*ids, *absentees)]:
             raise FedNASError(
@@ -174,28 +216,34 @@ def unseen_clients(
         unseen = {ids.index(name) for name in wanted if name in ids}
         shown = f"[{','.join(wanted)}]"
     else:
-        count = max(1, round(wanted * len(able))) if wanted else 0
-        order = stream(settings.seed, "unseen").permutation(len(able))
-        unseen = {able[place] for place in order[:count]}
+        count = max(1, round(wanted * len(trainable))) if wanted else 0
+        order = stream(settings.seed, "unseen").permutation(len(trainable))
+        unseen = {trainable[place] for place in order[:count]}
         shown = f"{wanted:g}"
-    if unseen >= set(able):
+    if unseen >= set(trainable):
         raise FedNASError(
-            f"unseen_clients={shown} leaves none of the {len(able)} clients to train. Lower it."
+            f"unseen_clients={shown} leaves none of the {len(trainable)} clients to train. "
+            "Lower it."
         )
     if settings.mode.personalized:
-        unseen |= set(range(len(ids))) - set(able)
+        unseen |= set(range(len(ids))) - set(trainable)
     return frozenset(unseen)
 
 
 def without_absent_budgets(settings: Settings, roster: Roster) -> Settings:
-    """Drop the budgets of the sites that a study began without. The others keep their own."""
+    """Return the settings without the budgets of invited sites that never joined the study.
+
+    Budgets that were listed in order become budgets by name, so every site keeps its own.
+    """
     written = settings.search.budgets
     if not (roster.absentees and written):
         return settings
     if not isinstance(written, Mapping):
-        invited = sorted([*(x.id for x in roster.clients), *roster.absentees], key=natural_order)
-        whole = 10**9  # any number of MACs, as only the order matters here
-        if budgets_of(written, invited, whole)[0] != Cost.parsed(written[0], whole):
+        invited = sorted(
+            [*(client.id for client in roster.clients), *roster.absentees], key=natural_order
+        )
+        any_macs = 10**9  # any number of MACs, as only the order matters here
+        if budgets_of(written, invited, any_macs)[0] != Cost.parsed(written[0], any_macs):
             return settings  # the list is one budget, for all sites
         written = dict(zip(invited, cycle(written)))
     budgets = {site: written[site] for site in written if site not in roster.absentees}
@@ -204,4 +252,7 @@ def without_absent_budgets(settings: Settings, roster: Roster) -> Settings:
 
 
 def networks_checksum(genotypes: Sequence[Any]) -> str:
-    return "" if genotypes[0] is None else checksum("\n".join(map(str, genotypes)))
+    """Hash the clients' genotypes, or return "" for a fixed network, which has no genotype."""
+    if genotypes[0] is None:
+        return ""
+    return checksum("\n".join(map(str, genotypes)))

@@ -1,10 +1,15 @@
-"""Every candidate on a few images, then the best on more (Jamieson and Talwalkar, 2016).
+"""Successive halving: score every candidate on a few images, and then the best on more.
 
-A candidate needs no training. Its score is the squared error of a closed-form head on validation
-images, and its features are projected first, so that their sums are small.
+The method is Jamieson and Talwalkar's (2016). A candidate needs no training. Its score is the
+squared error of a closed-form head on validation images, and its features are projected first, so
+that their sums are small.
+
+A genotype (`Choices`) names a pretrained architecture, an image size and an exit: the last layer,
+or an earlier one. A `State` holds the stage's history, with one `Row` of scores for each round, and
+a `Channel` sends tasks to the sites.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import fmean
@@ -24,12 +29,14 @@ from fednas.spaces.backbones import EARLY, is_within
 from fednas.spaces.choices import Choices
 from fednas.store import migrate
 
-WIDTH = 256
-KEPT, CLOSE = 2, 1.1  # a budget keeps so many, unless their error is over so many times the best's
+WIDTH = 256  # to which wider features are projected
+KEPT = 2  # the most candidates of a budget that survive a round
+CLOSE = 1.1  # a survivor's error is at most this many times the best one's
 # A few images of very many classes would rank nothing, so the search may take only some classes.
 IMAGES_PER_CLASS, FEWEST_CLASSES = 16, 16
 
-Contenders = Sequence[tuple[Choices, ...]]  # by client
+Contenders = Sequence[tuple[Choices, ...]]  # for each client, the networks that it may still get
+Errors = dict[tuple[int, ...], float]  # a network's mean error, by the indices of the scoring sites
 
 
 class Trial(NamedTuple):
@@ -43,12 +50,16 @@ class Trial(NamedTuple):
 
 @dataclass(kw_only=True)
 class Halving(Stage):
+    """The stage that picks each client's network by successive halving."""
+
     previous: Findings
     candidates: Candidates
-    images: Sequence[int]  # for training, by round
+    images: Sequence[int]  # the training images of all sites together, for each round
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
-        scored, round = [], state.round + 1
+        """Score the remaining candidates. Return the advanced snapshot, and a row of scores."""
+        scored = []
+        round = state.round + 1
         for trial in self._trials(self._contenders(state.history), round):
             channel.macs += int(trial.passes.images) * trial.solver.macs
             scored.append(
@@ -67,31 +78,42 @@ class Halving(Stage):
         return replace(state.latest, round=round), row
 
     def hand_over(self, state: State) -> Findings:
+        """Pass each client's best network to the next stage."""
         winners = [ranked[0] for ranked in self._survivors(state.history)]
         return replace(self.previous, genotypes=winners)
 
     def findings(self, state: State) -> dict[str, Any]:
-        space, records = self.candidates.space, []
-        for row in state.history:
-            for candidate in row[CANDIDATES]:
-                genotype, scores = space.genotype(candidate["point"]), _scores_of(candidate)
-                measured = [x for (_, its), x in self.previous.costs.items() if its == genotype]
-                counted = space.facts(genotype).cost
-                cost = max(measured, key=lambda cost: cost.latency_ms or 0, default=counted)
-                sites = [len(score.sites) for score in scores]
-                records.append(
-                    {
-                        "generation": row["round"],
-                        "network": str(genotype),
-                        "images": candidate["images"],
-                        **cost.known(),
-                        "error": fmean([x.error for x in scores], sites) if scores else None,
-                        "val_accuracy": fmean([x.accuracy for x in scores], sites)
-                        if scores
-                        else None,
-                    }
-                )
+        """Return this stage's fields of results.json: each round's candidates and scores."""
+        records = [
+            {"generation": row["round"], **self._describe(candidate)}
+            for row in state.history
+            for candidate in row[CANDIDATES]
+        ]
         return {CANDIDATES: records}
+
+    def _describe(self, candidate: Row) -> dict[str, Any]:
+        """Turn a candidate's stored scores into its name, cost and means over all sites."""
+        space = self.candidates.space
+        genotype = space.genotype(candidate["point"])
+        measured = [
+            cost for (_, network), cost in self.previous.costs.items() if network == genotype
+        ]
+        counted = space.facts(genotype).cost
+        slowest = max(measured, key=lambda cost: cost.latency_ms or 0, default=counted)
+
+        scores = _scores_of(candidate)
+        error = accuracy = None
+        if scores:
+            site_counts = [len(score.sites) for score in scores]
+            error = fmean([score.error for score in scores], site_counts)
+            accuracy = fmean([score.accuracy for score in scores], site_counts)
+        return {
+            "network": str(genotype),
+            "images": candidate["images"],
+            **slowest.known(),
+            "error": error,
+            "val_accuracy": accuracy,
+        }
 
     def loads(self) -> Iterator[Passes]:
         """Estimate the work, assuming that the most expensive candidates survive."""
@@ -101,14 +123,17 @@ class Halving(Stage):
             contenders = [(genotype,) for genotype in self.previous.genotypes]
 
     def cached_images(self, genotype: Choices, sites: Sequence[Member]) -> int:
-        """Count the images whose features those sites have once a winner has been through this."""
+        """Count the images whose features these sites have cached after scoring this network."""
         if self._classes is not None:
             return 0
         return int(self._solver(genotype, self.rounds).passes(sites).images)
 
     @cached_property
     def _classes(self) -> tuple[int, ...] | None:
-        """Those that the search uses, or None for all. Classes with enough images come first."""
+        """The class numbers that the search uses, or None for all.
+
+        With very many classes it takes a random subset, preferring those with enough images.
+        """
         train, val, _ = np.sum([site.counts for site in self.candidates.members], 0)
         counts = np.where(val > 0, train, 0)  # a class without validation images ranks nothing
         wanted = max(FEWEST_CLASSES, self.images[0] // IMAGES_PER_CLASS)
@@ -119,12 +144,14 @@ class Halving(Stage):
         return tuple(sorted(order[:wanted].tolist()))
 
     def _solver(self, genotype: Choices, round: int) -> HeadSolver:
-        where = self.previous, self.name, round
+        """Make the solver of a network's head, on the images of that round (counted from 1)."""
+        images = self.images[round - 1]
         return self.candidates.solver(
-            genotype, *where, self.images[round - 1], self._classes, WIDTH
+            genotype, self.previous, self.name, round, images, self._classes, WIDTH
         )
 
     def _trials(self, contenders: Contenders, round: int) -> Iterator[Trial]:
+        """Yield a trial for each distinct network in a round: who scores it, and at what work."""
         networks = list(dict.fromkeys(genotype for ranked in contenders for genotype in ranked))
         networks.sort(key=lambda genotype: genotype["exit"] == EARLY)
         for place, genotype in enumerate(networks):
@@ -141,12 +168,19 @@ class Halving(Stage):
             yield Trial(genotype, solver, sites, solver.passes(sites, int(cached)))
 
     def _score(self, trial: Trial, channel: Channel) -> list[HeadScore]:
-        """Gives a score for each budget, since a choice must compare networks on the same sites."""
-        solver, sites, head = trial.solver, trial.sites, None
+        """Solve a candidate's head, and return one validation score for each group of sites.
+
+        Sites with the same budget form a group, since networks must be compared on the same sites.
+        Where sites cannot pool their sums, each site is a group.
+        """
+        solver = trial.solver
+        sites = trial.sites
+        head = None
         if self.candidates.alone or not solver.can_pool(sites):
             groups = [[site] for site in sites]
         else:
-            if (head := solver.common_head(channel, sites)) is None:
+            head = solver.common_head(channel, sites)
+            if head is None:
                 return []
             by_offers: dict[Sequence[Choices], list[Member]] = {}
             for site in sites:
@@ -156,7 +190,11 @@ class Halving(Stage):
         return [score for score in scores if score]
 
     def _contenders(self, history: Sequence[Row]) -> Contenders:
-        """Later, a cheaper budget's best compete too, since more sites lend them images."""
+        """List the networks that compete for each client in the round after these.
+
+        At first they are all that fit its budget. Later they are the survivors that it can afford,
+        with those of cheaper budgets, to which more sites lend their images.
+        """
         space, clients = self.candidates.space, self.candidates.setup.roster.clients
         if not history:
             return [
@@ -167,31 +205,31 @@ class Halving(Stage):
         if self.candidates.alone:
             return survivors
         networks = dict.fromkeys(genotype for ranked in survivors for genotype in ranked)
-        return [tuple(x for x in networks if self.previous.affords(site, x)) for site in clients]
+        return [
+            tuple(network for network in networks if self.previous.affords(site, network))
+            for site in clients
+        ]
 
     def _survivors(self, history: Sequence[Row]) -> Contenders:
-        """The best first. Errors compare only over sites that have scored them all."""
-        errors = {
-            self.candidates.space.genotype(candidate["point"]): {
-                tuple(score.sites): score.error for score in _scores_of(candidate)
-            }
-            for candidate in history[-1][CANDIDATES]
-        }
+        """List each client's networks that survive the last of these rounds, the best first."""
+        errors: dict[Choices, Errors] = {}
+        for candidate in history[-1][CANDIDATES]:
+            genotype = self.candidates.space.genotype(candidate["point"])
+            errors[genotype] = {tuple(score.sites): score.error for score in _scores_of(candidate)}
 
         @cache
-        def best_of(contenders: tuple[Choices, ...], only: int | None) -> tuple[Choices, ...]:
-            scored = {genotype: errors[genotype] for genotype in contenders if errors[genotype]}
-            if only is not None:
-                scored = {x: {(only,): scored[x][only,]} for x in scored if (only,) in scored[x]}
-            if not scored:
-                return contenders[:1]
-            common = set.intersection(*map(set, scored.values()))
-            means = {}
-            for genotype, by_group in scored.items():
-                groups = sorted(common or by_group)
-                means[genotype] = fmean([by_group[x] for x in groups], list(map(len, groups)))
-            ranked = sorted(means, key=means.__getitem__)[:KEPT]
-            return tuple(x for x in ranked if means[x] <= CLOSE * means[ranked[0]])
+        def best_of(contenders: tuple[Choices, ...], only_site: int | None) -> tuple[Choices, ...]:
+            """Keep the best contenders, by all sites' scores or by those of `only_site`."""
+            scored = {}
+            for genotype in contenders:
+                by_group = errors[genotype]
+                if only_site is not None:
+                    by_group = {
+                        group: by_group[group] for group in by_group if group == (only_site,)
+                    }
+                if by_group:
+                    scored[genotype] = by_group
+            return _lowest_errors(scored) if scored else contenders[:1]
 
         return [
             best_of(contenders, client if self.candidates.alone else None)
@@ -199,5 +237,19 @@ class Halving(Stage):
         ]
 
 
+def _lowest_errors(errors: Mapping[Choices, Errors]) -> tuple[Choices, ...]:
+    """Keep up to `KEPT` networks whose mean error is close to the lowest, the best first."""
+    # Errors compare only over the sites that have scored every network, if there are any.
+    common_groups = set.intersection(*map(set, errors.values()))
+    means = {}
+    for genotype, by_group in errors.items():
+        groups = sorted(common_groups or by_group)
+        site_counts = [len(group) for group in groups]
+        means[genotype] = fmean([by_group[group] for group in groups], site_counts)
+    ranked = sorted(means, key=means.__getitem__)[:KEPT]
+    return tuple(genotype for genotype in ranked if means[genotype] <= CLOSE * means[ranked[0]])
+
+
 def _scores_of(candidate: Row) -> list[HeadScore]:
+    """Read the scores from a candidate's stored record, which may be in an older format."""
     return [HeadScore(**migrate.halving_score(score)) for score in candidate["scores"]]

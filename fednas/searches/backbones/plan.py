@@ -1,4 +1,9 @@
-"""The stages of space=backbones."""
+"""The stages of the search among pretrained backbones (space=backbones), in their order.
+
+A genotype (`Choices`) names a pretrained architecture, an image size and an exit: the last layer,
+or an earlier one. `Findings` holds what the stages so far have decided, and each stage is made from
+the findings of the one before it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,14 +44,22 @@ HEADS_FOLDER = "heads"  # the third release kept heads of another kind under "he
 
 
 class BackboneRecipe(Recipe):
-    """Measure, halve, solve, tune. Other baselines train the same winners in their own way."""
+    """Measures the candidates, halves them, solves the winners' heads, and tunes the winners.
+
+    Under another baseline, that baseline's learner trains the same winners.
+    """
 
     def __init__(self, setup: Setup) -> None:
-        settings, search, space = setup.settings, setup.settings.search, setup.blueprints.space
+        """Choose the stages from the run's settings, and read each client's budget."""
+        settings = setup.settings
+        search = settings.search
+        space = setup.blueprints.space
         assert isinstance(search, Halves)
         assert isinstance(space, Backbones)
-        self.search, self.space = search, space
+        self.search = search
+        self.space = space
         self.candidates = Candidates(setup, space, search.lend)
+        # A budget that is given as a share refers to a ResNet-18 at 64 px.
         resnet = ResNets("resnet", replace(space.spec, image_size=(64, 64)), 0, 0)
         ids = [client.id for client in setup.roster.clients]
 
@@ -61,8 +74,12 @@ class BackboneRecipe(Recipe):
 
     @cached_property
     def start(self) -> Findings:
-        """Each budget's most expensive network stands in for its winner. Nothing is fetched yet."""
-        own_file, names = self.setup.settings.weights_path(), self.space.architectures
+        """The first stage's input, in which each budget's most expensive network is its winner.
+
+        No weights are downloaded yet.
+        """
+        own_file = self.setup.settings.weights_path()
+        names = self.space.architectures
         if own_file and own_file.is_file() and len(names) > 1:
             raise FedNASError(
                 f"pretrained={own_file} is one file, for {len(names)} space.architectures. Give a "
@@ -72,16 +89,22 @@ class BackboneRecipe(Recipe):
         if own_file is None:
             return findings
         # A run knows the user's files by their content.
-        paths = [own_file] if own_file.is_file() else [own_file / f"{x}.safetensors" for x in names]
+        paths = (
+            [own_file]
+            if own_file.is_file()
+            else [own_file / f"{name}.safetensors" for name in names]
+        )
         sums = "".join(file_sha256(path) for path in paths if path.is_file())
         return replace(findings, pretrained=Weights(sha256=checksum(sums)))
 
     def foreseen(self, latest: StageResult | None = None) -> Findings:
+        """Return the latest or the initial findings, without weights, to forecast the time."""
         findings = latest or self.start
         assert isinstance(findings, Findings)
         return replace(findings, files={})
 
     def rehearse(self, channel: Channel) -> Findings:
+        """For a dry run, have the sites measure the candidates, and announce any download."""
         budgets = self._budgets(self.start)
         findings = budgets.measured(channel)
         if not findings.own_file:
@@ -89,27 +112,38 @@ class BackboneRecipe(Recipe):
         return findings
 
     def fetch_weights(self) -> list[Path]:
+        """Download the weights of every architecture that may fit a budget, and list the files."""
         # The run's machine may be quicker than this one, so no budget in ms rules anything out.
         architectures = self._budgets(self.start).architectures(self.start)
         return pretrained.files_of(architectures, self.start.own_file)
 
     @cached_property
     def _method(self) -> Method:
+        """The description of the learner that trains the winners."""
         return FinalTraining(self.setup, self.start.genotypes[0]).method
 
     def _budgets(self, findings: Findings) -> Budgets:
-        control = None if self.search.pick == "best" else self._control
+        """Make the stage that finds each architecture's largest network within each budget."""
+        control = None if self.search.pick == "best" else self._pick_by_rule
         fields = self.candidates.stage_fields("budgets", 1, findings)
         return Budgets(**fields, budgets=self.budgets, control=control, narrows=True)
 
-    def _control(self, offers: Sequence[Choices]) -> Choices:
+    def _pick_by_rule(self, offers: Sequence[Choices]) -> Choices:
+        """Pick a network without a search: at random, the largest, or the best on ImageNet.
+
+        Args:
+            offers: The networks that fit one budget, in ascending order of ImageNet accuracy.
+        """
         whole = [offer for offer in offers if offer["exit"] != EARLY] or offers
         if self.search.pick == "random":
             rng = stream(self.setup.settings.seed, "control", *map(str, whole))
             return whole[int(rng.integers(len(whole)))]
-        return max(whole, key=self.space.macs) if self.search.pick == "largest" else whole[-1]
+        if self.search.pick == "largest":
+            return max(whole, key=self.space.macs)
+        return whole[-1]
 
     def _halving(self, findings: Findings) -> Halving:
+        """Make the stage that scores the candidates in two rounds, and keeps the best."""
         search = self.search
         images = [
             min(count, search.head_images) for count in (search.images, GROWTH * search.images)
@@ -122,7 +156,10 @@ class BackboneRecipe(Recipe):
         )
 
     def _common_heads(self, findings: Findings) -> Stage:
+        """Make the stage that solves each winner's common head from the sites' pooled sums."""
+
         def cached_images(genotype: Choices, sites: Sequence[Member]) -> int:
+            """Count the images whose features these sites still hold from the halving."""
             if self.search.pick != "best":
                 return 0
             return self._halving(findings).cached_images(genotype, sites)
@@ -137,12 +174,17 @@ class BackboneRecipe(Recipe):
         )
 
     def _tuning(self, findings: Findings) -> Stage:
-        setup, settings, training = self.setup, self.setup.settings, self.setup.settings.training()
+        """Make the stage that fine-tunes the winners, with solved heads, and tests them."""
+        setup = self.setup
+        settings = setup.settings
+        training = settings.training()
         if self.candidates.alone:
             training = training.model_copy(update={"keep_local": ("*",)})
         method = Method() if self.candidates.alone else self._method
         blueprints = self._trainable(findings, training, method=method)
-        trained = [x for x in setup.members if blueprints[x.index].training.tuning != "head"]
+        trained = [
+            site for site in setup.members if blueprints[site.index].training.tuning != "head"
+        ]
         fields = self._training_fields(findings, blueprints)
         sampled = min(setup.clients_per_round, len(trained or setup.members))
         fields.update(
@@ -161,7 +203,9 @@ class BackboneRecipe(Recipe):
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
 
     def _starting_heads(self, findings: Findings) -> Stage:
-        findings, by_genotype = self.candidates.serving_test_sites(findings), {}
+        """Make the stage that solves the heads from which another baseline starts training."""
+        findings = self.candidates.serving_test_sites(findings)
+        by_genotype = {}
         for genotype in dict.fromkeys(findings.genotypes):
             solver = self.candidates.solver(genotype, findings, "head", 1, self.search.head_images)
             sites = self.candidates.helpers(genotype, findings)
@@ -178,6 +222,7 @@ class BackboneRecipe(Recipe):
         )
 
     def _baseline_training(self, findings: Findings) -> Stage:
+        """Make the stage in which another baseline trains the winners, heads included."""
         settings = self.setup.settings
         blueprints = self._trainable(
             findings, settings.training(), method=self._method, for_training={"trains_head": True}
@@ -189,8 +234,15 @@ class BackboneRecipe(Recipe):
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
 
     def _trainable(self, findings: Findings, training: Training, **changes: Any) -> list[Blueprint]:
-        """Describe each client's network, with the kind of tuning that it gets."""
-        settings, distinct = self.setup.settings, {}
+        """Return each client's blueprint: its winner, with the kind of fine-tuning that it gets.
+
+        Args:
+            findings: Holds each client's winner.
+            training: The local training settings.
+            **changes: Further blueprint fields to set.
+        """
+        settings = self.setup.settings
+        distinct = {}
         for genotype in dict.fromkeys(findings.genotypes):
             tuning = settings.tuning
             if tuning == "auto":
@@ -201,14 +253,16 @@ class BackboneRecipe(Recipe):
         return [distinct[genotype] for genotype in findings.genotypes]
 
     def _training_fields(self, findings: Findings, blueprints: list[Blueprint]) -> dict[str, Any]:
+        """Return the last stage's constructor arguments, given each client's blueprint."""
         setup, settings = self.setup, self.setup.settings
         networks = dict.fromkeys(findings.genotypes)
         picked = "" if self.search.pick == "best" else f"by search.pick={self.search.pick}, "
         fields = setup.federated_fields("train", findings, blueprints, settings.training(), True)
+        names = {genotype: network_name(genotype) for genotype in networks}
         return fields | {
-            "marks": {x: network_name(x) for x in networks} if len(networks) > 1 else {},
+            "marks": names if len(networks) > 1 else {},
             "networks_apart": True,
-            "costs": [self.candidates.cost(x.index, findings) for x in setup.roster.clients],
+            "costs": [self.candidates.cost(site.index, findings) for site in setup.roster.clients],
             "networks": networks_checksum(findings.genotypes),
             "summary": f"a backbone for each budget, {picked}tuning={settings.tuning}",
             "rounds_key": "rounds",

@@ -1,4 +1,11 @@
-"""The stage that solves the winners' common heads. Each site then fits its own, at home."""
+"""The stages that solve the heads of the networks that won the backbone search.
+
+A head is a last linear layer. A network's common head is solved by ridge regression from the pooled
+feature sums of several sites. Each site then fits its own head, which it never sends.
+
+A genotype (`Choices`) names one network. A `State` holds a stage's progress, and a `Channel` sends
+tasks to the sites.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,9 +31,10 @@ from fednas.tensors import Tensors
 
 @dataclass
 class SolvedHeads:
-    """Solves networks' common heads, and tells each site how to arrive at its own.
+    """Solves networks' common heads, and tells each site how to fit its own.
 
-    What it solves is kept as tensors: a head for each network, and the pooled losses.
+    Its result is a set of tensors: a head for each network, and the sites' pooled validation
+    losses, by which they choose their heads and calibrate them.
     """
 
     candidates: Candidates
@@ -34,22 +42,27 @@ class SolvedHeads:
     images: int  # for training, at all sites together
 
     def solver(self, genotype: Choices, stage: str, round: int) -> HeadSolver:
+        """Make the solver of a network's head, for one round of the named stage."""
         return self.candidates.solver(genotype, self.findings, stage, round, self.images)
 
     def pooling_sites(self, genotype: Choices, solver: HeadSolver) -> list[Member]:
-        """List the sites whose sums make that network's common head. None, if it gets none."""
+        """List the sites whose sums make a network's common head, or no site if it gets none."""
         helpers = self.candidates.helpers(genotype, self.findings)
         return [] if self.candidates.alone or not solver.can_pool(helpers) else helpers
 
     def running_sites(self, genotype: Choices, solver: HeadSolver) -> list[Member]:
-        """List the sites that compute that network's features, for any head."""
+        """List the sites that compute a network's features, for its common head or their own."""
         sites = self.pooling_sites(genotype, solver)
         if self.candidates.personalized:
             sites += self.candidates.owners(genotype, self.findings)
         return list({site.index: site for site in sites}.values())
 
     def solve(self, channel: Channel, solvers: Mapping[Choices, HeadSolver]) -> Tensors:
-        """Solve those networks' common heads, and pool the losses of their sites' own."""
+        """Solve a common head with each network's solver, and pool the sites' validation losses.
+
+        Returns:
+            The heads, named "head/NETWORK", and the table of pooled losses.
+        """
         heads: dict[Choices, CommonHead] = {}
         for genotype, solver in solvers.items():
             if head := solver.common_head(channel, self.pooling_sites(genotype, solver)):
@@ -57,6 +70,7 @@ class SolvedHeads:
         solved = {f"{HEAD}/{solvers[genotype].name}": heads[genotype].matrix for genotype in heads}
 
         def requests() -> Iterator[Request]:
+            """Ask each site with validation images for the losses of its network's heads."""
             for genotype, head in heads.items():
                 solver = solvers[genotype]
                 payload = solver.payload(head)
@@ -71,7 +85,7 @@ class SolvedHeads:
         return Tensors.of_arrays(solved)
 
     def spec(self, site: Member, solver: HeadSolver) -> HeadSpec:
-        """Describe how that site arrives at its head, from what that solver has solved."""
+        """Describe how a site gets its head from the common head that this solver solves."""
         return solver.spec(
             site,
             personal=self.candidates.personalized and site.train > 0,
@@ -81,6 +95,7 @@ class SolvedHeads:
 
     @cached_property
     def _validation(self) -> Validation:
+        """The size of all sites' validation samples together, whose losses are pooled."""
         if self.candidates.alone:
             return Validation()
         any_solver = self.solver(self.findings.genotypes[0], "any", 0)  # all take the same samples
@@ -88,14 +103,19 @@ class SolvedHeads:
 
 
 def head_arrays(solved: Tensors, network_name: str) -> dict[str, np.ndarray]:
-    """Take from solved tensors what the sites of one network need."""
+    """Pick the arrays that one network's sites need: its common head, and the pooled losses.
+
+    Args:
+        solved: The result of `SolvedHeads.solve`.
+        network_name: The hash of the network's genotype.
+    """
     names = {HEAD: f"{HEAD}/{network_name}", POOLED_LOSSES: POOLED_LOSSES}
-    return {sent: solved[kept].numpy() for sent, kept in names.items() if kept in solved}
+    return {sent: solved[stored].numpy() for sent, stored in names.items() if stored in solved}
 
 
 @dataclass(kw_only=True)
 class CommonHeads(Stage):
-    """For FedNAS, whose heads are solved and never trained."""
+    """The stage that solves the winners' heads for FedNAS, which never trains a head by SGD."""
 
     previous: Findings
     candidates: Candidates
@@ -103,6 +123,7 @@ class CommonHeads(Stage):
     cached_images: Callable[[Choices, Sequence[Member]], int]  # from the search
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
+        """Measure the winners' costs and solve their heads. Return the heads and metrics."""
         costs = measure_winners(self.candidates, self.previous, channel, self.folder)
         solvers = self._solvers()
         solved = self.heads.solve(channel, solvers)
@@ -114,10 +135,12 @@ class CommonHeads(Stage):
         return Snapshot(1, solved), {"clients": clients, DECIDED: costs}
 
     def hand_over(self, state: State) -> Findings:
+        """Pass the solved heads and the measured costs to the next stage."""
         findings = with_winners_costs(self.previous, state.history[0][DECIDED])
         return replace(findings, first_heads=state.latest.shared)
 
     def warnings(self, state: State) -> Iterator[str]:
+        """Name the classes that had too few images to enter a common head."""
         networks = [
             NetworkSites(solver, self.heads.pooling_sites(genotype, solver))
             for genotype, solver in self._solvers().items()
@@ -125,28 +148,32 @@ class CommonHeads(Stage):
         return rare_class_warnings(networks, self.candidates.setup.roster.classes)
 
     def loads(self) -> Iterator[Passes]:
+        """List the work for each winner, for the forecast of the time."""
         for genotype, solver in self._solvers().items():
             sites = self.heads.running_sites(genotype, solver)
             yield solver.passes(sites, self.cached_images(genotype, sites))._replace(exports=1)
 
     def _solvers(self) -> dict[Choices, HeadSolver]:
+        """Make a head solver for each distinct winner."""
         networks = dict.fromkeys(self.previous.genotypes)
         return {genotype: self.heads.solver(genotype, self.folder, 1) for genotype in networks}
 
 
 @dataclass(kw_only=True)
 class StartingHeads(FirstHeads):
-    """For other baselines, which go on to train the head with the rest."""
+    """The stage that solves starting heads for other baselines, which go on to train them."""
 
     previous: Findings
     candidates: Candidates
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
+        """Measure the winners' costs and solve their heads. Return the heads and metrics."""
         costs = measure_winners(self.candidates, self.previous, channel, self.folder)
         snapshot, row = super().round(state, channel)
         return snapshot, row | {DECIDED: costs}
 
     def hand_over(self, state: State) -> Findings:
+        """Pass the starting heads and the measured costs to the next stage."""
         findings = super().hand_over(state)
         assert isinstance(findings, Findings)
         return with_winners_costs(findings, state.history[0][DECIDED])

@@ -1,4 +1,7 @@
-"""The stages of the paper's method."""
+"""The stages of the paper's method: a DARTS search of a supernet, and then retraining.
+
+A genotype describes the cells of one network that is derived from the supernet.
+"""
 
 from functools import partial
 from typing import Any
@@ -11,10 +14,11 @@ from fednas.searches.setup import Setup
 
 
 def darts_recipe(setup: Setup, stand_in: Any) -> Recipe:
-    """Search a supernet, and then retrain what it found, unless the mode is personalized.
+    """Return the recipe that searches a supernet, and retrains the result unless personalized.
 
     Args:
-        stand_in: A random genotype, by which the retraining's cost can be foreseen.
+        setup: The run's settings, applied to its clients.
+        stand_in: A random genotype, from which the retraining's cost is forecast.
     """
     steps: list[Step] = [partial(_search, setup)]
     if setup.retrains:
@@ -23,6 +27,7 @@ def darts_recipe(setup: Setup, stand_in: Any) -> Recipe:
 
 
 def _search(setup: Setup, previous: StageResult) -> Stage:
+    """Make the stage that trains the supernet, starting from the run's initial `previous`."""
     settings, training = setup.settings, setup.settings.training()
     blueprints = setup.by_client([setup.blueprints.supernet(training)])
     tested = settings.mode.personalized

@@ -1,7 +1,11 @@
-"""The paper's search: a stage that trains a supernet's w and α, and hands genotypes on."""
+"""The paper's search: a stage that trains a supernet's weights w and architecture weights α.
+
+A genotype is the discrete architecture that is derived from α. A `State` holds a stage's progress:
+its latest model, the round that validation selected, and a row of metrics for each round.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,26 +25,37 @@ STILL_ALPHA = 0.01  # ten times the deviation of α's random start
 
 @dataclass(kw_only=True)
 class SupernetSearch(Federated):
+    """Federated training of a supernet, which passes its genotypes to the next stage."""
+
     chooses: bool = True
 
     def genotype(self, state: State) -> Genotype | None:
-        """Derive the genotype of the global α, if there is one."""
-        if (model := self._final_model(state)) is None:
+        """Derive the genotype from the global α. Return None if the search failed or has none."""
+        model = self._final_model(state)
+        if model is None:
             return None
         self._searcher.load(model)
         return self._searcher.genotype()
 
     def hand_over(self, state: State) -> StageResult:
-        """Each client's own genotype. One that did not say gets the global one, or another's."""
-        clients = state.selected.scores.get("clients", ()) if state.selected else ()
-        own = {at: genotype_text.from_json(x) for at, x in enumerate(clients) if "genotype" in x}
-        common = self.genotype(state) or next(iter(own.values()), None)
-        genotypes = [own.get(index, common) for index in range(len(self.blueprints))]
+        """Pass each client's own genotype to the next stage.
+
+        A client that reported none gets the global genotype, or else another client's.
+        """
+        personal = {}
+        for index, client in enumerate(_client_scores(state)):
+            if "genotype" in client:
+                personal[index] = genotype_text.from_json(client)
+        common = self.genotype(state) or next(iter(personal.values()), None)
+        genotypes = [personal.get(index, common) for index in range(len(self.blueprints))]
         return replace(self.previous, genotypes=genotypes, searched_rounds=state.round)
 
     def findings(self, state: State) -> dict[str, Any]:
+        """Return this stage's fields of results.json: the genotype, and how far α moved."""
         genotype = self.genotype(state)
-        findings: dict[str, Any] = {"genotype": genotype and genotype_text.to_json(genotype)}
+        findings: dict[str, Any] = {
+            "genotype": genotype_text.to_json(genotype) if genotype else None
+        }
         if self.ended_by(state) not in FAILURES:
             findings["alpha"] = self._alpha_movement(state)
         if not self._has_normal_cell:
@@ -51,23 +66,28 @@ class SupernetSearch(Federated):
         """Measure how far α is from its uniform start, by an edge's mean entropy in nats."""
         candidates = self._searcher.network.architecture.candidates
         movement = {"uniform_entropy": math.log(len(candidates))}
-        if (model := self._final_model(state)) is not None:
+        model = self._final_model(state)
+        if model is not None:
             described = self._searcher.describe_shared(model)
             movement |= {"entropy": described["alpha_entropy"], "spread": described["alpha_spread"]}
-        clients = state.selected.scores.get("clients", ()) if state.selected else ()
         # Real sites can send anything under this name.
-        entropies = [client.get("alpha_entropy") for client in clients]
-        if numbers := [value for value in entropies if isinstance(value, float)]:
+        entropies = [client.get("alpha_entropy") for client in _client_scores(state)]
+        numbers = [value for value in entropies if isinstance(value, float)]
+        if numbers:
             movement["client_entropy"] = sum(value / len(numbers) for value in numbers)
         return movement
 
     def _final_model(self, state: State) -> Tensors | None:
-        """Give the selected round's global supernet, or the last one's. None if α stays local."""
+        """Return the global supernet's tensors from the selected round, or else from the last.
+
+        Returns None if the search failed, or if α stays at the clients.
+        """
         if self.ended_by(state) in FAILURES:
             return None
         return self.as_model((state.selected.snapshot if state.selected else state.latest).shared)
 
     def warnings(self, state: State) -> Iterator[str]:
+        """Warn if the search collapsed to identities, or if α moved no more than noise would."""
         last = state.history[-1]
         if self.ended_by(state) in FAILURES or "identities" not in last:
             return
@@ -78,7 +98,9 @@ class SupernetSearch(Federated):
             )
         if self._searcher.rules.alpha_lr == 0:
             return
-        spread, server, noise = last["alpha_spread"], self.server, 0.0
+        spread = last["alpha_spread"]
+        server = self.server
+        noise = 0.0
         if isinstance(server, PrivateServer):  # whose noise spreads α without help from the data
             noise = server.noise * server.clip / server.clients_per_round * state.round**0.5
         if spread < STILL_ALPHA:
@@ -95,9 +117,16 @@ class SupernetSearch(Federated):
 
     @property
     def _searcher(self) -> SearchLearner:
+        """The coordinator's copy of the learner, which holds a supernet."""
         assert isinstance(self.learner, SearchLearner)
         return self.learner
 
     @property
     def _has_normal_cell(self) -> bool:
+        """Whether the supernet is deep enough to have a normal cell beside its reduction cells."""
         return (self.blueprints[0].network.cells or 0) >= FEWEST_WITH_NORMAL_CELL
+
+
+def _client_scores(state: State) -> Sequence[dict[str, Any]]:
+    """Return each client's scores in the selected round, or nothing if no round was scored."""
+    return state.selected.scores.get("clients", ()) if state.selected else ()

@@ -1,7 +1,10 @@
 """Evolutionary search: for each budget, score candidates on clients and mutate the best.
 
-A candidate inherits its weights and gets a closed-form head. Its score is that head's squared error
-on validation images, which few images estimate more steadily than they do an accuracy.
+A candidate inherits its weights and gets a closed-form (ridge regression) head. Its score is that
+head's squared error on validation images, which few images estimate more steadily than an accuracy.
+
+A point is a set of choices in the search space, and a genotype is the architecture that they give.
+A `State` holds the generations so far, and a `Channel` sends tasks to the clients.
 """
 
 import math
@@ -22,13 +25,13 @@ from fednas.spaces import picking
 from fednas.spaces.darts import Darts
 from fednas.spaces.space import Point, Space
 
-PARENTS = 2
-SMALL_BUDGET = 0.25
-TRIES = 30  # for each candidate, to come upon one that is new
+PARENTS = 2  # the best candidates of a budget, which are mutated
+SMALL_BUDGET = 0.25  # of the largest network's cost; larger budgets get fewer candidates
+TRIES = 30  # draws for each candidate, to find one that is new
 
 
 class Tier(NamedTuple):
-    """The clients of one budget, who pool their scores."""
+    """One budget, in multiply-accumulates, and the clients that score its candidates."""
 
     macs: int
     clients: Sequence[Member]
@@ -36,24 +39,33 @@ class Tier(NamedTuple):
 
 @dataclass(kw_only=True)
 class Evolution(Stage):
+    """The stage of the evolutionary search. Each of its rounds is a generation."""
+
     seed: int
     population: int
     fill: float  # the least share of its budget that a candidate uses
     space: Space
-    budgets: Sequence[int]  # by client
+    budgets: Sequence[int]  # each client's, in multiply-accumulates
     tiers: Sequence[Tier]
     trial_epochs: int  # of training a candidate before it is scored
     trial_images: int  # that a client spends on that
-    solver: Callable[[Any], HeadSolver]  # for a genotype
+    solver: Callable[[Any], HeadSolver]  # makes the solver of a genotype's head
 
     def population_of(self, tier: Tier) -> int:
-        """A large budget has expensive candidates and little to gain, so it gets fewer."""
+        """Count the candidates that one budget gets in each generation.
+
+        A large budget has expensive candidates and little to gain, so it gets fewer.
+        """
         fewer = math.ceil(self.population * SMALL_BUDGET * self.space.whole_cost / tier.macs)
         return min(self.population, max(2, fewer))
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
-        """One candidate at a time, so that memory does not grow with their number."""
-        candidates, round = list[Row](), state.round + 1
+        """Propose and score one generation. Return the unchanged model, and the candidates' scores.
+
+        Candidates are scored one at a time, so memory does not grow with their number.
+        """
+        candidates: list[Row] = []
+        round = state.round + 1
         for tier in self.tiers:
             for point in self.proposals(tier, state):
                 solver = self.solver(self.space.genotype(point))
@@ -68,45 +80,63 @@ class Evolution(Stage):
         return replace(state.latest, round=round), {"clients": clients, CANDIDATES: candidates}
 
     def hand_over(self, state: State) -> StageResult:
-        if all(each["error"] is None for row in state.history for each in row[CANDIDATES]):
+        """Pass the best genotype within each client's budget to the next stage."""
+        if all(candidate["error"] is None for candidate in _candidates(state)):
             raise FedNASError(
                 "No candidate of the search had finite features, or enough validation images for "
                 "a score. Lower lr, check the pretrained weights, or raise val_share."
             )
         winners = {tier.macs: _ranked(state, tier)[0]["point"] for tier in self.tiers}
-        genotypes = {most: self.space.genotype(point) for most, point in winners.items()}
-        return replace(self.previous, genotypes=[genotypes[most] for most in self.budgets])
+        genotypes = {macs: self.space.genotype(point) for macs, point in winners.items()}
+        return replace(self.previous, genotypes=[genotypes[macs] for macs in self.budgets])
 
     def findings(self, state: State) -> dict[str, Any]:
+        """Return this stage's fields of results.json: every candidate, with its score."""
         candidates = []
         for row in state.history:
-            for each in map(dict, row[CANDIDATES]):
-                network = str(self.space.genotype(each.pop("point")))
-                candidates.append({"generation": row["round"], **each, "network": network})
+            for candidate in map(dict, row[CANDIDATES]):
+                network = str(self.space.genotype(candidate.pop("point")))
+                candidates.append({"generation": row["round"], **candidate, "network": network})
         if isinstance(self.space, Darts) and self.space.cells < FEWEST_WITH_NORMAL_CELL:
             return {"unsearched_cells": ["normal"], CANDIDATES: candidates}
         return {CANDIDATES: candidates}
 
     def loads(self) -> Iterator[Load | Passes]:
+        """List the work of scoring and training all candidates, for the forecast of the time."""
         for tier in self.tiers:
-            first, candidates = tier.clients[0], self.rounds * self.population_of(tier)
+            first = tier.clients[0]
+            candidates = self.rounds * self.population_of(tier)
             solver = self.solver(self.previous.genotypes[first.index])
             yield solver.passes(tier.clients).times(candidates)
             training = trial_request(solver, first, 1, solver.weights, self.trial_images)
             yield Load(training, tier.clients, candidates * self.trial_epochs)
 
     def proposals(self, tier: Tier, state: State) -> list[Point]:
-        """Fewer than the population once a small space runs out of networks."""
-        seen = {self.space.genotype(each["point"]) for each in _ranked(state, tier)}
+        """Propose one budget's next generation, from candidates that were not tried yet.
+
+        There are fewer than the population once a small space runs out of networks.
+        """
+        seen = {self.space.genotype(candidate["point"]) for candidate in _ranked(state, tier)}
         new: dict[Any, Point] = {}
-        for point in self._ideas(tier, state):
-            if (genotype := self.space.genotype(point)) not in seen:
+        for point in self._draw_points(tier, state):
+            genotype = self.space.genotype(point)
+            if genotype not in seen:
                 new.setdefault(genotype, point)
             if len(new) == self.population_of(tier):
                 break
         return list(new.values())
 
     def _score(self, solver: HeadSolver, tier: Tier, channel: Channel) -> HeadScore | None:
+        """Train a candidate briefly, solve its head, and score it on one budget's clients.
+
+        Args:
+            solver: Solves the head of the candidate's network.
+            tier: The budget and its clients.
+            channel: Sends the tasks.
+
+        Returns:
+            The validation score, or None if the clients gave none.
+        """
         weights = trial_weights(channel, solver, tier.clients, self.trial_epochs, self.trial_images)
         solver = replace(solver, weights=weights)
         channel.macs += round(solver.passes(tier.clients).images) * solver.macs
@@ -115,20 +145,41 @@ class Evolution(Stage):
         head = solver.common_head(channel, tier.clients)
         return solver.score(channel, tier.clients, head) if head else None
 
-    def _ideas(self, tier: Tier, state: State) -> Iterator[Point]:
-        space, most, least = self.space, tier.macs, self.fill * tier.macs
-        rng = stream(self.seed, "evolution", most, state.round)
-        parents = [x["point"] for x in _ranked(state, tier)[:PARENTS] if x["error"] is not None]
+    def _draw_points(self, tier: Tier, state: State) -> Iterator[Point]:
+        """Yield points within one budget, perhaps with repeats: mutations of the best so far.
+
+        The first generation has the space's own guesses, and then random points.
+        """
+        space = self.space
+        max_macs = tier.macs
+        min_macs = self.fill * tier.macs
+        rng = stream(self.seed, "evolution", max_macs, state.round)
+        best = _ranked(state, tier)[:PARENTS]
+        parents = [candidate["point"] for candidate in best if candidate["error"] is not None]
         if not parents:
-            yield from (each for each in space.guesses(most) if each and space.cost(each) >= least)
+            for guess in space.guesses(max_macs):
+                if guess and space.cost(guess) >= min_macs:
+                    yield guess
         for _ in range(TRIES * self.population):
             if parents:
-                yield picking.mutated(space, parents[rng.integers(len(parents))], least, most, rng)
+                parent = parents[rng.integers(len(parents))]
+                yield picking.mutated(space, parent, min_macs, max_macs, rng)
             else:
-                yield picking.drawn(space, least, most, rng)
+                yield picking.drawn(space, min_macs, max_macs, rng)
+
+
+def _candidates(state: State) -> list[Row]:
+    """List the records of all candidates that were scored so far."""
+    return [candidate for row in state.history for candidate in row[CANDIDATES]]
 
 
 def _ranked(state: State, tier: Tier) -> list[Row]:
-    """The best first. Errors compare only among candidates that as many clients have scored."""
-    tried = (x for row in state.history for x in row[CANDIDATES] if x["budget_macs"] == tier.macs)
-    return sorted(tried, key=lambda x: (x["error"] is None, x.get("missing_scores", 0), x["error"]))
+    """List the records of one budget's candidates so far, the best first."""
+
+    def rank(candidate: Row) -> tuple[bool, int, float | None]:
+        # Errors compare only among candidates that equally many clients have scored.
+        error = candidate["error"]
+        return error is None, candidate.get("missing_scores", 0), error
+
+    tried = [record for record in _candidates(state) if record["budget_macs"] == tier.macs]
+    return sorted(tried, key=rank)

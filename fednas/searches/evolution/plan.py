@@ -1,4 +1,8 @@
-"""The stages that pick a network for each budget: by evolution, or by a control's rule."""
+"""The stages that pick a network for each client's budget.
+
+Evolution picks it, or a simple rule such as "the largest that fits", which serves as a control. A
+point is a set of choices in the search space, and a genotype is the architecture that they give.
+"""
 
 import math
 from collections.abc import Iterable
@@ -25,34 +29,37 @@ from fednas.spaces.space import Point
 
 
 def evolution_recipe(setup: Setup) -> Recipe:
-    """Train shared weights if wanted, pick a network for each budget, and train those."""
-    settings, search, space = setup.settings, setup.settings.search, setup.blueprints.space
+    """Return the recipe that trains shared weights, picks networks and trains those."""
+    settings = setup.settings
+    search = settings.search
+    space = setup.blueprints.space
     assert isinstance(search, Evolving)
     budgets = _budgets_in_macs(setup)
     # A global network must suit the weakest client.
-    allowed = budgets if settings.mode.personalized else [min(budgets)] * len(budgets)
-    if set(allowed) - {allowed[client.index] for client in setup.members}:
+    max_macs = budgets if settings.mode.personalized else [min(budgets)] * len(budgets)
+    if set(max_macs) - {max_macs[client.index] for client in setup.members}:
         raise FedNASError(
             "unseen_clients leaves one of search.budgets without a client that trains, so its "
             "network would never be trained. Lower it, or give that budget more clients."
         )
     rule: Any = "random" if search.pick == "best" else search.pick
     picked = {}
-    for macs in set(allowed):
+    for macs in set(max_macs):
         point = picking.control(space, rule, macs, stream(settings.seed, "control", macs))
         picked[macs] = space.genotype(point)
-    genotypes = [picked[macs] for macs in allowed]
+    genotypes = [picked[macs] for macs in max_macs]
 
     steps: list[Step] = []
     if search.shared_rounds_of(settings):  # for a control too, or it would have had less training
-        steps.append(partial(_shared_training, setup, search, allowed))
+        steps.append(partial(_shared_training, setup, search, max_macs))
     if search.pick == "best":
-        steps.append(partial(_evolution, setup, search, allowed))
+        steps.append(partial(_evolution, setup, search, max_macs))
     steps += FinalTraining(setup, genotypes[0]).steps()
     return Recipe(setup, steps, genotypes, [Cost(macs=macs) for macs in budgets])
 
 
 def _budgets_in_macs(setup: Setup) -> list[int]:
+    """Return each client's budget in multiply-accumulates. Raise if one cannot be met."""
     space, ids = setup.blueprints.space, [client.id for client in setup.roster.clients]
     written = budgets_of(setup.settings.search.budgets, ids, space.whole_cost)
     if any(budget.megabytes or budget.latency_ms for budget in written):
@@ -73,17 +80,29 @@ def _budgets_in_macs(setup: Setup) -> list[int]:
 
 
 def _shared_training(
-    setup: Setup, search: Evolving, allowed: list[int], previous: StageResult
+    setup: Setup, search: Evolving, max_macs: list[int], previous: StageResult
 ) -> Stage:
+    """Make the stage that trains the weights which all candidates inherit.
+
+    Args:
+        setup: The run's settings, applied to its clients.
+        search: The settings of the evolutionary search.
+        max_macs: The most multiply-accumulates that each client's network may have.
+        previous: What the earlier stages decided.
+    """
     settings, space = setup.settings, setup.blueprints.space
     training = settings.training().model_copy(update={"rounds": search.shared_rounds_of(settings)})
 
     def blueprints(points: Iterable[Point]) -> list[Blueprint]:
-        return [setup.blueprints.plain(space.genotype(x), training, previous) for x in points]
+        """Describe the network of each point, trained by FedAvg."""
+        return [
+            setup.blueprints.plain(space.genotype(point), training, previous) for point in points
+        ]
 
-    def drawn(round: int) -> Federated:
+    def stage_for_round(round: int) -> Federated:
+        """Draw a network within each client's budget, and make a FedAvg stage for that round."""
         points = []
-        for client, macs in enumerate(allowed):
+        for client, macs in enumerate(max_macs):
             rng = stream(settings.seed, "draw", round, client)
             points.append(picking.drawn(space, search.fill * macs, macs, rng))
         fields = setup.federated_fields("shared", previous, blueprints(points), training, False)
@@ -97,22 +116,33 @@ def _shared_training(
         tasks_per_round=setup.clients_per_round,
         max_seconds=settings.max_seconds,
         cover=blueprints(space.cover()),
-        drawn=drawn,
+        stage_for_round=stage_for_round,
     )
 
 
-def _evolution(setup: Setup, search: Evolving, allowed: list[int], previous: StageResult) -> Stage:
-    settings, tiers = setup.settings, []
-    for macs in sorted(set(allowed)):  # every candidate of a budget meets the same clients
-        clients = [client for client in setup.members if allowed[client.index] == macs]
+def _evolution(setup: Setup, search: Evolving, max_macs: list[int], previous: StageResult) -> Stage:
+    """Make the stage of the evolutionary search.
+
+    Args:
+        setup: The run's settings, applied to its clients.
+        search: The settings of the evolutionary search.
+        max_macs: The most multiply-accumulates that each client's network may have.
+        previous: What the earlier stages decided.
+    """
+    settings = setup.settings
+    tiers = []
+    for macs in sorted(set(max_macs)):  # every candidate of a budget meets the same clients
+        clients = [client for client in setup.members if max_macs[client.index] == macs]
         order = stream(settings.seed, "judges", macs).permutation(len(clients))
         judges = largest_first(clients[place] for place in order[: setup.clients_per_round])
         tiers.append(Tier(macs, judges))
 
     def sample_of(site: Member) -> Sample:
+        """Limit the images on which a site solves and scores a candidate's head."""
         return Sample(train=min(site.train, search.images), val=min(site.sizes[1], search.images))
 
-    epochs, judge_count = search.trial_epochs_of(settings), sum(len(x.clients) for x in tiers)
+    epochs = search.trial_epochs_of(settings)
+    judge_count = sum(len(tier.clients) for tier in tiers)
     return Evolution(
         name="evolution",
         rounds=search.generations,
@@ -125,7 +155,7 @@ def _evolution(setup: Setup, search: Evolving, allowed: list[int], previous: Sta
         population=search.population,
         fill=search.fill,
         space=setup.blueprints.space,
-        budgets=allowed,
+        budgets=max_macs,
         tiers=tiers,
         trial_epochs=epochs,
         trial_images=search.images,

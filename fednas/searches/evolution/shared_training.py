@@ -1,4 +1,9 @@
-"""One store of weights for a whole space, trained a drawn network at a time (Guo et al., 2020)."""
+"""Trains one set of weights for a whole search space (Guo et al., 2020).
+
+In each round, every client trains a randomly drawn network, which is a slice of those weights. A
+`State` holds the stage's latest weights and its history, and a `Channel` sends tasks to the
+clients.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,15 +19,21 @@ from fednas.tensors import Tensors
 
 @dataclass(kw_only=True)
 class SharedTraining(Stage):
+    """The stage that trains the weights which the search's candidates inherit."""
+
     cover: Sequence[Blueprint]  # networks that between them hold every tensor
-    drawn: Callable[[int], Federated]  # for a round, with each client's network of that round
+    stage_for_round: Callable[[int], Federated]  # FedAvg on the networks drawn for that round
 
     def initial_state(self) -> State:
-        sharings = (each.build(own_file=self.previous.own_file).sharing for each in self.cover)
-        return State(Snapshot(0, Tensors.union([each.first_global() for each in sharings])))
+        """Start from the union of the initial weights of the networks in `cover`."""
+        sharings = (
+            blueprint.build(own_file=self.previous.own_file).sharing for blueprint in self.cover
+        )
+        return State(Snapshot(0, Tensors.union([sharing.first_global() for sharing in sharings])))
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
-        drawn = self.drawn(state.round + 1)
+        """Run a round of FedAvg on freshly drawn networks. Return the new weights and metrics."""
+        drawn = self.stage_for_round(state.round + 1)
         for part in drawn.parts(drawn.server.sample(drawn.members, state.round + 1)):
             if name := state.latest.shared.layout.first_lacking(part.on_server):
                 raise FedNASError(
@@ -32,7 +43,9 @@ class SharedTraining(Stage):
         return drawn.round(state, channel)
 
     def hand_over(self, state: State) -> StageResult:
+        """Pass the trained weights to the next stage."""
         return replace(self.previous, weights=dict(state.latest.shared))
 
     def loads(self) -> Iterator[Load | Passes]:
-        return self.drawn(1).loads()
+        """List the work for the forecast of the time, as if every round were like the first."""
+        return self.stage_for_round(1).loads()
