@@ -93,10 +93,12 @@ SIZE = {"channels": 4, "cells": 3}
 SUPERNET = {"name": "supernet", **SIZE}
 ONE_CELL = SUPERNET | {"cells": 1}
 DERIVED = {"name": "derived", "genotype": genotype_text.to_json(Genotype(CELL, CELL)), **SIZE}
+RESNET8 = {"name": "resnet8"}
 IN_HALVES = Method(target="fednas.learners.search.SearchLearner", search=Searching())
 SEARCH = Method(target=IN_HALVES.target, search=Searching(rules={"halves": False}))
 FEDREP = _learner_method("fedrep.FedRep", head_epochs=1)
 HESSIAN_FREE = _learner_method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
+PROXIMAL = {"proximal": 1, "local_epochs": 2}  # the term is zero in the first step
 LOCAL_ALPHA = {"keep_local": ("alpha",)}
 # Adam's first step is a sign, so it takes a second to test its moments. The decay is large enough
 # to show in the update.
@@ -117,7 +119,7 @@ CASES = (
     Case("fedavg, AdamW", {"name": "cnn"}, brief=True, options=ADAMW),
     Case("fedavg, resnet18", {"name": "resnet18"}, spec=LARGE, brief=True),
     Case("fedavg, densenet201", {"name": "densenet201"}),
-    Case("fedavg, resnet8", {"name": "resnet8"}),
+    Case("fedavg, resnet8", RESNET8),
     Case("fedavg, space=resnet", SUB_RESNET, spec=LARGE),
     Case("fedavg, space=nasbench201", _network_of_space("nasbench201", BENCH_CELL) | SIZE),
     Case("ditto, derived", DERIVED, _learner_method("ditto.Ditto")),
@@ -125,8 +127,17 @@ CASES = (
     Case(
         "scaffold, derived", DERIVED, _learner_method("scaffold.Scaffold"), options={"momentum": 0}
     ),
-    Case("fedrep, derived", DERIVED, FEDREP, options={"proximal": 1, "local_epochs": 2}),
+    Case("fedrep, derived", DERIVED, FEDREP, options=PROXIMAL),
     Case("perfedavg, derived", DERIVED, _learner_method("meta.PerFedAvg", inner_lr=0.01)),
     Case("perfedavg Hessian-free, derived", DERIVED, HESSIAN_FREE),
     Case("maml, derived", DERIVED, _learner_method("meta.Maml", inner_lr=0.01), brief=True),
+    Case("fedprox, resnet8", RESNET8, _learner_method("named.FedProx"), options=PROXIMAL),
+    Case("fedper, resnet8", RESNET8, _learner_method("named.FedPer")),
+    Case("fedbn, resnet8", RESNET8, _learner_method("named.FedBN")),
+    Case("fedbabu, resnet8", RESNET8, _learner_method("fedbabu.FedBabu")),
+    Case("fedrod, resnet8", RESNET8, _learner_method("fedrod.FedRod")),
+    # A case is a first round, so it lacks the terms that these three add in later ones.
+    Case("fedproto, resnet8", RESNET8, _learner_method("fedproto.FedProto")),
+    Case("fedala, resnet8", RESNET8, _learner_method("fedala.FedAla")),
+    Case("feddbe, resnet8", RESNET8, _learner_method("feddbe.FedDbe")),
 )

@@ -116,7 +116,9 @@ def _observe(worker: Worker, blueprint: Blueprint) -> Observed:
     logits = learner.logits(visit.feed)
     before = Tensors.of(network.state_dict())
     shared, personal, loss = learner.train_round(visit)
-    after = {**shared, **(personal or {})} if isinstance(learner, Local) else shared
+    after = {**before, **shared}  # a learner may leave out what it has not trained
+    if isinstance(learner, Local):
+        after.update(personal or {})
 
     parameters = dict(network.named_parameters())
     outputs = {"logits": logits, "loss": torch.tensor(loss)}

@@ -48,7 +48,9 @@ def test_every_learner_search_and_network_has_a_case():
 
 
 # The large networks take half a minute on a CPU, and the others' kernels have tests of their own.
-@pytest.mark.parametrize("name", ["fednas, private with local α", "fedavg, cnn", "local, derived"])
+@pytest.mark.parametrize(
+    "name", ["fednas, private with local α", "fedavg, cnn", "local, derived", "fedbabu, resnet8"]
+)
 def test_the_cpu_agrees_with_float64(name):
     (case,) = (case for case in cases.CASES if case.name == name)
     assert 0 < compare.compare(case, CPU).worst < 1e-3

@@ -65,6 +65,11 @@ def test_a_step_needs_nothing_from_the_host_but_its_batches(case, tmp_path):
     learner = blueprint.build().to(META)
     # What Ditto and SCAFFOLD set at the start of a round.
     learner.anchor = learner.corrections = [weight.detach() for weight in learner.weights]
+    if case.name.startswith(("fedrod", "fedproto", "feddbe")):  # and what these do
+        learner.global_means = torch.zeros_like(learner.linear_head.weight)
+        learner.log_counts = learner.global_means.sum(1)
+        learner.agreed_mean = learner.running_mean = learner.global_means.sum(0)
+        learner.is_known, learner.has_agreed_mean = learner.global_means.any(1), True
     learner.configure_optimizers()
     learner._class_counts = torch.ones(case.spec.classes).numpy()
     feed = Feed(holdings.pixels.open(), holdings.clients[0].train, blueprint.augment, 8, META, 0, 0)
