@@ -1,1 +1,1 @@
-"""Readers, partitions, splits and batches."""
+"""Reading datasets, dividing them among clients and into splits, and serving them as batches."""

@@ -1,4 +1,8 @@
-"""Normalisation and augmentation, a whole batch at a time, on the batch's device."""
+"""Normalises and augments images, a whole batch at a time, on the batch's device.
+
+A batch is a tensor of images × channels × height × width. "Pixels" hold values from 0 to 255, and
+"images" are normalised for a network.
+"""
 
 import numpy as np
 import torch
@@ -9,12 +13,22 @@ from fednas.errors import FedNASError
 from fednas.on_device import constant, sent
 from fednas.options import CountOrZero, Options, Positive
 
-CROP_AREAS = (0.25, 1.0)
+CROP_AREAS = (0.25, 1.0)  # the range of a random crop's share of the image's area
 CROP_ASPECTS = (3 / 4, 4 / 3)
 
 
 class Augmentation(Options):
-    """`mean` and `std` are constants, never measured on clients' images, which they would leak."""
+    """The `dataset.augment.*` settings. Calling an instance augments and normalises a batch.
+
+    Attributes:
+        mean: The mean to subtract, on a scale of 0 to 1: one value, or one for each channel. It is
+            a constant, because a mean measured on clients' images would leak them.
+        std: The standard deviation to divide by, given in the same way.
+        shift: The largest random shift along each axis, in pixels.
+        resized_crop: Whether to crop a random region and enlarge it to the full size.
+        flip: Whether to mirror half of the images from left to right.
+        cutout: The side of a random square to blank, in pixels, or 0 for none.
+    """
 
     mean: tuple[float, ...] = (0.5,)
     std: tuple[Positive, ...] = (0.5,)
@@ -24,6 +38,7 @@ class Augmentation(Options):
     cutout: CountOrZero = 0
 
     def require_channels(self, channels: int) -> None:
+        """Raise an error unless `mean` and `std` suit images with this number of channels."""
         for key, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, channels):
                 raise FedNASError(
@@ -32,11 +47,12 @@ class Augmentation(Options):
                 )
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """From pixel values of 0 to 255 to what a network takes."""
-        mean, std = (constant(each, pixels.device) * 255 for each in (self.mean, self.std))
+        """Standardise a batch of pixel values from 0 to 255 by `mean` and `std`, giving floats."""
+        mean, std = (constant(values, pixels.device) * 255 for values in (self.mean, self.std))
         return (pixels - mean[:, None, None]).div_(std[:, None, None])
 
     def __call__(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
+        """Augment a batch of pixels with random draws from `rng`, and return it normalised."""
         if self.resized_crop:
             pixels = _resized_crop(pixels.float(), rng)
         if self.shift:
@@ -49,22 +65,28 @@ class Augmentation(Options):
 
 
 def rescaled(pixels: Tensor, size: tuple[int, int]) -> Tensor:
-    """Of uint8 on a CPU, where it gives what Pillow's bilinear filter does."""
+    """Resize a batch of images with an antialiased bilinear filter.
+
+    Args:
+        pixels: uint8 on the CPU, where the result equals that of Pillow's bilinear filter.
+        size: The new height and width.
+    """
     if pixels.shape[2:] == size:
         return pixels
     pixels = pixels.contiguous(memory_format=torch.channels_last)  # three times as quick
     return F.interpolate(pixels, size, mode="bilinear", antialias=True)
 
 
-def _shift(pixels: Tensor, most: int, rng: np.random.Generator) -> Tensor:
-    """Pad with black, and cut a window of the old size anywhere."""
+def _shift(pixels: Tensor, max_shift: int, rng: np.random.Generator) -> Tensor:
+    """Shift each image at random by up to `max_shift` pixels on each axis, and pad with black."""
     count, _, height, width = pixels.shape
-    windows = F.pad(pixels, (most,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = sent(rng.integers(2 * most + 1, size=(2, count)), pixels.device)
+    windows = F.pad(pixels, (max_shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = sent(rng.integers(2 * max_shift + 1, size=(2, count)), pixels.device)
     return windows[torch.arange(count, device=pixels.device), :, top, left]
 
 
 def _resized_crop(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Crop a random region of each float image, and resize it to the image's full size."""
     count = len(pixels)
     area = rng.uniform(*CROP_AREAS, count)
     aspect = np.exp(rng.uniform(np.log(CROP_ASPECTS[0]), np.log(CROP_ASPECTS[1]), count))
@@ -78,9 +100,10 @@ def _resized_crop(pixels: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def _cutout(images: Tensor, side: int, rng: np.random.Generator) -> Tensor:
-    """Blank a square around a random pixel (DeVries and Taylor, 2017)."""
+    """Zero a square of `side` pixels at a random place in each image (DeVries and Taylor, 2017)."""
 
     def covered(length: int) -> Tensor:
+        """Draw a mask, images × length, of the positions that the squares cover on one axis."""
         offset = np.arange(length) - rng.integers(length, size=(len(images), 1)) + side // 2
         return sent((offset >= 0) & (offset < side), images.device)
 

@@ -1,4 +1,4 @@
-"""CIFAR-10 (Krizhevsky, 2009), from its Python or binary batches, or from image folders."""
+"""Reads CIFAR-10 (Krizhevsky, 2009) from its Python or binary batch files, or image folders."""
 
 from pathlib import Path
 
@@ -10,11 +10,14 @@ SUBFOLDERS = ("", "cifar-10-batches-py", "cifar-10-batches-bin")
 
 
 class Cifar10(Cifar):
+    """The reader of `dataset=cifar10`."""
+
     title = "CIFAR-10"
     label_key = "labels"
     quick_preset = "cifar10_global"
 
     def batch_files(self, root: Path) -> list[Path]:
+        """List the six official batch files below `root`, test batch last, or none if absent."""
         for subfolder in SUBFOLDERS:
             for suffix in ("", ".bin"):
                 files = [root / subfolder / f"{batch}{suffix}" for batch in BATCHES]
@@ -23,4 +26,5 @@ class Cifar10(Cifar):
         return []
 
     def class_names(self, folder: Path) -> tuple[str, ...]:
+        """Return the ten fixed class names in label order. The data's `folder` is not needed."""
         return CLASSES

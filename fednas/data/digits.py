@@ -1,4 +1,4 @@
-"""scikit-learn's 1,797 handwritten digits of 8×8 pixels (Alpaydin and Kaynak, 1998)."""
+"""Reads scikit-learn's 1,797 handwritten digits of 8×8 pixels (Alpaydin and Kaynak, 1998)."""
 
 import numpy as np
 
@@ -8,13 +8,19 @@ from fednas.data.images import ImageSet, Shard, array_ids
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 
-BRIGHTEST = 16
+BRIGHTEST = 16  # the largest pixel value in scikit-learn's arrays
 
 
 class Digits(Reader):
+    """The reader of `dataset=digits`."""
+
     is_benchmark = True
 
     def read(self) -> ImageSet:
+        """Resize the digits into the cache, and return up to `limit` of them as training images.
+
+        The dataset has no test set of its own.
+        """
         from sklearn.datasets import load_digits  # takes a second to import
 
         if self.root is not None:

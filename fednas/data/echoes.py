@@ -1,12 +1,13 @@
-"""Synthetic images whose class only a network of enough reach can tell: a control for searches.
+"""Generates images whose class needs a large enough receptive field, as a control for searches.
 
 Each row is 16 cells wide, and each cell is dark or bright. A row repeats itself at two distances:
 
 - near: every second cell equals the one before it, or is its opposite;
 - far: the right half equals the left half, or is its opposite.
 
-Each of the two holds for a whole image, by a coin of its own. All else is random, so a window
-narrower than half of the image says nothing about the far echo.
+Each repetition is an "echo". For each echo, a coin flip makes it equal or opposite in the whole
+image, and that is the class. All else is random, so a window narrower than half of the image says
+nothing about the far echo.
 """
 
 from typing import Annotated, Literal
@@ -24,18 +25,25 @@ from fednas.seeding import stream
 Echo = Literal["near", "far"]
 CELLS = 16  # in a row
 CLASSES = "equal", "opposite"
-GREY, CONTRAST, NOISE = 128, 48, 24  # in pixel values; NOISE is a standard deviation
+# In pixel values.
+GREY = 128
+CONTRAST = 48  # how far a cell lies above or below grey
+NOISE = 24  # a standard deviation
 
 
 class Echoes(Reader):
-    """Each site's images are labelled by one of the two echoes. They are alike for every seed."""
+    """The reader of `dataset=echoes`, in which one of the two echoes labels each site's images.
+
+    The images are the same for every seed.
+    """
 
     declares_sites = True
 
-    sites: Annotated[tuple[Echo, ...], Field(min_length=1)]  # the echo that labels each one
-    site_images: Count
+    sites: Annotated[tuple[Echo, ...], Field(min_length=1)]  # the echo that labels each site
+    site_images: Count  # the number of images at each site
 
     def read(self) -> ImageSet:
+        """Generate every site's images, and return them as training images owned by their sites."""
         if self.root is not None:
             raise FedNASError("dataset=echoes is generated, and reads no dataset.root. Remove it.")
         images, near, far = draw(len(self.sites) * self.site_images, self.size)
@@ -58,7 +66,8 @@ def draw(count: int, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, np.
     Returns:
         The images as uint8, count × 1 × height × width, and then each one's near and far class.
     """
-    rng, (height, width) = stream(0, "echo images"), size
+    rng = stream(0, "echo images")
+    height, width = size
     near, far = rng.integers(2, size=(2, count))
     near_sign, far_sign = 1 - 2 * near[:, None, None], 1 - 2 * far[:, None, None]
     free = rng.choice([-1, 1], size=(count, (height + 1) // 2, CELLS // 4))

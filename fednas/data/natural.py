@@ -1,4 +1,8 @@
-"""Partitions into the data's own clients: its sites or users."""
+"""Partitions that make clients of the data's owners: the sites or users that the data names.
+
+A partition divides a dataset's training images among clients. Its fields are the `partition.*`
+settings. A group is a set of images, such as a patient's, that must stay together.
+"""
 
 import logging
 from dataclasses import replace
@@ -15,27 +19,32 @@ SIMULATED_CLIENTS = 4
 log = logging.getLogger(__name__)
 
 
-def _owners(images: ImageSet, partition: str) -> np.ndarray:
+def _require_owners(images: ImageSet, partition_name: str) -> np.ndarray:
+    """Return each image's owner, or raise an error that the named partition needs owners."""
     if images.owners is None:
         raise FedNASError(
-            f"partition={partition} needs data with its own clients, such as site/class/image "
+            f"partition={partition_name} needs data with its own clients, such as site/class/image "
             "folders or a table with a client column. This data has none: use partition=lda."
         )
     return images.owners
 
 
 class Natural(Partition):
+    """The partition with one client for each of the data's owners."""
+
     clients: Count | None = None  # if given, it must be what the data has
 
     def follows_owners(self, images: ImageSet) -> bool:
+        """Tell whether the clients are the data's owners, which they are if the data names any."""
         return images.owners is not None
 
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
-        shares = positions_by_name(_owners(images, "natural")[images.train.rows])
+        """Map each owner's name to its images' positions in `images.train`. `rng` is not used."""
+        shares = positions_by_name(_require_owners(images, "natural")[images.train.rows])
         if self.clients not in (None, len(shares)):
             raise FedNASError(
                 f"partition.clients={self.clients}, but the data has {len(shares)} clients of its "
-                "own. Remove partition.clients, or add partition=lda to deal the images afresh."
+                "own. Remove partition.clients, or add partition=lda to divide the images anew."
             )
         if len(shares) == 1:
             log.warning("%r is the only client. partition=lda would simulate several.", *shares)
@@ -43,38 +52,51 @@ class Natural(Partition):
 
 
 class SplitSites(Natural):
-    """Each of the data's own clients becomes several, named SITE-1, SITE-2 and so on."""
+    """A partition that divides each owner into `parts` clients, named SITE-1, SITE-2 and so on."""
 
     parts: Count = 3
 
-    def with_owners(self, images: ImageSet, rng: Rng) -> ImageSet:
-        sites = _owners(images, "split")
+    def rename_owners(self, images: ImageSet, rng: Rng) -> ImageSet:
+        """Return the dataset with each site's images divided at random among `parts` owners."""
+        sites = _require_owners(images, "split")
         owners = sites.astype(object)
         for shard in (images.train, images.val, images.test):
             for site, positions in positions_by_name(sites[shard.rows]).items():
-                units = images.units(own := shard[positions])
-                if shard is images.train and len(units) < self.parts:
+                site_shard = shard[positions]
+                groups = images.group_positions(site_shard)
+                if shard is images.train and len(groups) < self.parts:
                     raise FedNASError(
                         f"{site!r} has too few images or groups for partition.parts={self.parts}. "
                         "Lower it."
                     )
-                for unit, part in zip(units, self._dealt(own, units, rng), strict=True):
-                    owners[own.rows[unit]] = site and f"{site}-{part + 1}"
+                parts = self._assign_parts(site_shard, groups, rng)
+                for group, part in zip(groups, parts, strict=True):
+                    owners[site_shard.rows[group]] = f"{site}-{part + 1}" if site else ""
         return replace(images, owners=owners.astype(str))
 
-    def _dealt(self, shard: Shard, units: list[np.ndarray], rng: Rng) -> np.ndarray:
-        """Each unit's part. Dealt class by class, so that all parts have the site's own mix."""
-        order = np.lexsort((rng.permutation(len(units)), shard.commonest_labels(units)))
+    def _assign_parts(self, shard: Shard, groups: list[np.ndarray], rng: Rng) -> np.ndarray:
+        """Give each of a site's groups a part number, so that all parts have its class mix.
+
+        Args:
+            shard: The site's images.
+            groups: For each group, its images' positions in the shard.
+            rng: Shuffles the groups within each class, before they are dealt in turn.
+        """
+        order = np.lexsort((rng.permutation(len(groups)), shard.majority_labels(groups)))
         return order.argsort() % self.parts
 
 
 class Auto(Natural):
-    """`natural` if the data turns out to have its own clients, and `lda` if not."""
+    """A partition that is `natural` if the data names its owners, and otherwise `lda`."""
 
     alpha: Positive = 0.5
     min_images: Count = 10
 
     def assign(self, images: ImageSet, rng: Rng) -> dict[str, np.ndarray]:
+        """Map each client's id to its images' positions in `images.train`.
+
+        The clients are the owners if there are any, and else simulated by a Dirichlet draw.
+        """
         if self.follows_owners(images):
             return super().assign(images, rng)
         clients = self.clients or SIMULATED_CLIENTS

@@ -1,4 +1,9 @@
-"""The user's own data with a file for each image: from labelled files to an `ImageSet`."""
+"""Turns the user's labelled image files into a dataset, for the folder, table and Hub readers.
+
+`Annotations` hold each image's label, split, site (`owners`) and group. A group is a set of images,
+such as a patient's, that must stay in one split. An `ImageSet` is the finished dataset: decoded
+pixels in the cache, with those annotations.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,131 +12,154 @@ from pathlib import Path
 
 import numpy as np
 
-from fednas.data.faults import listed, warn
 from fednas.data.files.decode import Source
 from fednas.data.files.frames import Frame
-from fednas.data.files.generations import current_generation
-from fednas.data.files.image_files import File, FileReader, stamps_of
+from fednas.data.files.generations import claim_generation
+from fednas.data.files.image_files import File, FileReader, source_stamps
 from fednas.data.files.scale import Decoding
-from fednas.data.images import ImageSet, positions_by_name, smallest
+from fednas.data.images import ImageSet, positions_by_name, sample_ids
 from fednas.data.labels.annotations import Advice, Annotations
-from fednas.data.labels.leaks import refuse_torn
+from fednas.data.labels.leaks import refuse_groups_across_splits
 from fednas.data.labels.name_groups import (
     AUTO,
     GroupSetting,
     groups_by_pattern,
-    guessed_groups,
-    naming_sites,
+    guess_groups,
+    name_scopes,
 )
 from fednas.data.own import OwnReader
+from fednas.data.problems import format_lines, warn
 from fednas.errors import FedNASError
 
-STRAY_SHARE = 0.05  # of a class at a site, up to which files with several frames are strays
+# Up to this share of a class at a site may be files with several frames, without `dataset.frame`.
+STRAY_SHARE = 0.05
 
 
 class OwnFiles(OwnReader, FileReader):
-    group: GroupSetting = AUTO
-    frame: Frame | None = None
+    """A reader of the user's own data in which each image is a file."""
+
+    group: GroupSetting = AUTO  # "auto", None, or a regular expression on the files' names
+    frame: Frame | None = None  # which frame of a volume or a clip to read
 
     @property
-    def asked_decoding(self) -> Decoding:
-        return replace(super().asked_decoding, frame=self.frame)
+    def requested_decoding(self) -> Decoding:
+        """How the settings say that files are decoded, including which frame is read."""
+        return replace(super().requested_decoding, frame=self.frame)
 
     @property
     def location(self) -> Path | str:
-        """What the cache knows this dataset by."""
+        """The dataset's path, or a name for it, by which the cache tells it from other datasets."""
         return self.existing_root()
 
-    def image_set(
+    def build_image_set(
         self,
         annotations: Annotations,
         sources: Sequence[Source],
         names: Sequence[str],
         advice: Advice,
-        patients: bool,
+        use_patient_ids: bool,
         converted_from: Mapping[int, Path] | None = None,
     ) -> ImageSet:
-        """Group the files, and decode those within `limit`.
+        """Find the files' groups, decode those within `limit`, and return the finished dataset.
 
         Args:
-            annotations: What the data says of each file.
-            sources: The files.
+            annotations: Each file's label, split, site and any group.
+            sources: The files, in the same order.
             names: Their paths as the user knows them, with forward slashes.
-            advice: On where a file got its label.
-            patients: Whether DICOM files name their own groups.
+            advice: Explains, for an error, where the file at a position got its label.
+            use_patient_ids: Whether to group DICOM files by their PatientID.
             converted_from: By position, the DICOM file that an image was made from.
         """
-        rows = annotations.chosen(self, advice)
-        cache = f"{current_generation(self.name, self.location, stamps_of(sources))}/images"
-        files = self.identified(sources, cache)
-        if self.own_rules and self.frame is None:
+        selected = annotations.select_rows(self, advice)
+        cache_name = f"{claim_generation(self.name, self.location, source_stamps(sources))}/images"
+        files = self.identify_files(sources, cache_name)
+        if self.uses_own_data_rules and self.frame is None:
             _refuse_volumes(files, annotations)
 
         if self.group not in (AUTO, None):
-            annotations = self._by_pattern(annotations, names)
-        elif patients:
+            annotations = self._group_by_pattern(annotations, names)
+        elif use_patient_ids:
             patient_ids = [file.patient for file in files]
             if converted_from:
-                originals = self.identified(list(converted_from.values()), cache)
+                originals = self.identify_files(list(converted_from.values()), cache_name)
                 for row, original in zip(converted_from, originals, strict=True):
                     patient_ids[row] = original.patient
-            annotations = _by_patient(annotations, patient_ids)
+            annotations = _group_by_patient(annotations, patient_ids)
         guessed = None
-        if self.group == AUTO and self.own_rules:
-            guessed = _guessed(annotations, names)
+        if self.group == AUTO and self.uses_own_data_rules:
+            guessed = _guess_missing_groups(annotations, names)
 
-        pixels, readable, contents = self.decoded([files[row] for row in rows], cache)
-        kept = rows[readable]
-        if len(kept) < len(rows):
-            annotations[kept].check(self, lambda _: "Restore the skipped images.")
+        pixels, readable, contents = self.decode_files([files[row] for row in selected], cache_name)
+        kept = selected[readable]
+        if len(kept) < len(selected):
+            annotations[kept].check_classes(self, lambda _: "Restore the skipped images.")
         ids = np.array([file.id for file in files], dtype=np.uint64)
         images = replace(
-            annotations[kept].image_set(pixels),
+            annotations[kept].build_image_set(pixels),
             ids=ids[kept],
-            source_sample=smallest(ids),
+            source_sample=sample_ids(ids),
             contents=contents,
             names=np.array(names, dtype=object)[kept],
             guessed_groups=None if guessed is None else guessed[kept],
         )
-        if not self.own_rules:
+        if not self.uses_own_data_rules:
             return images
-        thumbnails = self.thumbnails([files[row] for row in kept], pixels, cache)
+        thumbnails = self.make_thumbnails([files[row] for row in kept], pixels, cache_name)
         return replace(images, thumbnails=thumbnails)
 
-    def _by_pattern(self, annotations: Annotations, names: Sequence[str]) -> Annotations:
+    def _group_by_pattern(self, annotations: Annotations, names: Sequence[str]) -> Annotations:
+        """Return the annotations with the groups that `dataset.group` finds in the files' names."""
         assert self.group is not None
         if annotations.groups is not None:
             raise FedNASError(
                 "The data names each image's group, and so does dataset.group. Remove that, or "
-                "pass over the data's own with dataset.columns.group=null or dataset.layout."
+                "ignore the data's groups with dataset.columns.group=null or dataset.layout."
             )
         groups = groups_by_pattern(names, self.group)
-        refuse_torn(groups, annotations.splits)
+        refuse_groups_across_splits(groups, annotations.splits)
         return replace(annotations, groups=groups)
 
 
 def _sites(annotations: Annotations) -> np.ndarray:
+    """Return each image's site name, or "" for every image if the data names no sites."""
     if annotations.owners is None:
         return np.full(len(annotations.labels), "", dtype=object)
     return annotations.owners
 
 
-def _by_patient(annotations: Annotations, patient_ids: Sequence[str]) -> Annotations:
-    """Where all files of a site have one PatientID, they were anonymised."""
+def _group_by_patient(annotations: Annotations, patient_ids: Sequence[str]) -> Annotations:
+    """Return the annotations with each image's DICOM PatientID as its group.
+
+    A site whose files all have the same id was anonymised, so its ids are ignored.
+
+    Args:
+        annotations: What is known of the images so far.
+        patient_ids: Each image's PatientID, or "" if it has none.
+    """
     pairs = list(zip(_sites(annotations), patient_ids, strict=True))
-    patients = Counter(site for site, patient in set(pairs) if patient)
-    groups = np.array([name if patients[site] > 1 else "" for site, name in pairs], dtype=object)
+    patient_counts = Counter(site for site, patient in set(pairs) if patient)
+    groups = np.array(
+        [patient if patient_counts[site] > 1 else "" for site, patient in pairs], dtype=object
+    )
     if not any(groups):
         return annotations
     if annotations.groups is not None:
         groups = np.where(groups == "", annotations.groups, groups)
-    refuse_torn(groups, annotations.splits)
+    refuse_groups_across_splits(groups, annotations.splits)
     return replace(annotations, groups=groups)
 
 
-def _guessed(annotations: Annotations, names: Sequence[str]) -> np.ndarray | None:
-    """Groups for the files that have none."""
-    sites = naming_sites(annotations.owners, len(names))
+def _guess_missing_groups(annotations: Annotations, names: Sequence[str]) -> np.ndarray | None:
+    """Guess groups from the names of the files that have none, site by site, and warn of them.
+
+    Args:
+        annotations: What is known of the files so far.
+        names: Their paths, with forward slashes.
+
+    Returns:
+        A group name or "" for each file, or None if no group was found.
+    """
+    sites = name_scopes(annotations.owners, len(names))
     guessed = np.full(len(names), "", dtype=object)
     ungrouped = np.arange(len(names))
     if annotations.groups is not None:
@@ -139,7 +167,7 @@ def _guessed(annotations: Annotations, names: Sequence[str]) -> np.ndarray | Non
     for positions in positions_by_name(sites[ungrouped]).values():
         rows = ungrouped[positions]
         paths = [names[row] for row in rows]
-        guessed[rows] = guessed_groups(paths, annotations.labels[rows], annotations.splits[rows])
+        guessed[rows] = guess_groups(paths, annotations.labels[rows], annotations.splits[rows])
 
     grouped = np.flatnonzero(guessed != "")
     if not len(grouped):
@@ -156,17 +184,26 @@ def _guessed(annotations: Annotations, names: Sequence[str]) -> np.ndarray | Non
 
 
 def _refuse_volumes(files: Sequence[File], annotations: Annotations) -> None:
-    """A few animations among photos are read by their first frame, and counted."""
+    """Refuse files with several frames, for a run that has not said which frame to read.
+
+    A few animations among photos only get a warning, and are read by their first frame.
+
+    Args:
+        files: The image files, each with its number of frames.
+        annotations: Their sites and classes, within each of which the share is counted.
+    """
     rows = [row for row, file in enumerate(files) if file.frames > 1]
     if not rows:
         return
-    kinds = list(zip(_sites(annotations), annotations.labels.tolist(), strict=True))
-    totals, counts = Counter(kinds), Counter(kinds[row] for row in rows)
+    site_and_class = list(zip(_sites(annotations), annotations.labels.tolist(), strict=True))
+    totals, volume_counts = Counter(site_and_class), Counter(site_and_class[row] for row in rows)
     lines = [f"{files[row].source}: {files[row].frames:,} frames" for row in rows]
-    if len(rows) > 1 and any(counts[kind] > STRAY_SHARE * totals[kind] for kind in counts):
+    if len(rows) > 1 and any(
+        volume_counts[pair] > STRAY_SHARE * totals[pair] for pair in volume_counts
+    ):
         raise FedNASError(
             f"{len(rows):,} of the {len(files):,} files are volumes or clips:\n"
-            f"{listed(lines, '  ')}\nA network sees one frame of each. Say which with "
+            f"{format_lines(lines, '  ')}\nA network sees one frame of each. Say which with "
             "dataset.frame=middle, first or a number from 0."
         )
     warn(f"Read only the first frame of {len(rows):,} files that have several.", lines)

@@ -1,4 +1,8 @@
-"""Splits in proportion by class, which hardly change when images are added."""
+"""Draws splits that are stratified by class, and that hardly change when images are added.
+
+A group is a set of images, such as a patient's, that must stay in one split. A `Shard` is a subset
+of the dataset: rows of its pixel file, with their labels.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -36,9 +40,12 @@ def place_stratified(
         shard: The client's images.
         members: By group, the positions of its images in the shard.
         split_keys: A number for each row of the pixel file, which identifies its image or group.
-        seed: The run's.
+        seed: The run's seed.
         wanted: How many images each held-out split should get.
         placed: The splits that other clients have already given to groups.
+
+    Returns:
+        "train", "val" or "test" for each group in `members`.
     """
     class_sizes = Counter(shard.labels.tolist())
     groups = []
@@ -57,40 +64,65 @@ def place_stratified(
 
 
 def _hold_out(split: str, groups: list[Group], share: float, split_of: dict[str, str]) -> None:
-    """Add groups to `split_of`, in their order, until each class has given that share."""
+    """Assign groups to a held-out split, until each class has given it `share` of its images.
+
+    Args:
+        split: "val" or "test".
+        groups: All of one client's groups, in the order in which they are taken.
+        share: The share of the client's images that the split should get.
+        split_of: The split of each group that has one so far, by name. It is updated in place.
+    """
+    depths = _depths_in_class(split, groups, share, split_of)
+    # The classes take turns in this order.
+    queue = [group for group in groups if group.name in depths]
+    queue.sort(key=lambda group: depths[group.name])
+
+    wanted = share * sum(group.size for group in groups)
+    held_out = sum(group.size for group in groups if split_of.get(group.name) == split)
+    training_groups = Counter(
+        group.label for group in groups if split_of.get(group.name, "train") == "train"
+    )
+    for group in queue:
+        if training_groups[group.label] == 1:  # the last of its class is needed for training
+            continue
+        if held_out and depths[group.name] >= share and held_out + group.size / 2 >= wanted:
+            break
+        split_of[group.name] = split
+        held_out += group.size
+        training_groups[group.label] -= 1
+
+    # Where most classes have just one group, sparing them all would leave too few to score on.
+    if held_out < wanted / 2:
+        spared = [group for group in queue if group.name not in split_of]
+        for group in spared:
+            is_last = group is spared[-1]  # one group must be left to train on
+            if held_out and (is_last or held_out + group.size / 2 >= wanted):
+                break
+            split_of[group.name] = split
+            held_out += group.size
+
+
+def _depths_in_class(
+    split: str, groups: list[Group], share: float, split_of: Mapping[str, str]
+) -> dict[str, float]:
+    """Compute, for each unassigned group, the share of its class that comes before its middle.
+
+    Args:
+        split: The held-out split that is being filled. The images already in it come first.
+        groups: All of one client's groups, in the order in which they are taken.
+        share: The share of the client's images that the split should get.
+        split_of: The split of each group that has one so far, by name.
+    """
     by_class = defaultdict(list)
     for group in groups:
         by_class[group.label].append(group)
-    # How far into its class each group's middle lies. The classes take turns in this order.
     depths = {}
     for members in by_class.values():
         class_size = sum(group.size for group in members)
         taken = sum(group.size for group in members if split_of.get(group.name) == split)
-        free = [group for group in members if group.name not in split_of]
+        unassigned = [group for group in members if group.name not in split_of]
         # A group far larger than the class's share waits, so that it blocks no smaller ones.
-        for group in sorted(free, key=lambda group: group.size > 2 * share * class_size):
+        for group in sorted(unassigned, key=lambda group: group.size > 2 * share * class_size):
             depths[group.name] = (taken + group.size / 2) / class_size
             taken += group.size
-    queue = sorted((g for g in groups if g.name in depths), key=lambda g: depths[g.name])
-
-    wanted = share * sum(group.size for group in groups)
-    held = sum(group.size for group in groups if split_of.get(group.name) == split)
-    trainable = Counter(g.label for g in groups if split_of.get(g.name, "train") == "train")
-    for group in queue:
-        if trainable[group.label] == 1:  # the last of its class is needed for training
-            continue
-        if held and depths[group.name] >= share and held + group.size / 2 >= wanted:
-            break
-        split_of[group.name] = split
-        held += group.size
-        trainable[group.label] -= 1
-
-    # Where most classes have just one group, sparing them all would leave too few to score on.
-    if held < wanted / 2:
-        spared = [group for group in queue if group.name not in split_of]
-        for group in spared:
-            is_last = group is spared[-1]  # one group must be left to train on
-            if held and (is_last or held + group.size / 2 >= wanted):
-                break
-            split_of[group.name] = split
-            held += group.size
+    return depths

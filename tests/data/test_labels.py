@@ -2,10 +2,10 @@ from string import ascii_letters
 
 import pytest
 
-from fednas.data.faults import holding, noted_warnings
 from fednas.data.folder import Folder
 from fednas.data.labels.annotations import Annotations, Entry
-from fednas.data.labels.spelling import merge_classes, respelled
+from fednas.data.labels.spelling import merge_classes, unify_spellings
+from fednas.data.problems import recorded_warnings, set_temporarily
 from fednas.errors import FedNASError
 from tests.data.cases import loaded
 from tests.data.samples import write, write_images
@@ -15,8 +15,8 @@ def said(train, test=(), owners="", **options):
     entries = [Entry(None, label, owners[n : n + 1]) for n, label in enumerate(train)]
     entries += [Entry(None, label, split="test") for label in test]
     reader = Folder(image_size=8, **options)
-    with holding(noted_warnings, []) as warnings:
-        Annotations.of(reader, entries).chosen(reader, lambda row: f"See {row}.")
+    with set_temporarily(recorded_warnings, []) as warnings:
+        Annotations.from_entries(reader, entries).select_rows(reader, lambda row: f"See {row}.")
     return "\n".join(warnings)
 
 
@@ -59,7 +59,7 @@ def test_spellings_of_one_name_are_one_in_any_order_and_number(spellings):
     for given in (spellings, spellings[::-1] + spellings[-1:] * 9):
         classes, index = merge_classes([given[:1], ["z"], given[1:]])
         assert (classes, set(map(index.get, given))) == ((spellings[0], "z"), {0})
-        assert set(respelled(given, "sites")) == {spellings[0]}
+        assert set(unify_spellings(given, "sites")) == {spellings[0]}
 
 
 @pytest.mark.parametrize(

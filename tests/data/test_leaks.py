@@ -129,7 +129,7 @@ def test_a_patient_in_two_declared_splits_is_refused(tmp_path):
 def test_several_patient_columns_are_refused_and_an_empty_cell_is_alone(tmp_path):
     arrays = {"x": X[:5], "y": Y[:5], "lesion_id": ["L-1", "l_1", "", "", "007"]}
     images = load(*cases.npz(tmp_path, **arrays))
-    assert list(map(len, images.units(images.train))) == [2, 1, 1, 1]
+    assert list(map(len, images.group_positions(images.train))) == [2, 1, 1, 1]
     both = cases.npz(tmp_path, PatientID=["7", "7.0", "007", "8", "8"], **arrays)
     with pytest.raises(FedNASError, match=r"'PatientID', 'lesion_id'.*dataset\.columns\.group="):
         load(*both)

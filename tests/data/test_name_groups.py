@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fednas.data.images import positions_by_name
-from fednas.data.labels.name_groups import guessed_groups
+from fednas.data.labels.name_groups import guess_groups
 from fednas.errors import FedNASError
 from tests import support
 from tests.data import cases
@@ -31,7 +31,7 @@ def files(form, sources=6, versions=3, classes=("cat", "dog")):
 
 def guessed(paths, splits=None):
     labels = np.array([path.split("/")[0] for path in paths])
-    groups = guessed_groups(list(paths), labels, np.array(splits or ["train"] * len(paths)))
+    groups = guess_groups(list(paths), labels, np.array(splits or ["train"] * len(paths)))
     members = positions_by_name(groups)
     return {frozenset(np.array(list(paths))[rows]) for name, rows in members.items() if name}
 

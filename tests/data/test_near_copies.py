@@ -47,7 +47,7 @@ def test_it_shares_its_originals_split_at_any_size_and_is_never_dropped(build, t
     def original(row):
         return int(images.provenance(row).name.split(".")[0].replace("/", " ").split()[-1]) % COUNT
 
-    assert (len(images.train), len(images.units(images.train))) == (2 * COUNT, COUNT)
+    assert (len(images.train), len(images.group_positions(images.train))) == (2 * COUNT, COUNT)
     assert_apart(images, original)
     assert load(*data, image_size=20).groups.tolist() == images.groups.tolist()
 
@@ -81,7 +81,7 @@ def test_a_gradual_change_does_not_chain_all_images_together(tmp_path):
     shares = np.linspace(0, 1, 90)[:, None, None, None]
     fading = (PIXELS[0] * shares + PIXELS[1] * (1 - shares)).astype(np.uint8)
     images = load(*cases.npz(tmp_path, x=fading, y=cases.Y))
-    assert 1 < max(map(len, images.units(images.train))) <= 12
+    assert 1 < max(map(len, images.group_positions(images.train))) <= 12
 
 
 def test_mnists_ones_do_not_use_up_its_allowance_of_one_false_join_in_200(real_data):

@@ -22,7 +22,7 @@ def own(count, owners=None, groups=None, splits=None):
     """Images of four classes in turn. Each column is a function of the row."""
     columns = (lambda row: row % 4), owners, groups, splits
     entries = [Entry(row, *(str(c(row)) if c else "" for c in columns)) for row in range(count)]
-    return Annotations.of(Folder(image_size=8), entries).image_set(PIXELS)
+    return Annotations.from_entries(Folder(image_size=8), entries).build_image_set(PIXELS)
 
 
 def benchmark(train, test):

@@ -51,7 +51,7 @@ def table(tmp_path, content, **options):
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_as_spreadsheets_save_it_reads_like_a_clean_one(tmp_path, form):
     scans = write_images(tmp_path / "scans", "a.png", "b.png", "ü.png")
-    assert table(tmp_path, SAVED_AS[form]).entries() == [
+    assert table(tmp_path, SAVED_AS[form]).read_entries() == [
         Entry(scans / "a.png", "NA", "007", "1e3", "train"),
         Entry(scans / "b.png", "01", "Zürich", "1000", "train"),
         Entry(scans / "ü.png", "1", "007", "None", "test"),
@@ -78,7 +78,9 @@ def test_columns_are_found_by_what_they_say_and_can_be_chosen(tmp_path, messages
     content = "path,Finding,Patient ID,split,Is Test,client\na.png,x,p1,2019,yes,\n"
 
     def entry(**columns):
-        return table(tmp_path, content, columns={"label": "finding"} | columns).entries()[0][1:]
+        return table(tmp_path, content, columns={"label": "finding"} | columns).read_entries()[0][
+            1:
+        ]
 
     assert entry(split=None) == ("x", "", "p1", "")
     assert "The group is 'Patient ID'. dataset.columns.group=null" in messages[0]
@@ -93,19 +95,20 @@ def test_a_path_may_be_a_pattern_of_several_columns(tmp_path):
     rows = "slide,x,y,label\n" + "".join(f"s{n // 2},{96 * n},0,{n % 2}\n" for n in range(4))
     given = ["dataset=table", "dataset.columns.path=patches/{slide}/{x}_{y}.png"]
     columns = Settings.checked(composed(given)).dataset.columns
-    entries = table(tmp_path, rows, columns=columns).entries()
+    entries = table(tmp_path, rows, columns=columns).read_entries()
     assert [entry.source for entry in entries] == [tmp_path / name for name in names]
     with pytest.raises(FedNASError, match="row 6: the path is empty"):
-        table(tmp_path, rows + "s1,,0,1", columns=columns).entries()
+        table(tmp_path, rows + "s1,,0,1", columns=columns).read_entries()
     with pytest.raises(FedNASError, match="no column 'z'"):
-        table(tmp_path, rows, columns={"path": "{x}/{z}"}).entries()
+        table(tmp_path, rows, columns={"path": "{x}/{z}"}).read_entries()
 
 
 def test_another_code_page_is_a_setting(tmp_path):
     content = "path,label\na.png,кот\n"
     for encoding in ("cp1251", "utf-16"):  # a byte-order mark goes first
         assert (
-            table(tmp_path, content.encode(encoding), encoding="cp1251").entries()[0].label == "кот"
+            table(tmp_path, content.encode(encoding), encoding="cp1251").read_entries()[0].label
+            == "кот"
         )
     with pytest.raises(ValueError, match="is no encoding"):
         table(tmp_path, content, encoding="russian")
@@ -166,7 +169,7 @@ PIECES = [*',;\t"\n\r\0 \\/~\ufeffü', "..", "path", "label", "split", "client",
 )
 def test_any_bytes_give_entries_or_our_error(tmp_path, start, pieces):
     try:
-        entries = table(tmp_path, start + b"".join(pieces)).entries()
+        entries = table(tmp_path, start + b"".join(pieces)).read_entries()
     except FedNASError:
         return
     assert len({entry.source for entry in entries}) == len(entries) > 0
@@ -184,5 +187,5 @@ def test_any_label_survives_any_dialect(tmp_path, labels, delimiter, encoding, q
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting)
     writer.writerows([("path", "label"), *enumerate(labels)])
-    entries = table(tmp_path, text.getvalue().encode(encoding)).entries()
+    entries = table(tmp_path, text.getvalue().encode(encoding)).read_entries()
     assert [entry.label for entry in entries] == labels

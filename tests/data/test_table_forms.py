@@ -20,7 +20,7 @@ ONE_HOT = "path,male,cyst,Clear,solid\na,1,1.0,0.0,0.0\nb,1,0,TRUE,\nc,0,no,0,x\
 
 def found(tmp_path, paths, **options):
     content = "path,label\n" + "".join(f"{path},x\n" for path in paths)
-    entries = table(tmp_path, content, **options).entries()
+    entries = table(tmp_path, content, **options).read_entries()
     return [entry.source.relative_to(tmp_path).as_posix() for entry in entries]
 
 
@@ -94,7 +94,7 @@ def test_a_column_for_each_class_is_advised_and_read(tmp_path):
 )
 def test_an_image_without_one_label_is_refused(tmp_path, content, label, message):
     with pytest.raises(FedNASError, match=f"(?s){message}"):
-        table(tmp_path, content, columns={"label": label}).entries()
+        table(tmp_path, content, columns={"label": label}).read_entries()
 
 
 def test_lists_in_settings_stay_text(tmp_path):
@@ -130,12 +130,12 @@ def test_a_workbook_reads_as_its_cells_are_shown(tmp_path):
         [None, 12, True, "007", 2.5],
     ]
     write_images(tmp_path, "a.png", "12.png")
-    assert workbook(tmp_path, {"Notes": [["Read me"]], "Scans": rows}).entries() == [
+    assert workbook(tmp_path, {"Notes": [["Read me"]], "Scans": rows}).read_entries() == [
         Entry(tmp_path / "a.png", "1", "007", "2024-03-01"),
         Entry(tmp_path / "12.png", "TRUE", "007", "2.5"),
     ]
     with pytest.raises(FedNASError, match="row 7: the label is empty"):
-        workbook(tmp_path, {"Scans": [*rows, [None, "c.png", None, "a", "b"]]}).entries()
+        workbook(tmp_path, {"Scans": [*rows, [None, "c.png", None, "a", "b"]]}).read_entries()
 
 
 def edited(tmp_path, edit=None, old=b"", new=b"", **options):
@@ -146,7 +146,7 @@ def edited(tmp_path, edit=None, old=b"", new=b"", **options):
     with ZipFile(tmp_path / "book.xlsx", "w", ZIP_DEFLATED) as book:
         for name, part in parts.items():
             book.writestr(name, part.replace(old, new) if "worksheets" in name else part)
-    return table(tmp_path, (tmp_path / "book.xlsx").read_bytes(), **options).entries()
+    return table(tmp_path, (tmp_path / "book.xlsx").read_bytes(), **options).read_entries()
 
 
 def test_errors_and_formulas_without_a_value_are_refused_by_row(tmp_path):
@@ -177,22 +177,22 @@ def test_a_setting_for_the_other_kind_of_table_is_refused(tmp_path):
     with pytest.raises(FedNASError, match=r"dataset\.encoding is not for"):
         edited(tmp_path, encoding="cp1251")
     with pytest.raises(FedNASError, match=r"dataset\.sheet is not for"):
-        table(tmp_path, ONE_HOT, sheet="North").entries()
+        table(tmp_path, ONE_HOT, sheet="North").read_entries()
 
 
 def test_a_second_sheet_is_never_left_out_unasked(tmp_path):
     sheets = {name: [["path", "label"], ["a.png", name]] for name in ("North", "South")}
     with pytest.raises(FedNASError, match=r"\['North', 'South'\] with dataset\.sheet"):
-        workbook(tmp_path, sheets).entries()
-    assert workbook(tmp_path, sheets, sheet="south").entries()[0].label == "South"
+        workbook(tmp_path, sheets).read_entries()
+    assert workbook(tmp_path, sheets, sheet="south").read_entries()[0].label == "South"
     with pytest.raises(FedNASError, match="no such table"):
-        workbook(tmp_path, sheets, sheet="East").entries()
+        workbook(tmp_path, sheets, sheet="East").read_entries()
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
 def test_a_short_table_full_of_accents_is_read(tmp_path, encoding):
     content = 'path,label\n0,"é|é;é=é"\n1,ééé.,\n'.encode(encoding)
-    assert [entry.label for entry in table(tmp_path, content).entries()] == ["é|é;é=é", "ééé."]
+    assert [entry.label for entry in table(tmp_path, content).read_entries()] == ["é|é;é=é", "ééé."]
 
 
 @pytest.mark.parametrize(

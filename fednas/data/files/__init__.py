@@ -1,1 +1,1 @@
-"""From files to pixels: downloading, decoding and the cache."""
+"""Turning files into pixels: downloading, decoding and the cache."""

@@ -1,4 +1,8 @@
-"""Images are decoded once, into a file that every process then maps into memory."""
+"""The disk cache, into which images are decoded once so that every process can map them.
+
+A pixel file is a uint8 .npy array of images × channels × height × width. `Pixels` holds its path
+and checksum. An image's row is its index in that file.
+"""
 
 import hashlib
 import json
@@ -18,35 +22,41 @@ from platformdirs import user_cache_path
 from rich.filesize import decimal
 
 from fednas.atomic import PARTIAL, publish, write_bytes
-from fednas.data.faults import holding
 from fednas.data.files.progress import with_progress
 from fednas.data.images import Pixels
+from fednas.data.problems import set_temporarily
 from fednas.errors import FedNASError
 
 FORMAT = 1
-SAMPLE = 64  # images
+SAMPLE_SIZE = 64  # the images that a dry run decodes
 
 Notes = dict[str, Any]  # what decoding finds out, kept as JSON beside the pixels
+# Yields the images of the given rows, and may write into the notes.
 DecodeRows = Callable[[range, Notes], Iterable[np.ndarray]]
 _sampling = ContextVar("sampling", default=False)
 log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
+    """Return the cache's absolute folder: `FEDNAS_CACHE`, or else the user's default cache."""
     return Path(os.environ.get("FEDNAS_CACHE") or user_cache_path("fednas")).expanduser().absolute()
 
 
 def cache_file(name: str, key: object, suffix: str) -> Path:
-    """The place of what belongs to that JSON-able key."""
+    """Return the path NAME-HASH.SUFFIX in the cache, where HASH comes from the JSON-able key."""
     return cache_folder() / f"{name}-{key_tag(key)}{suffix}"
 
 
 def key_tag(key: object) -> str:
+    """Hash a JSON-able key to 20 hexadecimal digits, for use in a file's name."""
     return hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:20]
 
 
-def stamp(path: Path) -> tuple[str | int, ...]:
-    """A cache key that changes when the file does. A copy may keep the old mtime."""
+def file_stamp(path: Path) -> tuple[str | int, ...]:
+    """Return a cache key that changes when the file does: its path, size, mtime and ctime.
+
+    The ctime is needed because a copy may keep the old mtime. A missing file gives only its path.
+    """
     with suppress(OSError, ValueError):
         stat = path.stat()
         return os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
@@ -55,7 +65,10 @@ def stamp(path: Path) -> tuple[str | int, ...]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """One process at a time. The system frees the lock of one that is killed."""
+    """Hold the lock file `path` inside a `with` block, after waiting for any other holder.
+
+    The system frees the lock of a process that is killed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:
@@ -69,34 +82,58 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def require_space(needed: int, purpose: str) -> None:
+def require_space(needed_bytes: int, purpose: str) -> None:
+    """Raise an error if the cache's disk has too little free space.
+
+    Args:
+        needed_bytes: How much is about to be written.
+        purpose: The work that needs it, such as "Decoding 100 images". It begins the message.
+    """
     free = shutil.disk_usage(cache_folder()).free
-    if needed > free:
+    if needed_bytes > free:
         raise FedNASError(
-            f"{purpose} needs {decimal(needed)}, but {cache_folder()} has {decimal(free)} free. "
-            "Free some space, set FEDNAS_CACHE to another folder, or set a lower dataset.limit "
-            "or dataset.image_size."
+            f"{purpose} needs {decimal(needed_bytes)}, but {cache_folder()} has {decimal(free)} "
+            "free. Free some space, set FEDNAS_CACHE to another folder, or set a lower "
+            "dataset.limit or dataset.image_size."
         )
 
 
 def only_a_sample() -> AbstractContextManager[bool]:
-    """Inside, a large dataset that is not in the cache gives the pixels of a few images only."""
-    return holding(_sampling, True)
+    """Return a context in which a large dataset that is not cached decodes only a few images.
+
+    A dry run uses it to start quickly.
+    """
+    return set_temporarily(_sampling, True)
 
 
-def remembered(
-    path: Path, compute: Callable[[], Any], holds: Callable[[Any], bool] = lambda _: True
+def cached_json(
+    path: Path, compute: Callable[[], Any], is_valid: Callable[[Any], bool] = lambda _: True
 ) -> Any:
-    """A JSON-able result, computed by one process, and again only if it no longer `holds`."""
+    """Return the result stored in a JSON file, computing and storing it first if need be.
 
-    def stored() -> Any:
+    Only one process computes it, while any others wait.
+
+    Args:
+        path: The file.
+        compute: Gives the JSON-able result.
+        is_valid: Tells whether a stored result can still be used.
+    """
+
+    def read_stored() -> Any:
+        """Return the stored result, or None if it is missing, damaged or no longer valid."""
         with suppress(Exception):  # a damaged file can make a parser raise anything
-            return found if holds(found := json.loads(path.read_bytes())) else None
+            stored = json.loads(path.read_bytes())
+            if is_valid(stored):
+                return stored
+        return None
 
-    if (result := stored()) is None:  # a prepared cache may be read-only
+    result = read_stored()  # without the lock, as a prepared cache may be read-only
+    if result is None:
         with locked(path.with_suffix(".lock")):
-            if (result := stored()) is None:
-                write_bytes(path, (text := json.dumps(compute())).encode())
+            result = read_stored()  # another process may have computed it meanwhile
+            if result is None:
+                text = json.dumps(compute())
+                write_bytes(path, text.encode())
                 result = json.loads(text)
     return result
 
@@ -104,42 +141,90 @@ def remembered(
 def cached_pixels(
     name: str, key: object, shape: tuple[int, ...], decode: Callable[[], Iterable[np.ndarray]]
 ) -> Pixels:
-    """For images that are at hand. `decode` yields them all in order, if need be."""
+    """Return the cached pixel file for this key, writing it first if it is absent or damaged.
+
+    Use this for images that are quick to produce, and `cached_rows` for slow ones.
+
+    Args:
+        name: Begins the file's name.
+        key: Anything JSON-able that changes when the images do.
+        shape: Images × channels × height × width.
+        decode: Yields all images in order, as uint8. It is called only if the file is written.
+    """
     path = cache_file(name, [key, shape], ".npy")
-    return _cached(path, shape, lambda *_: with_progress(decode(), shape[0], "Storing images"))[0]
+    pixels, _ = _load_or_decode(
+        path, shape, lambda *_: with_progress(decode(), shape[0], "Storing images")
+    )
+    return pixels
 
 
 def cached_rows(
     name: str, key: object, shape: tuple[int, ...], decode: DecodeRows
 ) -> tuple[Pixels, Notes]:
-    """For images that take time. `decode` yields the rows asked for, less any that are bad."""
-    path, step = cache_file(name, [key, shape], ".npy"), shape[0] // SAMPLE
+    """Return the cached pixel file of images that are slow to decode, writing it if need be.
+
+    Inside `only_a_sample`, a large dataset that is not cached yet gives `SAMPLE_SIZE` images.
+
+    Args:
+        name: Begins the file's name.
+        key: Anything JSON-able that changes when the images do.
+        shape: Images × channels × height × width.
+        decode: Takes a range of rows and a dict for notes. It yields those rows' images as uint8,
+            and may skip unreadable ones.
+
+    Returns:
+        The file, and the notes that `decode` made when it was written.
+    """
+    path = cache_file(name, [key, shape], ".npy")
+    step = shape[0] // SAMPLE_SIZE
     if not _sampling.get() or step < 2 or path.exists():
-        return _cached(path, shape, decode)
-    sample, path = range(0, SAMPLE * step, step), path.with_stem(f"{path.stem}-sample")
-    return _cached(path, (SAMPLE, *shape[1:]), lambda _, notes: decode(sample, notes))
+        return _load_or_decode(path, shape, decode)
+    sampled_rows = range(0, SAMPLE_SIZE * step, step)
+    return _load_or_decode(
+        path.with_stem(f"{path.stem}-sample"),
+        (SAMPLE_SIZE, *shape[1:]),
+        lambda _, notes: decode(sampled_rows, notes),
+    )
 
 
-def _cached(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> tuple[Pixels, Notes]:
-    def fill() -> Notes:
+def _load_or_decode(path: Path, shape: tuple[int, ...], decode: DecodeRows) -> tuple[Pixels, Notes]:
+    """Return the pixel file at `path` with its notes, writing both anew unless they are intact.
+
+    Args:
+        path: The .npy file.
+        shape: Images × channels × height × width.
+        decode: Yields the images of a range of rows, and may write into the notes.
+    """
+
+    def write() -> Notes:
+        """Decode every row into the file, and return the notes with its checksum."""
         require_space(math.prod(shape), f"Decoding {shape[0]:,} images")
         notes: Notes = {}
-        _write(path, shape, decode(range(shape[0]), notes))
+        _write_pixel_file(path, shape, decode(range(shape[0]), notes))
         return notes | {"sha256": checksum(path)}
 
     # The whole file is read every time, as a failing disk changes neither size nor date.
-    notes = remembered(path.with_suffix(".notes"), fill, lambda n: n["sha256"] == checksum(path))
+    notes = cached_json(
+        path.with_suffix(".notes"), write, lambda stored: stored["sha256"] == checksum(path)
+    )
     return Pixels(path, notes["sha256"]), notes
 
 
-def _write(path: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> None:
-    """Not through a memory map, which a full disk ends with SIGBUS instead of an error."""
-    partial, header = path.with_suffix(PARTIAL), {"descr": "|u1", "fortran_order": False}
+def _write_pixel_file(path: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> None:
+    """Write uint8 images one by one into an .npy file, which appears only when it is complete.
+
+    There may be fewer images than `shape[0]`. No memory map is used, because a full disk would end
+    it with SIGBUS instead of an error.
+    """
+    partial = path.with_suffix(PARTIAL)
+    header = {"descr": "|u1", "fortran_order": False}
     try:
         with partial.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, header | {"shape": shape})
-            checked = (each.astype(np.uint8, casting="no").reshape(shape[1:]) for each in images)
-            rows = sum(file.write(each.tobytes()) for each in checked) // math.prod(shape[1:])
+            rows = 0
+            for image in images:
+                file.write(image.astype(np.uint8, casting="no").reshape(shape[1:]).tobytes())
+                rows += 1
             file.seek(0)  # NumPy pads a header, so that its first length can change in place
             np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *shape[1:])})
         publish(partial, path)
@@ -148,9 +233,9 @@ def _write(path: Path, shape: tuple[int, ...], images: Iterable[np.ndarray]) -> 
 
 
 def checksum(path: Path) -> str:
-    """Of a pixel file's shape and values."""
+    """Return the SHA-256 of a pixel file's shape and values, or "" if it is not C-ordered uint8."""
     with path.open("rb") as file:
         np.lib.format.read_magic(file)
-        shape, transposed, kind = np.lib.format.read_array_header_1_0(file)
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
         digest = hashlib.file_digest(file, lambda: hashlib.sha256(repr(shape).encode()))
-    return "" if transposed or kind != np.uint8 else digest.hexdigest()
+    return "" if fortran_order or dtype != np.uint8 else digest.hexdigest()

@@ -1,4 +1,9 @@
-"""One frame of a DICOM file, through the steps of the standard's part 3, section C.11."""
+"""Reads one frame of a DICOM file, following part 3, section C.11 of the standard.
+
+`header` is a pydicom dataset: a file's tags, with or without its encoded pixels. `version` is that
+of FedNAS's reading rules, which a stored run keeps. A `Curve` maps a file's values to grey levels
+from 0 to 255, and a `Raw` image is values to which such a curve has not been applied yet.
+"""
 
 import io
 import re
@@ -12,21 +17,23 @@ import numpy as np
 from PIL import Image
 
 from fednas.data.files.frames import frame_index
-from fednas.data.files.scale import Curve, Decoding, Raw, Version, linear
+from fednas.data.files.scale import Curve, Decoding, Raw, Version, linear_curve
 from fednas.errors import FedNASError
 
 SUFFIXES = frozenset({".dcm", ".dicom"})
-PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 DEFLATED = b"1.2.840.10008.1.2.1.99"  # the transfer syntax that compresses the whole file
 # A file may inflate to the larger of so many bytes and so many times its size.
-SMALL_BYTES, MOST_INFLATION = 100_000_000, 50
+SMALL_BYTES = 100_000_000
+MAX_INFLATION = 50
 INFLATED_AT_ONCE = 2**13  # bytes of the file, which give at most 1,032 times as many
 
-# It warns of every tag that bends the standard, and few of those bear on the pixels.
+# It warns of every tag that bends the standard, and few of those affect the pixels.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.(valuerep|charset)")
 
 
-def _pydicom() -> Any:
+def _import_pydicom() -> Any:
+    """Return the optional pydicom module, or raise an error that says how to install it."""
     if find_spec("pydicom") is None:
         raise FedNASError(
             "There are DICOM files, which need an optional install: pip install pydicom"
@@ -36,24 +43,27 @@ def _pydicom() -> Any:
     return pydicom
 
 
-def patient(content: bytes, version: Version) -> str:
-    _pydicom()
+def patient_id(content: bytes, version: Version) -> str:
+    """Read the PatientID from a DICOM file's bytes, or give "" if it has none or is damaged."""
+    _import_pydicom()
     with suppress(Exception):  # decoding will report a damaged file
-        return str(without_pixels(content, version).get("PatientID") or "").strip()
+        return str(read_header(content, version).get("PatientID") or "").strip()
     return ""
 
 
-def without_pixels(content: bytes, version: Version) -> Any:
-    """Parse the tags that come before a file's pixels."""
-    return _parsed(content, version, stop_before_pixels=True)
+def read_header(content: bytes, version: Version) -> Any:
+    """Parse the tags that come before the pixels in a DICOM file's bytes."""
+    return _parse(content, version, stop_before_pixels=True)
 
 
 def frame_count(header: Any) -> int:
+    """Return how many frames the file says that it has, and at least 1."""
     return max(1, int(header.get("NumberOfFrames") or 1))
 
 
-def _parsed(content: bytes, version: Version, stop_before_pixels: bool = False) -> Any:
-    pydicom = _pydicom()
+def _parse(content: bytes, version: Version, stop_before_pixels: bool = False) -> Any:
+    """Parse a DICOM file's bytes into a pydicom dataset, refusing one that inflates hugely."""
+    pydicom = _import_pydicom()
     if version > 3 and DEFLATED in content:
         _refuse_huge_inflation(content)
     # From memory, since a file sets aside room for any length that it is asked for, however false.
@@ -61,7 +71,10 @@ def _parsed(content: bytes, version: Version, stop_before_pixels: bool = False) 
 
 
 def _refuse_huge_inflation(content: bytes) -> None:
-    """pydicom would inflate all of it at once, even for the header alone."""
+    """Raise ValueError if a deflated DICOM file's bytes would decompress beyond the limit.
+
+    This decompresses piece by piece. pydicom would do it all at once, even for the header alone.
+    """
     from pydicom.filereader import read_dataset, read_preamble
 
     file = io.BytesIO(content)
@@ -71,120 +84,181 @@ def _refuse_huge_inflation(content: bytes) -> None:
     read_dataset(file, True, True, stop_when=lambda tag, *_: tag.group != 0)
     if meta.get("TransferSyntaxUID") != DEFLATED.decode():
         return
-    limit, size = max(SMALL_BYTES, MOST_INFLATION * len(content)), 0
+    limit = max(SMALL_BYTES, MAX_INFLATION * len(content))
+    size = 0
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     while not inflater.eof and (chunk := file.read(INFLATED_AT_ONCE)):
         size += len(inflater.decompress(chunk))
         if size > limit:
             raise ValueError(
-                f"it inflates to more than {limit:,} bytes. If that is meant, save it uncompressed"
+                f"it inflates to more than {limit:,} bytes. If that is intended, save it "
+                "uncompressed"
             )
 
 
 def read(file: IO[bytes], version: Version) -> Any:
-    """All of the file, with its pixels still encoded. Old files lack the preamble."""
-    pydicom = _pydicom()
-    header = _parsed(file.read(), version)
-    if not any(name in header for name in PIXELS):
+    """Parse a whole DICOM file, and check that it has pixels for which a decoder is installed.
+
+    Old files that lack the preamble are accepted.
+
+    Returns:
+        The pydicom dataset, with its pixels still encoded.
+    """
+    pydicom = _import_pydicom()
+    header = _parse(file.read(), version)
+    if not any(name in header for name in PIXEL_TAGS):
         raise ValueError("it is damaged, or a DICOM file that holds no image")
     if "TransferSyntaxUID" not in header.file_meta:
         header.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
     syntax = header.file_meta.TransferSyntaxUID
     decoder = pydicom.pixels.get_decoder(syntax)
     # pylibjpeg alone reads every compression, and JPEG of 12 bits.
-    lacking = "".join(each for each in decoder.missing_dependencies if each.startswith("pylibjpeg"))
-    twelve = version > 2 and syntax == pydicom.uid.JPEGExtended12Bit and header.BitsStored > 8
-    if not decoder.is_available or (twelve and lacking):
+    missing = "".join(line for line in decoder.missing_dependencies if line.startswith("pylibjpeg"))
+    is_12_bit_jpeg = (
+        version > 2 and syntax == pydicom.uid.JPEGExtended12Bit and header.BitsStored > 8
+    )
+    if not decoder.is_available or (is_12_bit_jpeg and missing):
         raise FedNASError(
             f"Some DICOM files are stored as {syntax.name}, for which pydicom needs a decoder. "
-            f"Run: pip install {' '.join(re.findall(r'([a-z-]+)>=', lacking))}"
+            f"Run: pip install {' '.join(re.findall(r'([a-z-]+)>=', missing))}"
         )
     return header
 
 
-def chosen_frame(header: Any, decoding: Decoding) -> Raw | Image.Image:
-    """Grey values in the file's own units, such as Hounsfield's. Colours are final."""
+def decode_frame(header: Any, decoding: Decoding) -> Raw | Image.Image:
+    """Decode the frame of a DICOM file that `decoding.frame` chooses, or else the first.
+
+    Returns:
+        For a grey image, its values in the file's own units, such as Hounsfield's, with any curve
+        that the file gives. For a colour image, the finished 8-bit picture.
+    """
     from pydicom.pixels import apply_modality_lut, pixel_array
 
     index = 0 if decoding.frame is None else frame_index(decoding.frame, frame_count(header))
-    stored, kind = pixel_array(header, index=index), header.PhotometricInterpretation
-    mends = decoding.version > 2  # what pydicom misreads
-    if kind == "PALETTE COLOR":
-        return _from_palette(stored, header, mends)
+    stored = pixel_array(header, index=index)
+    interpretation = header.PhotometricInterpretation
+    corrects_pydicom = decoding.version > 2  # where it misreads a file
+    if interpretation == "PALETTE COLOR":
+        return _apply_palette(stored, header, corrects_pydicom)
     if stored.ndim == 3:  # pydicom has turned YBR into RGB
-        return _in_colour(stored, header.BitsStored)
-    rescaling = _part(header, "PixelValueTransformationSequence", index)
+        return _colour_image(stored, header.BitsStored)
+
+    rescaling = _frame_tags(header, "PixelValueTransformationSequence", index)
     for name, neutral in (("RescaleSlope", 1), ("RescaleIntercept", 0)):
-        if mends and name in rescaling and rescaling.get(name) is None:
+        if corrects_pydicom and name in rescaling and rescaling.get(name) is None:
             setattr(rescaling, name, neutral)
-    values, whole = apply_modality_lut(stored, rescaling), stored.dtype.kind != "f"
-    signed = None
-    if mends and whole:  # whether a rescaled value can be negative
-        ends = np.array([-(stored.dtype.kind == "i"), 1]) * (2**header.BitsStored - 1)
-        signed = apply_modality_lut(ends, rescaling).min() < 0
-    curve = _own_curve(_part(header, "FrameVOILUTSequence", index), signed)
+    values = apply_modality_lut(stored, rescaling)
+    is_float = stored.dtype.kind == "f"
+
+    signed = None  # whether a rescaled value can be negative
+    if corrects_pydicom and not is_float:
+        largest = 2**header.BitsStored - 1
+        smallest = -largest if stored.dtype.kind == "i" else 0
+        signed = apply_modality_lut(np.array([smallest, largest]), rescaling).min() < 0
+    curve = _display_curve(_frame_tags(header, "FrameVOILUTSequence", index), signed)
     # Writers give 16 bits to data of any depth, so only fewer say something.
-    stated = mends and stored.dtype == np.uint16 and header.BitsStored < 16 and not decoding.bits
-    if curve is None and (stored.dtype == np.uint8 or stated) and np.array_equal(values, stored):
-        curve = linear((0, 2**header.BitsStored - 1))
-    if isinstance(padding := header.get("PixelPaddingValue"), int):
+    states_depth = (
+        corrects_pydicom
+        and stored.dtype == np.uint16
+        and header.BitsStored < 16
+        and not decoding.bits
+    )
+    knows_depth = stored.dtype == np.uint8 or states_depth
+    if curve is None and knows_depth and np.array_equal(values, stored):
+        curve = linear_curve((0, 2**header.BitsStored - 1))
+
+    padding = header.get("PixelPaddingValue")
+    if isinstance(padding, int):
         ends = np.array([padding, header.get("PixelPaddingRangeLimit", padding)])
         low, high = np.sort(ends.astype(stored.dtype))  # writers mix up signed and unsigned
         values = np.where((low <= stored) & (stored <= high), np.nan, values)
-    inverted = kind == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
-    return Raw(values, not whole, curve, inverted)
+    inverted = interpretation == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
+    return Raw(values, full_at_255=is_float, curve=curve, inverted=inverted)
 
 
-def _from_palette(stored: np.ndarray, header: Any, mends: bool) -> Image.Image:
-    for colour in (
-        ("Red", "Green", "Blue") if mends and header.original_encoding[1] is False else ()
-    ):
-        if table := header.get(name := f"{colour}PaletteColorLookupTableData"):
-            setattr(header, name, np.frombuffer(table, ">u2").astype("<u2").tobytes())
-    colours = _pydicom().pixels.apply_color_lut(stored, header)[..., :3]
-    padded = mends and header.RedPaletteColorLookupTableDescriptor[2] == 8 and colours.max() < 256
-    return _in_colour(colours, 8 if padded else 8 * colours.itemsize)
+def _apply_palette(stored: np.ndarray, header: Any, corrects_pydicom: bool) -> Image.Image:
+    """Turn a frame of palette indices into an 8-bit RGB picture.
+
+    Args:
+        stored: The indices, height × width.
+        header: The file, which holds the palette.
+        corrects_pydicom: Whether to handle big-endian palettes and 8-bit entries that are stored in
+            16 bits, which pydicom misreads.
+    """
+    if corrects_pydicom and header.original_encoding[1] is False:  # big-endian
+        for colour in ("Red", "Green", "Blue"):
+            name = f"{colour}PaletteColorLookupTableData"
+            if table := header.get(name):
+                setattr(header, name, np.frombuffer(table, ">u2").astype("<u2").tobytes())
+    colours = _import_pydicom().pixels.apply_color_lut(stored, header)[..., :3]
+    has_8_bit_entries = (
+        corrects_pydicom
+        and header.RedPaletteColorLookupTableDescriptor[2] == 8
+        and colours.max() < 256
+    )
+    return _colour_image(colours, 8 if has_8_bit_entries else 8 * colours.itemsize)
 
 
-def _in_colour(values: np.ndarray, bits: int) -> Image.Image:
-    return Image.fromarray(linear((0, 2**bits - 1))(values).clip(0, 255).round().astype(np.uint8))
+def _colour_image(values: np.ndarray, bits: int) -> Image.Image:
+    """Scale RGB values of that bit depth, height × width × 3, to an 8-bit Pillow image."""
+    levels = linear_curve((0, 2**bits - 1))(values)
+    return Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
 
 
-def _part(header: Any, name: str, frame: int) -> Any:
-    """A file of many frames keeps its rescaling and window in a sequence of this name."""
+def _frame_tags(header: Any, sequence_name: str, frame: int) -> Any:
+    """Find the tags that hold one frame's rescaling or window.
+
+    A multi-frame file keeps them in the named sequence, for each frame or shared by all. Any other
+    file keeps them in `header` itself, which is then returned.
+    """
     per_frame = header.get("PerFrameFunctionalGroupsSequence") or ()
     shared = header.get("SharedFunctionalGroupsSequence") or ()
     for groups in (*per_frame[frame : frame + 1], *shared[:1]):
-        if groups.get(name):
-            return groups.get(name)[0]
+        if groups.get(sequence_name):
+            return groups.get(sequence_name)[0]
     return header
 
 
-def _own_curve(part: Any, signed: bool | None) -> Curve | None:
-    """pydicom's windowing ends in a range that varies with the file, so the formulas are here."""
-    if part.get("VOILUTSequence"):
-        return _looked_up(part.VOILUTSequence[0], signed)
-    stated = part.get("WindowCenter"), part.get("WindowWidth")
-    if None in stated:
+def _display_curve(tags: Any, signed: bool | None) -> Curve | None:
+    """Build the curve of the file's first lookup table or window. With neither, give None.
+
+    pydicom's windowing ends in a range that varies with the file, so the formulas are here.
+
+    Args:
+        tags: The frame's tags on how to display it.
+        signed: Whether a rescaled value can be negative, or None to trust pydicom on that.
+    """
+    if tags.get("VOILUTSequence"):
+        return _lookup_table_curve(tags.VOILUTSequence[0], signed)
+    window = tags.get("WindowCenter"), tags.get("WindowWidth")
+    if None in window:
         return None
-    centre, width = (float(np.ravel(each)[0]) for each in stated)  # the first of several
-    function = part.get("VOILUTFunction") or "LINEAR"
+    centre, width = (float(np.ravel(values)[0]) for values in window)  # the first of several
+    function = tags.get("VOILUTFunction") or "LINEAR"
     if function == "LINEAR":
-        centre, width = centre - 0.5, width - 1
+        centre -= 0.5
+        width -= 1
     if width <= 0:
         return None
     if function == "SIGMOID":
         return lambda values: 127.5 * (1 + np.tanh(2 * (values - centre) / width))
-    return linear((centre - width / 2, centre + width / 2))
+    return linear_curve((centre - width / 2, centre + width / 2))
 
 
-def _looked_up(item: Any, signed: bool | None) -> Curve:
-    (count, first, bits), table = item.LUTDescriptor, item.LUTData
+def _lookup_table_curve(lut: Any, signed: bool | None) -> Curve:
+    """Build a curve that interpolates a DICOM lookup table.
+
+    Args:
+        lut: One item of a VOILUTSequence.
+        signed: Whether the table's first input is a signed number, or None to trust pydicom.
+    """
+    count, first, bits = lut.LUTDescriptor
+    table = lut.LUTData
     if signed is not None:  # C.11.2.1.1. pydicom goes by the stored values' sign instead
         first = int(np.array(first).astype(np.int16 if signed else np.uint16))
     inputs = np.arange(count or 2**16) + first
     if isinstance(table, bytes):
-        order = ">" if item.original_encoding[1] is False else "<"
+        order = ">" if lut.original_encoding[1] is False else "<"
         table = np.frombuffer(table, f"{order}u{len(table) // len(inputs)}", len(inputs))
-    levels = linear((0, 2**bits - 1))(np.asarray(table))
+    levels = linear_curve((0, 2**bits - 1))(np.asarray(table))
     return lambda values: np.interp(values, inputs, levels)

@@ -1,4 +1,4 @@
-"""Volumes and clips: files with several frames, of which one is read."""
+"""Chooses the one frame that is read from a file with several, such as a volume or a clip."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from PIL import Image
 
 from fednas.options import CountOrZero
 
-Frame = Literal["first", "middle"] | CountOrZero
+Frame = Literal["first", "middle"] | CountOrZero  # the setting `dataset.frame`
 
 
 def frame_index(frame: Frame | None, count: int) -> int:
@@ -20,8 +20,11 @@ def frame_index(frame: Frame | None, count: int) -> int:
     return frame
 
 
-def pages(image: Image.Image) -> list[int]:
-    """List the pages of a file that are frames, and not previews. This may move its position."""
+def frame_pages(image: Image.Image) -> list[int]:
+    """List the page numbers of an open image that are real frames, leaving out previews.
+
+    This may leave the image at another page.
+    """
     count = getattr(image, "n_frames", 1)
     if count == 1 or image.format == "MPO":  # a JPEG with a preview, a depth map or a second view
         return [0]

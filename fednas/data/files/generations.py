@@ -1,7 +1,8 @@
-"""Keeps in the cache only what was made from the present state of the user's own data.
+"""Removes from the cache what was made from earlier states of the user's own data.
 
 Each dataset has a folder, and in it one for each state of its files: a generation. A process
-holds a lock in the generation that it read last, so that no other removes it during a run.
+holds a lock file, its lease, in the generation that it read last, so that no other process removes
+that during a run.
 """
 
 import os
@@ -15,13 +16,13 @@ from filelock import FileLock, Timeout
 from fednas.data.files.cache import cache_file, cache_folder, key_tag, locked
 
 FOLDER = "own"
-ROOT_NOTE = "root"  # where the dataset lies
+ROOT_FILE = "root"  # in a dataset's folder: it holds the path of the original data
 LEASE = ".lease"
 
 _leases: list[FileLock] = []  # at most one
 
 
-def current_generation(kind: str, source: Path | str, state: object) -> str:
+def claim_generation(kind: str, source: Path | str, state: object) -> str:
     """Claim the cache's folder for this state of a dataset, and remove those that it supersedes.
 
     What was made from a dataset that no longer exists is removed too.
@@ -43,7 +44,7 @@ def current_generation(kind: str, source: Path | str, state: object) -> str:
             _leases.pop().release()
         generation.mkdir(parents=True, exist_ok=True)
         if isinstance(source, Path):
-            (dataset / ROOT_NOTE).write_bytes(os.fsencode(address))
+            (dataset / ROOT_FILE).write_bytes(os.fsencode(address))
         for folder in [path for path in dataset.iterdir() if path.is_dir()]:
             if not _is_in_use(folder) and folder != generation:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -54,16 +55,18 @@ def current_generation(kind: str, source: Path | str, state: object) -> str:
     return generation.relative_to(cache_folder()).as_posix()
 
 
-def _remove_orphans(datasets: Path) -> None:
-    for note in list(datasets.glob(f"*/{ROOT_NOTE}")):
-        if not os.path.exists(note.read_bytes()) and not any(
-            _is_in_use(folder) for folder in note.parent.iterdir() if folder.is_dir()
-        ):
-            shutil.rmtree(note.parent, ignore_errors=True)
+def _remove_orphans(datasets_folder: Path) -> None:
+    """Delete the cache's folder of every dataset whose original is gone, unless it is in use."""
+    for root_file in list(datasets_folder.glob(f"*/{ROOT_FILE}")):
+        if os.path.exists(root_file.read_bytes()):
+            continue
+        generations = (folder for folder in root_file.parent.iterdir() if folder.is_dir())
+        if not any(map(_is_in_use, generations)):
+            shutil.rmtree(root_file.parent, ignore_errors=True)
 
 
 def _is_in_use(generation: Path) -> bool:
-    """Also clears away the leases of processes that have ended."""
+    """Tell whether a running process holds a lease in this folder, and delete stale leases."""
     for lease in list(generation.glob(f"*{LEASE}")):
         try:
             with FileLock(lease, timeout=0):

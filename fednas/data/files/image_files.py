@@ -1,4 +1,9 @@
-"""Many image files into the cache, with all that cannot be read reported together."""
+"""Decodes many image files into the cache, and reports all unreadable ones together.
+
+A `Source` is an image file, on disk or embedded in a larger file. `Pixels` refers to a cached uint8
+array of images × channels × height × width. A `Decoding` holds the settings that turn a file into
+such an image. A "row" here is a file's position in the list of files.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,28 +14,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fednas.data.faults import listed, warn
 from fednas.data.files import dicom
-from fednas.data.files.cache import Notes, cache_file, cached_rows, remembered, stamp
+from fednas.data.files.cache import Notes, cache_file, cached_json, cached_rows, file_stamp
 from fednas.data.files.decode import (
     MISSING,
     Embedded,
     Source,
     Unreadable,
     decode,
-    extent,
     frame_count,
     is_dicom,
-    reading,
+    measure_extent,
+    open_source,
 )
 from fednas.data.files.progress import with_progress
-from fednas.data.files.scale import Extent, measure
+from fednas.data.files.scale import Decoding, Extent, Window, choose_scale
 from fednas.data.images import Pixels, array_id, content_id, positions_by_name
-from fednas.data.labels.near_copies import SIDE, thumbnail
+from fednas.data.labels.near_copies import THUMBNAIL_SIDE, thumbnail
+from fednas.data.problems import format_lines, warn
 from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
-MOST_THREADS = 8
+MAX_THREADS = 8
 BEFORE_THUMBNAIL = (64, 64)  # a large JPEG decodes to this size at a fraction of the cost
 
 
@@ -38,145 +43,257 @@ class File(NamedTuple):
     """An image file, with what its bytes tell before it is decoded."""
 
     source: Source
-    id: int = 0  # if it cannot be opened
+    id: int = 0  # a hash of its bytes, or 0 if it cannot be opened
     is_jpeg: bool = False
-    patient: str = ""
+    patient: str = ""  # DICOM's PatientID
     frames: int = 1
 
 
-def stamps_of(sources: Sequence[Source]) -> list[object]:
+def source_stamps(sources: Sequence[Source]) -> list[object]:
     """Make a cache key that changes when any of the files does."""
-    return [source.stamp if isinstance(source, Embedded) else stamp(source) for source in sources]
+    return [
+        source.stamp if isinstance(source, Embedded) else file_stamp(source) for source in sources
+    ]
 
 
 class FileReader(ScaledReader):
-    """A dataset with a file for each image."""
+    """A reader of a dataset that has a file for each image."""
 
-    skip_bad: bool = False
+    skip_bad: bool = False  # whether to leave out unreadable files instead of refusing them
 
-    def identified(self, sources: Sequence[Source], cache: str | None = None) -> list[File]:
-        """Hash each file and read its header. `cache` begins the name of the cache's file."""
+    def identify_files(
+        self, sources: Sequence[Source], cache_name: str | None = None
+    ) -> list[File]:
+        """Hash each file and read its header, or take both from the cache if none has changed.
+
+        Args:
+            sources: The image files.
+            cache_name: Begins the name of the cache's file. By default it is the dataset's name.
+        """
 
         def identify_all() -> list[Any]:
-            found = _each(self._identify, sources, "Identifying images")
-            return [() if isinstance(each, Unreadable) else each for each in found]
+            """List the fields of each `File` after its source, or none for an unreadable one."""
+            outcomes = _read_in_parallel(self._identify, sources, "Identifying images")
+            return [() if isinstance(outcome, Unreadable) else outcome for outcome in outcomes]
 
-        def still_unreadable(found: list[Any]) -> bool:
-            failed = [source for source, facts in zip(sources, found, strict=True) if not facts]
-            return all(isinstance(e, Unreadable) for e in _each(self._identify, failed, "Checking"))
+        def failures_remain(records: list[Any]) -> bool:
+            """Tell whether every file that was cached as unreadable still is."""
+            failed = [source for source, fields in zip(sources, records, strict=True) if not fields]
+            outcomes = _read_in_parallel(self._identify, failed, "Checking")
+            return all(isinstance(outcome, Unreadable) for outcome in outcomes)
 
-        memo = cache_file(cache or self.name, [stamps_of(sources), self.version], ".ids")
-        found = remembered(memo, identify_all, still_unreadable)
-        return [File(source, *facts) for source, facts in zip(sources, found, strict=True)]
+        path = cache_file(cache_name or self.name, [source_stamps(sources), self.version], ".ids")
+        records = cached_json(path, identify_all, failures_remain)
+        return [File(source, *fields) for source, fields in zip(sources, records, strict=True)]
 
-    def _identify(self, source: Source) -> tuple[int, bool, str, int]:
-        with reading(source) as file:
+    def _identify(self, source: Source) -> tuple[Any, ...]:
+        """Read one file, and return the fields of its `File` that come after the source."""
+        with open_source(source) as file:
             content = file.read()
         is_jpeg = content.startswith(b"\xff\xd8")
-        named = not (is_jpeg or self.legacy) and is_dicom(source)
-        patient = dicom.patient(content, self.version) if named else ""
-        frames = frame_count(source) if self.own_rules and not is_jpeg else 1
-        return content_id(content), is_jpeg, patient, frames
+        may_name_patient = not (is_jpeg or self.legacy) and is_dicom(source)
+        patient = dicom.patient_id(content, self.version) if may_name_patient else ""
+        frames = frame_count(source) if self.uses_own_data_rules and not is_jpeg else 1
+        return File(source, content_id(content), is_jpeg, patient, frames)[1:]
 
-    def decoded(
-        self, files: Sequence[File], cache: str | None = None
+    def decode_files(
+        self, files: Sequence[File], cache_name: str | None = None
     ) -> tuple[Pixels, np.ndarray, np.ndarray]:
-        """The pixels of the files that can be read, those files' positions, and their contents."""
-        ids, asked = [each.id for each in files], self.asked_decoding
-        key, shape = [ids, repr(asked), self.skip_bad], (len(files), 3, *self.size)
-        pixels, notes = cached_rows(cache or self.name, key, shape, partial(self._decode, files))
+        """Decode the files into one cached array at the dataset's image size.
+
+        Args:
+            files: The image files, from `identify_files`.
+            cache_name: Begins the name of the cache's file. By default it is the dataset's name.
+
+        Returns:
+            The pixels of the readable files, those files' positions in `files`, and a hash of each
+            one's content, which is equal for the same picture in different formats.
+        """
+        ids = [file.id for file in files]
+        requested = self.requested_decoding
+        pixels, notes = cached_rows(
+            cache_name or self.name,
+            key=[ids, repr(requested), self.skip_bad],
+            shape=(len(files), 3, *self.size),
+            decode=partial(self._decode_rows, files),
+        )
         if notes["objection"]:
             self.refuse(notes["objection"])
-        if faults := dict(notes["faults"]):
-            warn(f"Skipped {len(faults):,} images that cannot be read.", _lines(files, faults))
+        failures = dict(notes["faults"])
+        if failures:
+            warn(
+                f"Skipped {len(failures):,} images that cannot be read.",
+                _describe_failures(files, failures),
+            )
         contents = np.array(ids, dtype=np.uint64)
         for row, content in notes["contents"]:
             contents[row] = content
-        kept = np.setdiff1d(np.arange(len(files)), list(faults))
-        decoding = replace(asked, scale=notes["scale"] and tuple(notes["scale"]))
-        return replace(pixels, decoding=decoding), kept, contents[kept]
+        readable = np.setdiff1d(np.arange(len(files)), list(failures))
+        decoding = replace(requested, scale=tuple(notes["scale"]) if notes["scale"] else None)
+        return replace(pixels, decoding=decoding), readable, contents[readable]
 
-    def thumbnails(self, files: Sequence[File], pixels: Pixels, cache: str) -> Pixels:
-        """Decode a thumbnail of each file, as `pixels` were decoded.
+    def make_thumbnails(self, files: Sequence[File], pixels: Pixels, cache_name: str) -> Pixels:
+        """Decode a tiny grey thumbnail of each file into the cache, for finding near-copies.
 
-        They are not made from those pixels, so that `image_size` has no bearing on the splits.
+        They are made from the files, not from `pixels`, so that `image_size` cannot affect the
+        splits.
+
+        Args:
+            files: The image files.
+            pixels: Their decoded images, whose decoding settings are used again.
+            cache_name: Begins the name of the cache's file.
         """
+        key = [[file.id for file in files], repr(pixels.decoding)]
+        shape = (len(files), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
 
         def shrink(source: Source) -> np.ndarray:
+            """Decode one file to its thumbnail."""
             return thumbnail(decode(source, BEFORE_THUMBNAIL, None, pixels.decoding).pixels)
 
         def shrink_all(rows: range, _: Notes) -> Iterator[np.ndarray]:
-            for outcome in _each(shrink, [files[row].source for row in rows], "Looking for copies"):
+            """Yield the thumbnails of these rows, with a black one for an unreadable file."""
+            sources = [files[row].source for row in rows]
+            for outcome in _read_in_parallel(shrink, sources, "Looking for copies"):
                 yield np.zeros(shape[1:], np.uint8) if isinstance(outcome, Unreadable) else outcome
 
-        key = [[file.id for file in files], repr(pixels.decoding)]
-        shape = (len(files), 1, SIDE, SIDE)
-        return cached_rows(f"{cache}-thumbnails", key, shape, shrink_all)[0]
+        return cached_rows(f"{cache_name}-thumbnails", key, shape, shrink_all)[0]
 
-    def remedy(self, missing: int, readable: int) -> str:
-        """What to do about files that cannot be read, of which so many are missing."""
+    def advise_on_unreadable(self, missing: int, readable: int) -> str:
+        """Return a sentence that tells the user what to do about unreadable files.
+
+        Args:
+            missing: How many files do not exist.
+            readable: How many files could be read.
+        """
         skip = ", or skip them with dataset.skip_bad=true" if readable > missing else ""
         return f"Restore or remove them{skip}."
 
-    def _decode(self, files: Sequence[File], sample: range, notes: Notes) -> Iterator[np.ndarray]:
-        rows = sorted({*sample, *(row for row, each in enumerate(files) if not each.id)})
-        decoding, notes["scale"], notes["objection"] = self.asked_decoding, None, None
-        if decoding.version > 1:
-            others = [files[row].source for row in rows if not files[row].is_jpeg]
-            seen = _each(partial(extent, decoding=decoding), others, "Measuring images")
-            extents = [each for each in seen if isinstance(each, Extent)]
-            if extents or len(sample) == len(files):  # a sample may miss the few that there are
-                notes["scale"], notes["objection"] = measure(extents, decoding)
-            decoding = replace(decoding, scale=notes["scale"])
+    def _decode_rows(
+        self, files: Sequence[File], wanted_rows: range, notes: Notes
+    ) -> Iterator[np.ndarray]:
+        """Yield the decoded images of the wanted files, and fail on unreadable ones at the end.
 
-        faults, resized = {}, {}
-        sources = [files[row].source for row in rows]
-        outcomes = _each(lambda s: decode(s, self.size, None, decoding), sources, "Decoding images")
+        With `skip_bad`, those are only left out.
+
+        Args:
+            files: All of the dataset's files.
+            wanted_rows: All rows, or a sample of them in a dry run.
+            notes: Receives what is cached beside the pixels: the "scale" to 8 bits, any "objection"
+                to that scale, the "contents" hashes of possible copies, and the "faults" of
+                unreadable files.
+        """
+        # Files that could not be opened are always tried, so that a dry run reports them too.
+        rows = sorted({*wanted_rows, *(row for row, file in enumerate(files) if not file.id)})
+        scale, notes["objection"] = self._measure_scale(
+            [files[row] for row in rows], is_sample=len(wanted_rows) != len(files)
+        )
+        notes["scale"] = scale
+        decoding = replace(self.requested_decoding, scale=scale)
+
+        failures = {}
+        resized_hashes = {}
+        outcomes = _read_in_parallel(
+            lambda source: decode(source, self.size, None, decoding),
+            [files[row].source for row in rows],
+            "Decoding images",
+        )
         for row, outcome in zip(rows, outcomes, strict=True):
             if isinstance(outcome, Unreadable):
-                faults[row] = outcome.reason
+                failures[row] = outcome.reason
             else:
-                resized[row] = array_id(outcome.pixels)
+                resized_hashes[row] = array_id(outcome.pixels)
                 yield outcome.pixels
-        if faults and not (self.skip_bad and resized):
-            remedy = self.remedy(list(faults.values()).count(MISSING), len(files) - len(faults))
+        if failures and not (self.skip_bad and resized_hashes):
+            missing = list(failures.values()).count(MISSING)
+            advice = self.advise_on_unreadable(missing, len(files) - len(failures))
             raise FedNASError(
-                f"{len(faults):,} of the {len(files):,} images cannot be read:\n"
-                f"{listed(_lines(files, faults), '  ')}\n{remedy}"
+                f"{len(failures):,} of the {len(files):,} images cannot be read:\n"
+                f"{format_lines(_describe_failures(files, failures), '  ')}\n{advice}"
             )
+        candidates = _possible_copies(files, resized_hashes)
+        notes["contents"] = _hash_at_full_size(files, candidates, decoding)
+        notes["faults"] = list(failures.items())
 
-        def content(source: Source) -> int:
-            return array_id(decode(source, None, None, decoding).pixels)
+    def _measure_scale(
+        self, files: Sequence[File], is_sample: bool
+    ) -> tuple[Window | None, str | None]:
+        """Choose the values that become black and white in the files of more than 8 bits.
 
-        rows = _possible_copies(files, resized)
-        found = _each(content, [files[row].source for row in rows], "Comparing images")
-        notes["contents"] = [pair for pair in zip(rows, found, strict=True) if type(pair[1]) is int]
-        notes["faults"] = list(faults.items())
+        Args:
+            files: The files to measure.
+            is_sample: Whether they are only a sample of the dataset.
+
+        Returns:
+            Those two values if any are needed, and any reason to refuse the data.
+        """
+        decoding = self.requested_decoding
+        if decoding.version == 1:  # which scaled each image by itself
+            return None, None
+        sources = [file.source for file in files if not file.is_jpeg]
+        measure = partial(measure_extent, decoding=decoding)
+        outcomes = _read_in_parallel(measure, sources, "Measuring images")
+        extents = [outcome for outcome in outcomes if isinstance(outcome, Extent)]
+        if is_sample and not extents:  # a sample may miss the few that there are
+            return None, None
+        return choose_scale(extents, decoding)
 
 
-def _possible_copies(files: Sequence[File], resized: dict[int, int]) -> list[int]:
-    """Different files that only their full size can tell apart. `resized` has each row's hash."""
-    rows = np.array(list(resized))
+def _possible_copies(files: Sequence[File], resized_hashes: dict[int, int]) -> list[int]:
+    """List the rows of files that may hold the same picture although their bytes differ.
+
+    Args:
+        files: All of the dataset's files.
+        resized_hashes: By row, a hash of each readable file's resized pixels.
+    """
+    rows = np.array(list(resized_hashes))
     if len({files[row].is_jpeg for row in rows}) > 1:  # a JPEG is shrunk otherwise than its copy
         return rows.tolist()
-    alike = positions_by_name(np.array(list(resized.values()), dtype=np.uint64)).values()
-    doubtful = (rows[each] for each in alike if len({files[row].id for row in rows[each]}) > 1)
-    return [int(row) for each in doubtful for row in each]
+    hashes = np.array(list(resized_hashes.values()), dtype=np.uint64)
+    candidates = []
+    for positions in positions_by_name(hashes).values():
+        if len({files[row].id for row in rows[positions]}) > 1:
+            candidates += rows[positions].tolist()
+    return candidates
 
 
-def _lines(files: Sequence[File], faults: dict[int, str]) -> list[str]:
-    return [f"{files[row].source}: {reason}." for row, reason in faults.items()]
+def _hash_at_full_size(
+    files: Sequence[File], rows: list[int], decoding: Decoding
+) -> list[tuple[int, int]]:
+    """Decode the files at these rows without resizing, and list each row with its pixels' hash."""
+
+    def hash_pixels(source: Source) -> int:
+        """Hash one file's pixels at their full size."""
+        return array_id(decode(source, None, None, decoding).pixels)
+
+    sources = [files[row].source for row in rows]
+    outcomes = _read_in_parallel(hash_pixels, sources, "Comparing images")
+    return [
+        (row, outcome)
+        for row, outcome in zip(rows, outcomes, strict=True)
+        if not isinstance(outcome, Unreadable)
+    ]
 
 
-def _each(read: Callable[[Source], Any], sources: Sequence[Source], work: str) -> Iterator[Any]:
-    """Each source's outcome, or else its `Unreadable`."""
+def _describe_failures(files: Sequence[File], failures: dict[int, str]) -> list[str]:
+    """Write a line for each unreadable file. `failures` maps its row to the reason."""
+    return [f"{files[row].source}: {reason}." for row, reason in failures.items()]
+
+
+def _read_in_parallel(
+    read: Callable[[Source], Any], sources: Sequence[Source], description: str
+) -> Iterator[Any]:
+    """Call `read` on each source in threads, and yield each result or `Unreadable` in order.
+
+    `description` labels the progress bar.
+    """
 
     def attempt(source: Source) -> Any:
+        """Return the result for one source, or the error if it is unreadable."""
         try:
             return read(source)
-        except Unreadable as fault:
-            return fault
+        except Unreadable as error:
+            return error
 
-    with ThreadPool(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPool(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
         outcomes = pool.imap(attempt, sources, chunksize=len(sources) // 1000 + 1)
-        yield from with_progress(outcomes, len(sources), work)
+        yield from with_progress(outcomes, len(sources), description)

@@ -1,4 +1,9 @@
-"""The one way from what the data says of each image, as text, to an `ImageSet`."""
+"""Turns what the data says of each image, as text, into checked labels and a finished dataset.
+
+An image's owner or client is the site that the data names for it. A group is a set of images, such
+as a patient's, that must stay in one split. `reader` holds the `dataset.*` settings. Classes are
+"declared" if the data lists them itself, and their names are then taken exactly as they are.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,18 +12,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fednas.data.faults import some, warn
 from fednas.data.images import ImageSet, Pixels, Shard, natural_order
 from fednas.data.labels.class_names import (
+    format_rename_setting,
     means_no_class,
     refuse_near_matches,
-    rename_setting,
     require_matching_classes,
 )
-from fednas.data.labels.combinations import ONE_LABEL, combinations
-from fednas.data.labels.leaks import refuse_torn
-from fednas.data.labels.spelling import merge_classes, plain, respelled
+from fednas.data.labels.combinations import ONE_LABEL_ADVICE, find_multi_labels
+from fednas.data.labels.leaks import refuse_groups_across_splits
+from fednas.data.labels.spelling import merge_classes, plain, unify_spellings
 from fednas.data.own import OwnReader
+from fednas.data.problems import format_names, warn
 from fednas.data.reader import Reader, reading_one_site
 from fednas.errors import FedNASError
 
@@ -28,11 +33,12 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
-Advice = Callable[[int], str]  # on where the image at this position got its label
+# Takes an image's position, and tells the user where that image got its label, for an error.
+Advice = Callable[[int], str]
 
 
 class Entry(NamedTuple):
-    """One image. What is not known of it is empty."""
+    """One image, as the data describes it in text. An unknown field is ""."""
 
     source: Any  # its file, or whatever else its reader finds it by
     label: str
@@ -41,7 +47,7 @@ class Entry(NamedTuple):
     split: str = ""  # train, val or test
 
 
-def relabelled(reader: OwnReader, entries: Sequence[Entry], declared: bool = False) -> list[Entry]:
+def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False) -> list[Entry]:
     """Apply `dataset.rename`, and leave out the images whose label says that they have none.
 
     Args:
@@ -51,6 +57,7 @@ def relabelled(reader: OwnReader, entries: Sequence[Entry], declared: bool = Fal
     """
 
     def spelling(name: str) -> str:
+        """Return the form of a class name by which it is matched to `dataset.rename`."""
         return name if declared or len(name) == 1 else plain(name)  # A and a may be two classes
 
     labels = {entry.label for entry in entries}
@@ -58,12 +65,15 @@ def relabelled(reader: OwnReader, entries: Sequence[Entry], declared: bool = Fal
     by_spelling = {spelling(old): new for old, new in renames.items()}
     new_names = {label: renames.get(label, by_spelling.get(spelling(label))) for label in labels}
     present = set(map(spelling, labels))
-    idle = [old for old in renames if spelling(old) not in present]
-    if idle and not reading_one_site.get():  # all sites of a study may give the same setting
-        raise FedNASError(f"dataset.rename: there is no class {some(idle)}, only {some(labels)}.")
+    unmatched = [old for old in renames if spelling(old) not in present]
+    if unmatched and not reading_one_site.get():  # all sites of a study may give the same setting
+        raise FedNASError(
+            f"dataset.rename: there is no class {format_names(unmatched)}, only "
+            f"{format_names(labels)}."
+        )
 
     unlabelled = set()
-    if reader.own_rules:
+    if reader.uses_own_data_rules:
         unlabelled = {label for label in labels if not new_names[label] and means_no_class(label)}
     kept = [
         entry._replace(label=new_names[entry.label] or entry.label)
@@ -71,110 +81,175 @@ def relabelled(reader: OwnReader, entries: Sequence[Entry], declared: bool = Fal
         if entry.label not in unlabelled
     ]
     if unlabelled:
-        setting = rename_setting(reader.rename, {label: label for label in sorted(unlabelled)})
+        setting = format_rename_setting(
+            reader.rename, {label: label for label in sorted(unlabelled)}
+        )
         warn(
-            f"Left out {len(entries) - len(kept):,} images that have no label: {some(unlabelled)}. "
-            f"If that is a class, keep it with {setting}."
+            f"Left out {len(entries) - len(kept):,} images that have no label: "
+            f"{format_names(unlabelled)}. If that is a class, keep it with {setting}."
         )
     return kept
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """Each array has one value an image. Make it with `of`."""
+    """The class, split, site and group of every image. Each array has one value for each image."""
 
     classes: tuple[str, ...]
     labels: np.ndarray  # indices into `classes`
-    splits: np.ndarray
-    owners: np.ndarray | None
-    groups: np.ndarray | None
+    splits: np.ndarray  # "train", "val" or "test"
+    owners: np.ndarray | None  # site names, or None if the data names no sites
+    groups: np.ndarray | None  # group names, or None if the data names no groups
     declared: bool  # the data lists its classes itself, once for all sites
-    only_tests: bool = False  # as a real site may, that takes part without training
+    only_tests: bool = False  # no image is for training, as at a real site that only evaluates
 
     @classmethod
-    def of(cls, reader: Reader, entries: Sequence[Entry], declared: bool = False) -> Self:
-        """Classes that the data itself has `declared` stay apart, however alike their names."""
+    def from_entries(cls, reader: Reader, entries: Sequence[Entry], declared: bool = False) -> Self:
+        """Number the entries' classes, unify the spellings of names, and check the groups.
+
+        Args:
+            reader: Holds the settings.
+            entries: One for each image. One without a split is for training.
+            declared: Whether the data lists its classes, which then stay apart however alike their
+                names are.
+        """
         # Objects, as an array of fixed-width strings makes every entry as long as the longest.
-        facts = np.array([entry[1:] for entry in entries], dtype=object).reshape(-1, 4)
-        names, owners, groups, splits = facts.T
+        fields = np.array([entry[1:] for entry in entries], dtype=object).reshape(-1, 4)
+        class_names, owners, groups, splits = fields.T
         splits[splits == ""] = "train"
         only_tests = "train" not in splits
         if only_tests and not (reading_one_site.get() and entries):
             raise FedNASError("The data has no training images. Put some in the train split.")
         if declared or reader.legacy:
-            classes = tuple(sorted(set(names), key=natural_order))
-            index = {name: label for label, name in enumerate(classes)}
+            classes = tuple(sorted(set(class_names), key=natural_order))
+            label_of = {name: label for label, name in enumerate(classes)}
         else:
-            classes, index = merge_classes([names])
+            classes, label_of = merge_classes([class_names])
         if not reader.legacy:
-            owners = owners if reader.declares_sites else respelled(owners, "sites")
-            groups = respelled(groups, "groups")
-        if several := combinations(classes):
-            reader.refuse(f"Some labels list several classes: {some(several)}. {ONE_LABEL}")
-        refuse_torn(groups, splits)
-        labels = np.array([index[name] for name in names], dtype=np.int64)
-        sites = owners if any(owners[splits == "train"]) else None
-        named_groups = groups if any(groups) else None
-        return cls(classes, labels, splits, sites, named_groups, declared, only_tests)
+            if not reader.declares_sites:
+                owners = unify_spellings(owners, "sites")
+            groups = unify_spellings(groups, "groups")
+        if multi_labels := find_multi_labels(classes):
+            reader.refuse(
+                f"Some labels list several classes: {format_names(multi_labels)}. "
+                f"{ONE_LABEL_ADVICE}"
+            )
+        refuse_groups_across_splits(groups, splits)
+        return cls(
+            classes,
+            labels=np.array([label_of[name] for name in class_names], dtype=np.int64),
+            splits=splits,
+            owners=owners if any(owners[splits == "train"]) else None,
+            groups=groups if any(groups) else None,
+            declared=declared,
+            only_tests=only_tests,
+        )
 
-    def __getitem__(self, which: np.ndarray) -> Self:
-        """Some of the images. The classes keep their indices."""
-        arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
-        return replace(self, **{name: each[which] for name, each in arrays.items()})
+    def __getitem__(self, selection: np.ndarray) -> Self:
+        """Select images by positions or by a boolean mask. The classes keep their numbers."""
+        selected = {
+            name: value[selection]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+        }
+        return replace(self, **selected)
 
     def require_matching_names(self, reader: OwnReader, may_be_disjoint: bool = False) -> None:
-        """Refuse sites, or splits, that seem to call one class by different names."""
-        if self.declared or not reader.own_rules:
+        """Refuse sites, or splits, that seem to call one class by different names.
+
+        Args:
+            reader: Holds the settings, including any `dataset.rename`.
+            may_be_disjoint: Whether a site may share no class with the others.
+        """
+        if self.declared or not reader.uses_own_data_rules:
             return
         if self.owners is not None:
             require_matching_classes(self._classes_by(self.owners), reader.rename, may_be_disjoint)
         refuse_near_matches(self._classes_by(self.splits), reader.rename)
 
     def _classes_by(self, holders: np.ndarray) -> dict[str, list[str]]:
+        """List the class names at each site or split. `holders` names one for each image."""
         classes = defaultdict(list)
         for holder, label in sorted(set(zip(holders, self.labels.tolist(), strict=True))):
             if holder:
                 classes[holder].append(self.classes[label])
         return classes
 
-    def chosen(self, reader: Reader, advice: Advice) -> np.ndarray:
-        """The positions of `limit` of the training images, and of all the others."""
-        trained = self.splits == "train"
-        train = self[trained]
-        within = np.flatnonzero(trained)[reader.within_limit(train.labels, train.owners)]
-        rows = np.union1d(within, np.flatnonzero(~trained))
-        limited = "Raise dataset.limit. " * (set(self.labels[within]) < set(train.labels))
-        self[rows].check(reader, lambda position: limited + advice(rows[position]))
+    def select_rows(self, reader: Reader, advice: Advice) -> np.ndarray:
+        """Return the positions of up to `dataset.limit` training images, and all held-out ones.
+
+        The selection is checked with `check_classes`.
+
+        Args:
+            reader: Holds the limit.
+            advice: Explains, for an error, where the image at a position got its label.
+        """
+        is_train = self.splits == "train"
+        train = self[is_train]
+        train_rows = np.flatnonzero(is_train)[reader.within_limit(train.labels, train.owners)]
+        rows = np.union1d(train_rows, np.flatnonzero(~is_train))
+        limit_lost_a_class = set(self.labels[train_rows]) < set(train.labels)
+        prefix = "Raise dataset.limit. " if limit_lost_a_class else ""
+        self[rows].check_classes(reader, lambda position: prefix + advice(rows[position]))
         return rows
 
-    def check(self, reader: Reader, advice: Advice) -> None:
-        """Whether the training images can teach what the others are scored on."""
-        if self.only_tests:  # other sites teach its classes
+    def check_classes(self, reader: Reader, advice: Advice) -> None:
+        """Require two or more training classes, and that they cover most held-out images.
+
+        A few held-out images of a class that is never trained on only get a warning.
+
+        Args:
+            reader: Raises the error, or only warns for an old stored run.
+            advice: Explains, for an error, where the image at a position got its label.
+        """
+        if self.only_tests:  # other sites train on its classes
             return
-        train, classes = np.flatnonzero(self.splits == "train"), self.classes
+        train = np.flatnonzero(self.splits == "train")
         if not len(train):
             raise FedNASError("No training image can be read. Restore them.")
-        if len(taught := np.unique(self.labels[train])) < 2 and not reading_one_site.get():
+        trained_labels = np.unique(self.labels[train])
+        if len(trained_labels) < 2 and not reading_one_site.get():
             reader.refuse(
-                f"Every training image has the class {classes[taught[0]]!r}. A classifier needs "
-                f"two or more. {advice(train[0])}"
+                f"Every training image has the class {self.classes[trained_labels[0]]!r}. "
+                f"A classifier needs two or more. {advice(train[0])}"
             )
-        for split, name in (("val", "validation"), ("test", "test")):
-            held = np.flatnonzero(self.splits == split)
-            if len(strays := held[~np.isin(self.labels[held], taught)]):
-                fault = (
-                    f"{len(strays):,} of the {len(held):,} {name} images have a class that no "
-                    f"training image has: {some(classes[each] for each in self.labels[strays])}."
-                )
-                if 2 * len(strays) >= len(held):
-                    reader.refuse(f"{fault} The score would be meaningless. {advice(strays[0])}")
-                else:
-                    warn(f"{fault} They will count as mistakes.")
+        for split, split_name in (("val", "validation"), ("test", "test")):
+            held_out = np.flatnonzero(self.splits == split)
+            unseen = held_out[~np.isin(self.labels[held_out], trained_labels)]
+            if not len(unseen):
+                continue
+            unseen_classes = format_names(self.classes[label] for label in self.labels[unseen])
+            problem = (
+                f"{len(unseen):,} of the {len(held_out):,} {split_name} images have a class that "
+                f"no training image has: {unseen_classes}."
+            )
+            if 2 * len(unseen) >= len(held_out):
+                reader.refuse(f"{problem} The score would be meaningless. {advice(unseen[0])}")
+            else:
+                warn(f"{problem} They will count as mistakes.")
 
-    def image_set(self, pixels: Pixels, rows: np.ndarray | None = None, **more: Any) -> ImageSet:
-        """The images at these rows of the pixel file, or all of them."""
-        rows = np.arange(len(self.labels)) if rows is None else rows
-        chosen = Shard(rows, self.labels[rows])
-        train, val, test = (chosen[self.splits[rows] == name] for name in ("train", "val", "test"))
-        owners, groups = self.owners, self.groups
-        return ImageSet(pixels, self.classes, train, test, val, owners, groups, True, **more)
+    def build_image_set(
+        self, pixels: Pixels, rows: np.ndarray | None = None, **fields: Any
+    ) -> ImageSet:
+        """Combine these annotations with the decoded images into a dataset with declared splits.
+
+        Args:
+            pixels: The file of decoded images, with one for each annotated image.
+            rows: The positions of the images to use. None uses all.
+            fields: Further fields of the `ImageSet`.
+        """
+        if rows is None:
+            rows = np.arange(len(self.labels))
+        used = Shard(rows, self.labels[rows])
+        splits = self.splits[rows]
+        return ImageSet(
+            pixels,
+            self.classes,
+            train=used[splits == "train"],
+            test=used[splits == "test"],
+            val=used[splits == "val"],
+            owners=self.owners,
+            groups=self.groups,
+            declared=True,
+            **fields,
+        )

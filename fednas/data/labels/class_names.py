@@ -1,4 +1,9 @@
-"""Class names that mean no class, or that sites spell too differently to be merged unasked."""
+"""Parses `dataset.rename`, and detects class names that mean "no class" or that nearly match.
+
+`plain` normalises a name's case and separators, and a "key" is such a normalised name. A "holder"
+is a site or a split that has a class. `rename` is the user's setting, as (old, new) pairs. A name
+that it maps to itself is "confirmed": the user has said that it is a class of its own.
+"""
 
 import json
 import re
@@ -12,8 +17,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from fednas.data.faults import listed, some
 from fednas.data.labels.spelling import NUMBER, plain
+from fednas.data.problems import format_lines, format_names
 from fednas.errors import FedNASError
 
 # What labelling tools and people call the images that have no class yet, as `plain` spells it.
@@ -28,8 +33,12 @@ Renames = tuple[tuple[str, str], ...]  # each old name with its new one
 ClassesBySite = Mapping[str, Collection[str]]
 
 
-def _as_pairs(value: Any) -> Any:
-    """Read {old:new,…}, JSON or a mapping. Hydra's own grammar would take 007 for a number."""
+def _parse_renames(value: Any) -> Any:
+    """Validate `dataset.rename`, and convert it to sorted (old, new) pairs, or None if empty.
+
+    It may be the text {old:new,…}, JSON, a mapping or pairs. The text is parsed here because
+    Hydra's own grammar would take 007 for a number.
+    """
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value)
@@ -49,15 +58,21 @@ def _as_pairs(value: Any) -> Any:
 
 
 def _is_pair_of_names(pair: Any) -> bool:
+    """Tell whether this is a list or tuple of two names, each an int or a non-empty string."""
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2
     return is_pair and all(isinstance(name, str | int) and name != "" for name in pair)
 
 
-RenameSetting = Annotated[Renames | None, BeforeValidator(_as_pairs)]
+RenameSetting = Annotated[Renames | None, BeforeValidator(_parse_renames)]
 
 
-def rename_setting(rename: Renames | None, additions: Mapping[str, str]) -> str:
-    """Write the `dataset.rename` that does both, for a user to paste into a shell."""
+def format_rename_setting(rename: Renames | None, additions: Mapping[str, str]) -> str:
+    """Write a `dataset.rename=…` argument for a user to paste into a shell.
+
+    Args:
+        rename: The renames in force, which it keeps.
+        additions: Further renames, from old to new name, which apply after those.
+    """
     names = {old: additions.get(new, new) for old, new in rename or ()} | dict(additions)
     if any(re.search(r"""[,:'"]""", name) for name in (*names, *names.values())):
         return shlex.quote(f"dataset.rename={json.dumps(names, ensure_ascii=False)}")
@@ -66,6 +81,7 @@ def rename_setting(rename: Renames | None, additions: Mapping[str, str]) -> str:
 
 
 def means_no_class(name: str) -> bool:
+    """Tell whether a label, such as "unlabeled" or "no_tag", marks images that have no class."""
     return bool(UNLABELLED.fullmatch(plain(name)))
 
 
@@ -78,48 +94,52 @@ def require_matching_classes(
 
     Args:
         classes_by_site: Each site's class names, after its `dataset.rename`.
-        rename: The `dataset.rename` in force. A name that it maps to itself is meant as it stands.
+        rename: The `dataset.rename` in force. A name that it maps to itself is accepted as it is.
         may_be_disjoint: Whether the user has said that sites may share no class. A site that
             numbers its classes where others name them is refused even so.
     """
     refuse_near_matches(classes_by_site, rename)
     keys = {site: set(map(plain, names)) for site, names in classes_by_site.items() if names}
-    holders = _holders(classes_by_site)
+    holders = _holders_by_key(classes_by_site)
     numbered = {site for site in keys if all(map(NUMBER.fullmatch, keys[site]))}
     if len(keys) < 2 or numbered == keys.keys():  # one numbering, of which each site has a part
         return
-    meant = _meant(rename)
-    isolated = [
-        site
-        for site in keys
-        if all(len(holders[key]) == 1 and key not in meant for key in keys[site])
-        and (site in numbered or not may_be_disjoint)
-    ]
+    confirmed = _confirmed_keys(rename)
+    isolated = []
+    for site, site_keys in keys.items():
+        shares_no_class = all(len(holders[key]) == 1 for key in site_keys)
+        is_accepted = bool(site_keys & confirmed) or (may_be_disjoint and site not in numbered)
+        if shares_no_class and not is_accepted:
+            isolated.append(site)
     if isolated:
-        lines = [f"{site!r} has {some(classes_by_site[site])}." for site in isolated]
-        firsts = [min(classes_by_site[site]) for site in isolated]
+        lines = [f"{site!r} has {format_names(classes_by_site[site])}." for site in isolated]
+        first_classes = [min(classes_by_site[site]) for site in isolated]
+        confirmation = format_rename_setting(rename, {name: name for name in first_classes})
         raise FedNASError(
-            f"These sites share no class with any other:\n{listed(lines, '  ')}\nIf they call the "
-            "same classes by other names, merge those with dataset.rename={OLD:NEW}. If their "
-            f"classes really differ, say so with {rename_setting(rename, {n: n for n in firsts})}."
+            f"These sites share no class with any other:\n{format_lines(lines, '  ')}\n"
+            "If they call the same classes by other names, merge those with "
+            f"dataset.rename={{OLD:NEW}}. If their classes really differ, say so with "
+            f"{confirmation}."
         )
 
 
 def refuse_near_matches(classes_by_holder: ClassesBySite, rename: Renames | None = None) -> None:
-    """Refuse names such as dog and dogs, unless one site or split has both, or they are meant."""
-    holders, meant = _holders(classes_by_holder), _meant(rename)
+    """Refuse classes with nearly the same name, such as dog and dogs, and suggest a merge.
+
+    They are accepted if one site or split has both, or if the user has confirmed them.
+
+    Args:
+        classes_by_holder: The class names of each site, or of each split.
+        rename: The `dataset.rename` in force.
+    """
+    holders = _holders_by_key(classes_by_holder)
+    confirmed = _confirmed_keys(rename)
     names = {plain(name): name for name in sorted(chain(*classes_by_holder.values()))}
-    families = defaultdict(set)
-    stems = {key: plain(LEADING_NUMBER.sub("", name)) for key, name in names.items()}
-    present = set(stems.values())
-    for key, stem in stems.items():
-        for form in present.intersection(_shorter_forms(stem)):
-            families[form].add(key)
 
     merges: dict[str, str] = {}
-    for family in families.values():
-        if not any(holders[a] & holders[b] for a, b in combinations(family, 2)):
-            shortest_first = sorted(family - meant, key=lambda key: (len(key), key))
+    for family in _similar_keys(names):
+        if not any(holders[first] & holders[second] for first, second in combinations(family, 2)):
+            shortest_first = sorted(family - confirmed, key=lambda key: (len(key), key))
             merges |= {names[key]: names[shortest_first[0]] for key in shortest_first[1:]}
     if not merges:
         return
@@ -127,18 +147,38 @@ def refuse_near_matches(classes_by_holder: ClassesBySite, rename: Renames | None
         while merges[old] in merges:
             merges[old] = merges[merges[old]]
 
-    def described(name: str) -> str:
-        return f"{name!r} in {some(holders[plain(name)])}"
+    def describe(name: str) -> str:
+        """Name a class with the sites or splits that have it."""
+        return f"{name!r} in {format_names(holders[plain(name)])}"
 
-    lines = [f"{described(old)} and {described(new)}" for old, new in merges.items()]
+    lines = [f"{describe(old)} and {describe(new)}" for old, new in merges.items()]
     raise FedNASError(
-        f"These classes have nearly the same name:\n{listed(lines, '  ')}\nMerge them with "
-        f"{rename_setting(rename, merges)}. If they really differ, keep them with "
-        f"{rename_setting(rename, {old: old for old in merges})}."
+        f"These classes have nearly the same name:\n{format_lines(lines, '  ')}\nMerge them with "
+        f"{format_rename_setting(rename, merges)}. If they really differ, keep them with "
+        f"{format_rename_setting(rename, {old: old for old in merges})}."
     )
 
 
-def _holders(classes_by_holder: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
+def _similar_keys(names: Mapping[str, str]) -> list[set[str]]:
+    """Gather the classes whose names differ only by a leading number, a plural or one letter.
+
+    Args:
+        names: Each class's name, by its key.
+
+    Returns:
+        Sets of keys. They may overlap, and a class with no similar one is a set by itself.
+    """
+    stems = {key: plain(LEADING_NUMBER.sub("", name)) for key, name in names.items()}
+    all_stems = set(stems.values())
+    families = defaultdict(set)
+    for key, stem in stems.items():
+        for form in all_stems.intersection(_shorter_forms(stem)):
+            families[form].add(key)
+    return list(families.values())
+
+
+def _holders_by_key(classes_by_holder: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
+    """Map each normalised class name to the sites or splits that have that class."""
     holders = defaultdict(set)
     for holder, names in classes_by_holder.items():
         for name in names:
@@ -146,16 +186,20 @@ def _holders(classes_by_holder: Mapping[str, Iterable[str]]) -> dict[str, set[st
     return holders
 
 
-def _meant(rename: Renames | None) -> set[str]:
+def _confirmed_keys(rename: Renames | None) -> set[str]:
+    """Return the normalised names of the classes that `dataset.rename` maps to themselves."""
     return {plain(old) for old, new in rename or () if old == new}
 
 
 def _shorter_forms(stem: str) -> Iterator[str]:
-    """Itself, its singular, and itself without one inner letter, as tumor is of tumour."""
+    """Yield a word, its possible singulars, and its forms with one inner letter dropped.
+
+    So "tumour" yields "tumor", among others.
+    """
     yield stem
     for plural, singular in (("s", ""), ("es", ""), ("ies", "y")):
         if re.search(rf"[^\W\d_]{{2}}{plural}$", stem):
             yield stem.removesuffix(plural) + singular
     if len(stem) > SHORTEST_MISSPELT:
-        inner = [at for at in range(1, len(stem) - 1) if stem[at].isalpha()]
-        yield from (stem[:at] + stem[at + 1 :] for at in inner)
+        inner = [index for index in range(1, len(stem) - 1) if stem[index].isalpha()]
+        yield from (stem[:index] + stem[index + 1 :] for index in inner)

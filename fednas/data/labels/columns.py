@@ -1,135 +1,216 @@
-"""Labels, sites, groups and splits in named columns: of a table, of arrays or of a dataset."""
+"""Finds and parses the columns that hold each image's label, site, group and split.
+
+They may be those of a table, of arrays or of a Hugging Face dataset. A column's role is what it
+holds: "label", "client" (the site), "group" (such as the patient), "split", and "path" or "image".
+An `Entry` is one image's values of those roles, as text. `reader` holds the `dataset.*` settings,
+and `reader.legacy` is true for an old stored run, whose data is checked less strictly.
+"""
 
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from fednas.data.faults import listed, some
 from fednas.data.labels.annotations import SPLIT_NAMES, Entry
-from fednas.data.labels.combinations import ONE_LABEL
-from fednas.data.labels.spelling import SPREADSHEET_ERROR, is_yes
-from fednas.data.listing.sheet import folded
+from fednas.data.labels.combinations import ONE_LABEL_ADVICE
+from fednas.data.labels.spelling import SPREADSHEET_ERROR, parse_yes_no
+from fednas.data.listing.sheet import fold_header
+from fednas.data.problems import format_lines, format_names
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 from fednas.options import Options
 
 ID = "(id|uid|no|nr|num|number|code|name)"
-# The optional roles, each with the names by which the data itself marks its column.
+# The optional roles, each with a pattern for the headers by which its column is recognised.
 OPTIONAL = {
     "client": f"(client|site|hospital|center|centre|institution){ID}?",
     "group": f"group|mrn|(patient|subject|participant){ID}?|(.*patient|.*subject|lesion|case){ID}",
     "split": f"split|(is|in)({'|'.join(SPLIT_NAMES)})(set)?",
 }
 
-Roles = dict[str, tuple[str, ...]]  # the columns in use. A label has several if each is a class
-Cells = Mapping[str, Sequence[str]]  # by column
+# The names of each role's columns. "label" has several if there is a column for each class.
+Roles = dict[str, tuple[str, ...]]
+Cells = Mapping[str, Sequence[str]]  # each column's cells, by its name
 log = logging.getLogger(__name__)
 
 
 class Columns(Options):
-    """The name of each. None ignores an optional one, and leaves the others to the reader."""
+    """The `dataset.columns.*` settings: the name of the column for each role.
+
+    None turns an optional role off. For a required role, it lets the reader find the column.
+    """
 
     label: str | tuple[str, ...] | None = None
     client: str | None = "client"
     group: str | None = "group"
     split: str | None = "split"
 
-    def among(
+    def resolve_roles(
         self,
         reader: Reader,
         names: Sequence[str],
-        first: Callable[[str], str],
-        chosen: Mapping[str, Sequence[str]],
-        key: Callable[[str], str] = str,
+        first_value: Callable[[str], str],
+        detected: Mapping[str, Sequence[str]],
+        normalise: Callable[[str], str] = str,
     ) -> Roles:
-        """`first` gives a column's first value. The reader has `chosen` some roles' columns."""
-        roles, settings = {}, self.model_dump()
-        for role, given in settings.items():
-            asked = chosen.get(role) or ([given] if isinstance(given, str) else given or ())
-            found = [[name for name in names if key(name) == key(each)] for each in asked]
-            if twice := [each for each in found if len(each) > 1]:
-                raise FedNASError(f"{len(twice[0])} columns are called {twice[0][0]!r}. Keep one.")
-            if found and all(found):
-                roles[role] = tuple(name for (name,) in found)
-            elif role not in OPTIONAL or given not in (None, role):
-                lacks = f"no column {asked[found.index([])]!r}" if asked else f"no evident {role}"
-                raise FedNASError(
-                    f"There is {lacks} among {list(names)!r:.300}. Set dataset.columns.{role}=NAME"
-                    f"{', or =[NAME,NAME,…] for a column for each class' * (role == 'label')}."
-                )
+        """Decide which of the data's columns has which role, or raise if one is missing.
+
+        Args:
+            reader: Holds the settings.
+            names: The names of all of the data's columns.
+            first_value: Gives a column's first value, by which a split column is recognised.
+            detected: The columns that the reader has found for some roles. They take the place of
+                these settings.
+            normalise: Brings a column's name to the form in which names are compared.
+        """
+        settings = self.model_dump()
+        roles = {}
+        for role, setting in settings.items():
+            configured = [setting] if isinstance(setting, str) else setting
+            wanted = detected.get(role) or configured or ()
+            matches = [_matching_columns(names, name, normalise) for name in wanted]
+            if matches and all(matches):
+                roles[role] = tuple(name for (name,) in matches)
+            elif role not in OPTIONAL or setting not in (None, role):
+                if wanted:
+                    lack = f"no column {wanted[matches.index([])]!r}"
+                else:
+                    lack = f"no evident {role}"
+                fix = f"Set dataset.columns.{role}=NAME"
+                if role == "label":
+                    fix += ", or =[NAME,NAME,…] for a column for each class"
+                raise FedNASError(f"There is {lack} among {list(names)!r:.300}. {fix}.")
         for role in OPTIONAL:
             if role not in roles and settings[role] and not reader.legacy:
-                used = {name for each in roles.values() for name in each}
-                roles |= _marked(role, [name for name in names if name not in used], first)
+                used = {name for columns in roles.values() for name in columns}
+                unused = [name for name in names if name not in used]
+                roles |= _recognise_column(role, unused, first_value)
         return roles
 
-    def entries(
-        self, reader: Reader, roles: Roles, cells: Cells, places: Sequence[str], fix: str
+    def parse_rows(
+        self, reader: Reader, roles: Roles, cells: Cells, row_names: Sequence[str], fix: str
     ) -> list[Entry]:
-        """Each has its row as its source. The rows that are faulty are refused together."""
-        classes = roles["label"] if len(roles["label"]) > 1 else ()
-        columns = [(r, cells[name]) for r in roles for name in roles[r] if name not in classes]
-        needed = {role for role, its in columns if role not in OPTIONAL or any(its)}
-        for role in OPTIONAL.keys() & roles.keys() - needed:
-            if getattr(self, role) != role:
+        """Turn each row into an entry, or raise one error that lists all bad rows.
+
+        Args:
+            reader: Holds the settings.
+            roles: Which columns hold what.
+            cells: The text of those columns.
+            row_names: How an error names each row, such as "row 7".
+            fix: The advice that ends such an error.
+
+        Returns:
+            The entries. Each one's `source` is its row's position.
+        """
+        class_columns = roles["label"] if len(roles["label"]) > 1 else ()
+        columns = []  # the others, each as its role and its cells
+        for role, names in roles.items():
+            columns += [(role, cells[name]) for name in names if name not in class_columns]
+        roles_in_use = {role for role, column in columns if role not in OPTIONAL or any(column)}
+        for role in OPTIONAL.keys() & (roles.keys() - roles_in_use):
+            if getattr(self, role) != role:  # the user has named this column
                 reader.refuse(f"{roles[role][0]!r} is empty. Remove dataset.columns.{role}.")
-        entries, faults, problem = [], [], cache(_problem)
-        for row, place in enumerate(places):
-            record = {role: its[row] for role, its in columns}
+
+        check_cell = cache(_cell_problem)
+        entries = []
+        bad_rows = []
+        for row, row_name in enumerate(row_names):
+            record = {role: column[row] for role, column in columns}
             split = SPLIT_NAMES.get(record.get("split", "").strip().lower(), "")
-            filled = needed - ({"group", "client"} if split in ("val", "test") else {"group"})
-            problems = [problem(r, its[row], r in filled, reader.legacy) for r, its in columns]
-            if classes:
-                record["label"], fault = _marked_class({name: cells[name][row] for name in classes})
-                problems.append(fault)
+            may_be_empty = {"group", "client"} if split in ("val", "test") else {"group"}
+            required = roles_in_use - may_be_empty
+            problems = [
+                check_cell(role, column[row], role in required, reader.legacy)
+                for role, column in columns
+            ]
+            if class_columns:
+                marks = {name: cells[name][row] for name in class_columns}
+                record["label"], problem = _marked_class(marks)
+                problems.append(problem)
             if any(problems):
-                faults.append(f"{place}: {'; '.join(filter(None, problems))}.")
-            facts = (record.get(role, "") for role in ("label", "client", "group"))
-            entries.append(Entry._make((row, *facts, split)))
-        if faults:
-            fix = ONE_LABEL if any("several labels" in each for each in faults) else fix
-            raise FedNASError(f"These rows cannot be used:\n{listed(faults, '  ')}\n{fix}")
+                bad_rows.append(f"{row_name}: {'; '.join(filter(None, problems))}.")
+            label, client, group = (record.get(role, "") for role in ("label", "client", "group"))
+            entries.append(Entry(row, label, client, group, split))
+        if bad_rows:
+            if any("several labels" in line for line in bad_rows):
+                fix = ONE_LABEL_ADVICE
+            raise FedNASError(f"These rows cannot be used:\n{format_lines(bad_rows, '  ')}\n{fix}")
         return entries
 
 
-def split_names(name: str, cells: Sequence[str]) -> Sequence[str]:
-    """The column as it is, unless it says yes or no, as is_test does."""
-    marks = {cell: mark for cell in set(cells) if (mark := is_yes(cell)) is not None}
-    if not any(marks) or any(cell.lower() in SPLIT_NAMES for cell in set(cells)):
+def to_split_names(name: str, cells: Sequence[str]) -> Sequence[str]:
+    """Convert a yes-or-no column such as is_test to split names. Any other stays as it is.
+
+    Args:
+        name: The column's name, which tells the split that "yes" stands for.
+        cells: Its cells.
+    """
+    answers = {cell: parse_yes_no(cell) for cell in set(cells)}
+    answers = {cell: answer for cell, answer in answers.items() if answer is not None}
+    if not any(answers) or any(cell.lower() in SPLIT_NAMES for cell in set(cells)):
         return cells
-    said = list({split for word, split in SPLIT_NAMES.items() if word in name.lower()})
-    if len(said) != 1:
+    named_splits = {split for word, split in SPLIT_NAMES.items() if word in name.lower()}
+    if len(named_splits) != 1:
         raise FedNASError(
             f"{name!r} holds 0 and 1, and its name does not say which split 1 is. Call it "
             "is_test or is_train, or write train, val and test in it."
         )
-    other = "test" if said[0] == "train" else "train"
-    return [cell if cell not in marks else said[0] if marks[cell] else other for cell in cells]
+    (yes_split,) = named_splits
+    no_split = "test" if yes_split == "train" else "train"
+    split_of = {cell: yes_split if answer else no_split for cell, answer in answers.items()}
+    return [split_of.get(cell, cell) for cell in cells]
 
 
-def _marked(role: str, names: Sequence[str], first: Callable[[str], str]) -> Roles:
-    """The column that says by itself that it has this role. A split's values tell too."""
-    found = [
+def _matching_columns(
+    names: Sequence[str], wanted: str, normalise: Callable[[str], str]
+) -> list[str]:
+    """List the column names that equal `wanted` once normalised, and refuse more than one."""
+    matches = [name for name in names if normalise(name) == normalise(wanted)]
+    if len(matches) > 1:
+        raise FedNASError(f"{len(matches)} columns are called {matches[0]!r}. Keep one.")
+    return matches
+
+
+def _recognise_column(role: str, names: Sequence[str], first_value: Callable[[str], str]) -> Roles:
+    """Find an optional role's column by its header, or for a split also by its first value.
+
+    Args:
+        role: "client", "group" or "split".
+        names: The columns that have no role yet.
+        first_value: Gives a column's first value.
+
+    Returns:
+        The role with its column, or nothing if none fits. An unclear case is an error.
+    """
+    candidates = [
         name
         for name in names
-        if re.fullmatch(OPTIONAL[role], folded(name))
-        or (role == "split" and first(name).lower() in SPLIT_NAMES)
+        if re.fullmatch(OPTIONAL[role], fold_header(name))
+        or (role == "split" and first_value(name).lower() in SPLIT_NAMES)
     ]
+    if not candidates:
+        return {}
     # is_valid marks validation images for some, and usable images for others.
-    if len(found) > 1 or "isvalid" in map(folded, found):
+    if len(candidates) > 1 or "isvalid" in map(fold_header, candidates):
         raise FedNASError(
-            f"{some(found)} may name each image's {role}. Choose one, as with "
-            f"dataset.columns.{role}={found[0]}, or none with dataset.columns.{role}=null."
+            f"{format_names(candidates)} may name each image's {role}. Choose one, as with "
+            f"dataset.columns.{role}={candidates[0]}, or none with dataset.columns.{role}=null."
         )
-    if found:
-        log.info("The %s is %r. dataset.columns.%s=null passes it over.", role, found[0], role)
-    return {role: (found[0],)} if found else {}
+    log.info("The %s is %r. To ignore it, set dataset.columns.%s=null.", role, candidates[0], role)
+    return {role: (candidates[0],)}
 
 
-def _problem(role: str, cell: str, needed: bool, legacy: bool) -> str:
+def _cell_problem(role: str, cell: str, required: bool, legacy: bool) -> str:
+    """Say what is wrong with one cell, or return "" if nothing is.
+
+    Args:
+        role: What the cell's column holds, such as "label".
+        cell: Its text.
+        required: Whether an empty cell is a problem.
+        legacy: Whether to accept spreadsheet errors and control characters, as old runs did.
+    """
     if not cell:
-        return f"the {role} is empty" if needed else ""
+        return f"the {role} is empty" if required else ""
     if role == "split" and cell.strip().lower() not in SPLIT_NAMES:
         return f"the split {cell!r:.60} is not train, val or test"
     if not legacy and SPREADSHEET_ERROR.fullmatch(cell):
@@ -140,10 +221,20 @@ def _problem(role: str, cell: str, needed: bool, legacy: bool) -> str:
 
 
 def _marked_class(cells: dict[str, str]) -> tuple[str, str]:
-    """From one row's cells by class: its class, or else the fault."""
-    if odd := [name for name, cell in cells.items() if is_yes(cell) is None]:
-        return "", f"{odd[0]!r} holds {cells[odd[0]]!r:.60}, which is neither 0 nor 1"
-    marked = [name for name, cell in cells.items() if is_yes(cell)]
+    """Find the one class that a row marks, in a table with a yes-or-no column for each class.
+
+    Args:
+        cells: The row's cell in each of those columns, by the class's name.
+
+    Returns:
+        The class and "", or else "" and what is wrong with the row.
+    """
+    for name, cell in cells.items():
+        if parse_yes_no(cell) is None:
+            return "", f"{name!r} holds {cell!r:.60}, which is neither 0 nor 1"
+    marked = [name for name, cell in cells.items() if parse_yes_no(cell)]
     if len(marked) > 1:
         return "", f"it has several labels, {' and '.join(map(repr, marked))}"
-    return (marked[0], "") if marked else ("", "no class is marked")
+    if not marked:
+        return "", "no class is marked"
+    return marked[0], ""

@@ -1,35 +1,66 @@
-"""Labels that list several classes, as "cyst|solid" does."""
+"""Detects multi-label data: labels that list several classes, as "cyst|solid" does."""
 
 from collections import Counter
 from collections.abc import Collection
 
 from fednas.data.labels.spelling import NUMBER
 
-ONE_LABEL = (
+ONE_LABEL_ADVICE = (
     "An image has one label. Keep the images that have just one, or ask a question with one "
     "answer, such as whether a certain finding is present."
 )
-LIST_MARKS, JOINING_MARKS = "|;,", "+/& "  # the latter occur in ordinary names too
+LIST_SEPARATORS = "|;,"
+WEAK_SEPARATORS = "+/& "  # these occur in ordinary names too
 
 
-def combinations(classes: Collection[str]) -> list[str]:
-    """A mark alone proves nothing, as in "Carcinoma, NOS". The other labels must bear it out."""
-    for mark in LIST_MARKS + JOINING_MARKS:
-        # Also of a list as Python or JSON writes it.
-        parts = {n: [p for each in n.split(mark) if (p := each.strip(" []{}'\""))] for n in classes}
-        if any(len(set(each)) < len(each) for each in parts.values()):
-            continue  # such as Gleason's 3+3: no list names a label twice
-        sets = {name: frozenset(each) for name, each in parts.items() if each}
-        times, words = Counter(sets.values()), frozenset().union(*sets.values())
-        several = {name: each for name, each in sets.items() if len(each) > 1}
-        alone = {word for word in words if frozenset([word]) in times}
-        joined = [name for name, each in several.items() if each <= alone]
-        reordered = [name for name, each in several.items() if times[each] > 1]
-        longer = [n for n, s in several.items() if s & alone or any(s - {w} in times for w in s)]
-        if mark == ",":  # which may be a decimal point
-            evident = [name for name in joined + reordered if not NUMBER.fullmatch(name)]
-        else:
-            evident = longer + reordered if mark in LIST_MARKS else []
-        if evident or (len(times) > len(words) and 3 * len(longer) >= len(times)):
-            return evident or longer
+def find_multi_labels(classes: Collection[str]) -> list[str]:
+    """Return those of a dataset's class names that seem to list several classes."""
+    for separator in LIST_SEPARATORS + WEAK_SEPARATORS:
+        if multi_labels := _lists_with_separator(classes, separator):
+            return multi_labels
     return []
+
+
+def _lists_with_separator(classes: Collection[str], separator: str) -> list[str]:
+    """Return the class names that seem to be lists of classes with this separator.
+
+    A separator alone proves nothing, as in "Carcinoma, NOS". The other names must confirm it.
+    """
+    items = {name: _split_items(name, separator) for name in classes}
+    if any(len(set(parts)) < len(parts) for parts in items.values()):
+        return []  # such as Gleason's 3+3: no list names a label twice
+    item_sets = {name: frozenset(parts) for name, parts in items.items() if parts}
+    set_counts = Counter(item_sets.values())
+    all_items = frozenset().union(*item_sets.values())
+    single_items = {item for item in all_items if frozenset([item]) in set_counts}
+
+    made_of_classes = []  # a|b, where a and b are classes too
+    reordered = []  # a|b, where b|a is a class too
+    extending = []  # a|b|c, where a or a|b is a class too
+    for name, item_set in item_sets.items():
+        if len(item_set) < 2:
+            continue
+        if item_set <= single_items:
+            made_of_classes.append(name)
+        if set_counts[item_set] > 1:
+            reordered.append(name)
+        if item_set & single_items or any(item_set - {item} in set_counts for item in item_set):
+            extending.append(name)
+
+    evident = []
+    if separator == ",":  # which may be a decimal point
+        evident = [name for name in made_of_classes + reordered if not NUMBER.fullmatch(name)]
+    elif separator in LIST_SEPARATORS:
+        evident = extending + reordered
+    if evident:
+        return evident
+    # Weaker evidence: there are more combinations than items, and many extend another class.
+    if len(set_counts) > len(all_items) and 3 * len(extending) >= len(set_counts):
+        return extending
+    return []
+
+
+def _split_items(name: str, separator: str) -> list[str]:
+    """Split a name into its non-empty items, without the brackets and quotes of a Python list."""
+    items = (item.strip(" []{}'\"") for item in name.split(separator))
+    return [item for item in items if item]

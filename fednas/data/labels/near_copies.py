@@ -5,30 +5,32 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-SIDE = 10  # of a thumbnail
+THUMBNAIL_SIDE = 10  # in pixels
 # Thumbnails are compared at mean 0 and deviation 1, by their largest difference in any pixel:
 # compression spreads its error, while a different picture differs clearly somewhere.
 MAX_DIFFERENCE = 0.33
 MIN_CONTRAST = 1.0  # in grey levels. A flatter thumbnail tells nothing
-NEIGHBOURS = 24  # of each image, that are compared in full
-FREQUENCIES = 3  # along each axis, by which the neighbours are looked up
+NEIGHBOURS = 24  # how many similar images each image is compared with in full
+FREQUENCIES = 3  # the lowest DCT frequencies along each axis, by which neighbours are looked up
 SEARCH_RADIUS = 1.5  # among those frequencies. The search is exact within half of it
 IMAGES_AT_ONCE = 1024
 
 
 class Pair(NamedTuple):
+    """Two images that look alike, as their positions, and how much their thumbnails differ."""
+
     difference: float
     first: int
     second: int
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
-    """Shrink a uint8 image of channels × height × width to a grey one of 1 × SIDE × SIDE."""
+    """Shrink a uint8 image of channels × height × width to a grey thumbnail, 1 × side × side."""
     if len(pixels) == 3:
         grey = Image.fromarray(pixels.transpose(1, 2, 0)).convert("L")
     else:
         grey = Image.fromarray(pixels.mean(axis=0).round().astype(np.uint8))
-    return np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.LANCZOS))[None]
+    return np.asarray(grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.LANCZOS))[None]
 
 
 def near_copies(thumbnails: np.ndarray) -> list[Pair]:
@@ -37,18 +39,18 @@ def near_copies(thumbnails: np.ndarray) -> list[Pair]:
     Each image is compared with a fixed number of neighbours, so time grows about linearly.
 
     Args:
-        thumbnails: Images × 1 × SIDE × SIDE. A pair holds two positions in this array.
+        thumbnails: uint8, images × 1 × side × side. A pair holds two positions in this array.
     """
     from scipy.fft import dctn  # slow to import, as is the next
     from scipy.spatial import KDTree
 
-    values = thumbnails.reshape(-1, SIDE * SIDE).astype(np.float32)
+    values = thumbnails.reshape(-1, THUMBNAIL_SIDE * THUMBNAIL_SIDE).astype(np.float32)
     positions = np.flatnonzero(values.std(axis=1) >= MIN_CONTRAST)
     if len(positions) < 2:
         return []
     values = values[positions]
     values = (values - values.mean(axis=1, keepdims=True)) / values.std(axis=1, keepdims=True)
-    spectra = dctn(values.reshape(-1, SIDE, SIDE), axes=(1, 2), norm="ortho")
+    spectra = dctn(values.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE), axes=(1, 2), norm="ortho")
     keys = spectra[:, :FREQUENCIES, :FREQUENCIES].reshape(len(values), -1)
     tree = KDTree(keys)
     # The tree gives the index past the end for a neighbour that it did not find.

@@ -1,1 +1,1 @@
-"""Which image files there are, by folders or by a table."""
+"""Finding a dataset's image files, by walking its folders or by reading its table."""

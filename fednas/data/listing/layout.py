@@ -1,4 +1,9 @@
-"""What each level of an image's folders stands for."""
+"""Works out what each level of an image's folders stands for: its split, site, class or group.
+
+A layout, such as "site/class", names those levels, and each of its words is a "role". A group is a
+set of images, such as a patient's, that must stay in one split. `names` are the folders of one
+image, from the outermost. An `Entry` is one file with its label, site (`client`), group and split.
+"""
 
 import os
 import unicodedata
@@ -9,8 +14,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
-from fednas.data.faults import listed
 from fednas.data.labels.annotations import SPLIT_NAMES, Entry
+from fednas.data.problems import format_lines
 from fednas.errors import FedNASError
 
 LAYOUTS = "Use class/image or site/class/image, alone or inside train/, val/ and test/."
@@ -18,11 +23,13 @@ SETTINGS = (
     "dataset.layout says what the levels are, such as class, class/group or any/site/class, and "
     "dataset.ignore=[NAME] leaves a folder out."
 )
-CONTAINERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})  # say nothing of them
+# Folders with these names only contain images, and say nothing about them.
+CONTAINERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})
 ROLES = ("site", "class", "group")
 
 
-def _checked(layout: str) -> str:
+def _validate_layout(layout: str) -> str:
+    """Validate `dataset.layout`: it must name the class, and may name a site, a group and "any"."""
     levels = Counter(layout.split("/"))
     known = levels.keys() <= {*ROLES, "any"} and all(levels[role] <= 1 for role in ROLES)
     if not (known and levels["class"]):
@@ -33,94 +40,150 @@ def _checked(layout: str) -> str:
     return layout
 
 
-Layout = Annotated[str, AfterValidator(_checked)]
+Layout = Annotated[str, AfterValidator(_validate_layout)]
 
 
-class _Place(NamedTuple):
-    split: str
-    levels: dict[str, str] | None  # by role; None if the folders fit no layout
+class _Reading(NamedTuple):
+    """What one image's folders were taken to mean."""
+
+    split: str  # "train", "val", "test", or "" if no folder names one
+    levels: dict[str, str] | None  # each role's folder name; None if the folders fit no layout
 
 
-def laid_out(
+class _Structure(NamedTuple):
+    """Which optional levels an image's folders have. All images must agree on it."""
+
+    has_split: bool
+    has_site: bool
+
+
+def read_layout(
     root: Path, files: Sequence[Path], layout: str | None, skip_containers: bool
 ) -> list[Entry]:
+    """Label each file by its folders, or raise an error if some files do not fit the layout.
+
+    Args:
+        root: The dataset's folder.
+        files: The images below it.
+        layout: The user's `dataset.layout`, or None to guess it.
+        skip_containers: Whether a guess reads class/images/ as class/.
+    """
     folders = [[_as_text(name) for name in file.relative_to(root).parts[:-1]] for file in files]
     if layout:
-        places = [_as_told(names, layout.split("/")) for names in folders]
+        readings = [_apply_layout(names, layout.split("/")) for names in folders]
     else:
-        places = list(map(_guessed, _without_containers(folders) if skip_containers else folders))
-    entries = [_entry(file, place) for file, place in zip(files, places, strict=True)]
-    if not layout and all(names and names[-1].lower() in SPLIT_NAMES for names in folders):
-        raise FedNASError(
-            f"The folders in {root} name splits, but no classes. {LAYOUTS} {SETTINGS}"
-        )
+        if all(names and names[-1].lower() in SPLIT_NAMES for names in folders):
+            raise FedNASError(
+                f"The folders in {root} name splits, but no classes. {LAYOUTS} {SETTINGS}"
+            )
+        if skip_containers:
+            folders = _drop_containers(folders)
+        readings = [_guess_levels(names) for names in folders]
 
-    shapes = [(bool(split), "site" in levels) if levels else None for split, levels in places]
-    trained = (s for e, s in zip(entries, shapes, strict=True) if s and e.split in ("", "train"))
-    usual = next(iter(Counter(trained).most_common(1)), ((True, True), 0))[0]
-    strays = [
-        str(entry.source)
-        for entry, shape in zip(entries, shapes, strict=True)
-        # Held-out images need no site.
-        if shape != usual and not (usual[0] and shape and entry.split in ("val", "test"))
+    misfits = [str(files[position]) for position in _find_misfits(readings)]
+    if misfits:
+        the_layout = f"the layout {layout}" if layout else "the layout"
+        raise FedNASError(
+            f"{len(misfits):,} of the {len(files):,} images in {root} do not fit {the_layout}:\n"
+            f"{format_lines(misfits, '  ')}\n{LAYOUTS} {SETTINGS}"
+        )
+    return [_make_entry(file, reading) for file, reading in zip(files, readings, strict=True)]
+
+
+def _find_misfits(readings: Sequence[_Reading]) -> list[int]:
+    """List the positions of images whose folders differ in structure from most training ones."""
+    structures = [
+        _Structure(bool(reading.split), "site" in reading.levels) if reading.levels else None
+        for reading in readings
     ]
-    if strays:
-        raise FedNASError(
-            f"{len(strays):,} of the {len(files):,} images in {root} do not fit the layout"
-            f"{f' {layout}' if layout else ''}:\n{listed(strays, '  ')}\n{LAYOUTS} {SETTINGS}"
-        )
-    return entries
-
-
-def understood(root: Path, entry: Entry) -> str:
-    """How the folders were read, by one example."""
-    found = zip(
-        ("split", *ROLES), (entry.split, entry.client, entry.label, entry.group), strict=True
+    train_counts = Counter(
+        structure
+        for reading, structure in zip(readings, structures, strict=True)
+        if structure and reading.split in ("", "train")
     )
-    roles = ", ".join(f"{role} {name!r}" for role, name in found if name)
+    usual = train_counts.most_common(1)[0][0] if train_counts else _Structure(True, True)
+    misfits = []
+    for position, (reading, structure) in enumerate(zip(readings, structures, strict=True)):
+        # Held-out images need no site.
+        is_held_out = usual.has_split and structure is not None and reading.split in ("val", "test")
+        if structure != usual and not is_held_out:
+            misfits.append(position)
+    return misfits
+
+
+def describe_reading(root: Path, entry: Entry) -> str:
+    """Write a sentence on how the folders of one image below `root` were interpreted."""
+    levels = {
+        "split": entry.split,
+        "site": entry.client,
+        "class": entry.label,
+        "group": entry.group,
+    }
+    roles = ", ".join(f"{role} {name!r}" for role, name in levels.items() if name)
     return f"The folders {entry.source.parent.relative_to(root).as_posix()!r} were read as {roles}."
 
 
-def _entry(file: Path, place: _Place) -> Entry:
-    site, label, group = ((place.levels or {}).get(role, "") for role in ROLES)
-    return Entry(file, label, site, group, place.split)
+def _make_entry(file: Path, reading: _Reading) -> Entry:
+    """Make a file's entry from what its folders were taken to mean."""
+    site, label, group = ((reading.levels or {}).get(role, "") for role in ROLES)
+    return Entry(file, label, site, group, reading.split)
 
 
-def _guessed(names: list[str]) -> _Place:
+def _guess_levels(names: list[str]) -> _Reading:
+    """Interpret one image's folders as class or site/class, with a split at any outer level."""
     # The last folder is always the class, which may well be "train".
     outer = [name for name in names[:-1] if name.lower() not in SPLIT_NAMES]
     splits = [SPLIT_NAMES[name.lower()] for name in names[:-1] if name.lower() in SPLIT_NAMES]
     if not names or len(outer) > 1 or len(set(splits)) > 1:
-        return _Place("", None)
+        return _Reading("", None)
     levels = dict(zip(("class", "site"), (names[-1], *outer), strict=False))
-    return _Place(splits[0] if splits else "", levels)
+    return _Reading(splits[0] if splits else "", levels)
 
 
-def _without_containers(folders: list[list[str]]) -> list[list[str]]:
-    """class/images/ is class/, if that is how all training images lie."""
+def _drop_containers(folders: list[list[str]]) -> list[list[str]]:
+    """Drop a last folder such as images/ from each path, if all training images lie in one.
 
-    def contained(names: list[str]) -> bool:
+    Args:
+        folders: For each image, the names of its folders.
+    """
+
+    def ends_in_container(names: list[str]) -> bool:
+        """Tell whether the last folder is a container, with a possible class above it."""
         named = any(name.lower() not in SPLIT_NAMES for name in names[:-1])
         return named and names[-1].lower() in CONTAINERS
 
-    if all(contained(names) for names in folders if _guessed(names).split in ("", "train")):
-        return [names[:-1] if contained(names) else names for names in folders]
+    if all(
+        ends_in_container(names) for names in folders if _guess_levels(names).split in ("", "train")
+    ):
+        return [names[:-1] if ends_in_container(names) else names for names in folders]
     return folders
 
 
-def _as_told(names: list[str], roles: list[str]) -> _Place:
-    """Folders below the last level are passed over."""
-    marker = next((name for name in names if name.lower() in SPLIT_NAMES), "")
-    split, rest = SPLIT_NAMES.get(marker.lower(), ""), list(names)
-    if marker:
-        rest.remove(marker)
-    if len(rest) == len(roles) - 1 and split in ("val", "test") and "site" in roles:
-        roles = [role for role in roles if role != "site"]
-    elif len(rest) < len(roles):  # a class or a site may well be called "train"
-        split, rest = "", names
-    return _Place(split, dict(zip(roles, rest, strict=False)) if len(rest) >= len(roles) else None)
+def _apply_layout(names: list[str], roles: list[str]) -> _Reading:
+    """Interpret one image's folders by the user's layout, ignoring any below its last level.
+
+    Args:
+        names: The image's folders. The first that names a split is taken for the split.
+        roles: The layout's levels, such as ["site", "class"].
+    """
+    split_folder = next((name for name in names if name.lower() in SPLIT_NAMES), "")
+    split = SPLIT_NAMES.get(split_folder.lower(), "")
+    others = list(names)
+    if split_folder:
+        others.remove(split_folder)
+    if len(others) == len(roles) - 1 and split in ("val", "test") and "site" in roles:
+        roles = [role for role in roles if role != "site"]  # held-out images need no site
+    elif len(others) < len(roles):  # a class or a site may well be called "train"
+        split = ""
+        others = names
+    if len(others) < len(roles):
+        return _Reading(split, None)
+    return _Reading(split, dict(zip(roles, others, strict=False)))
 
 
 def _as_text(name: str) -> str:
-    """macOS spells accents apart from their letters, and a name on Linux may be any bytes."""
+    """Turn a folder's name into valid, NFC-normalised text.
+
+    macOS stores accents apart from their letters, and a name on Linux may be any bytes.
+    """
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))

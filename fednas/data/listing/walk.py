@@ -1,4 +1,4 @@
-"""The files below a folder, less those that are hidden or that `dataset.ignore` leaves out."""
+"""Lists the files below a folder, and matches paths against the patterns of `dataset.ignore`."""
 
 import logging
 import os
@@ -16,63 +16,90 @@ HIDDEN = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.
 log = logging.getLogger(__name__)
 
 
-def _as_list(given: Any) -> Any:
-    return () if given is None else given if isinstance(given, list | tuple) else [given]
+def _as_list(value: Any) -> Any:
+    """Let a list setting be given as one value or as null, by wrapping that in a sequence."""
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 # A setting that takes one text, or a list of them.
-Texts = Annotated[
+StringList = Annotated[
     tuple[Annotated[str, StringConstraints(min_length=1)], ...], BeforeValidator(_as_list)
 ]
 
 
-def walk(folder: Path, strict: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, unless they lead in a circle.
+def walk(
+    folder: Path, strict: bool = True, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Yield every file below a folder that is not hidden, in sorted order, following links.
 
-    A folder that may not be read is an error, or is passed over if not `strict`.
+    Args:
+        folder: Where to start.
+        strict: Whether a folder that may not be read is an error. If not, it is skipped.
+        ancestors: The real paths of the folders being walked, so that a circular link is skipped.
     """
-    if (real := folder.resolve()) in above or not (strict or os.access(folder, os.R_OK)):
+    real = folder.resolve()
+    if real in ancestors or not (strict or os.access(folder, os.R_OK)):
         return
-    with os.scandir(folder) as found:
-        items = sorted(found, key=lambda item: item.name)
+    with os.scandir(folder) as scan:
+        items = sorted(scan, key=lambda item: item.name)
     for item in items:
         if is_hidden(item.name):
             continue
         if item.is_dir():
-            yield from walk(folder / item.name, strict, above | {real})
+            yield from walk(folder / item.name, strict, ancestors | {real})
         else:
             yield folder / item.name
 
 
 def is_hidden(name: str) -> bool:
+    """Tell whether a file or folder of this name is hidden, or a system file like Thumbs.db."""
     return name.startswith(".") or name.lower() in HIDDEN
 
 
-def not_ignored(files: Sequence[Path], root: Path, patterns: Sequence[str]) -> Sequence[int]:
-    """Their positions. The folders above `root` are no part of a match."""
+def positions_not_ignored(
+    files: Sequence[Path], root: Path, patterns: Sequence[str]
+) -> Sequence[int]:
+    """Return the positions of the files that match none of the glob patterns.
+
+    Only the part of a path below `root` is matched.
+    """
     if not patterns:
         return range(len(files))
-    ignored = matcher(patterns)
-    below = (file.relative_to(root) if file.is_relative_to(root) else file for file in files)
-    kept = [position for position, path in enumerate(below) if not ignored(path.parts)]
+    ignored = make_matcher(patterns)
+    relative_paths = (
+        file.relative_to(root) if file.is_relative_to(root) else file for file in files
+    )
+    kept = [position for position, path in enumerate(relative_paths) if not ignored(path.parts)]
     log.info("dataset.ignore leaves out %s of %s files.", len(files) - len(kept), len(files))
     return kept
 
 
-def matcher(patterns: Iterable[str]) -> Callable[[Sequence[str]], bool]:
-    """Tells whether a pattern fits any run of a path's parts, in any letter case."""
-    runs = [re.split(r"[/\\]+", pattern.casefold()) for pattern in patterns]
-    runs = [[part for part in run if part not in ("", ".", "**")] or ["*"] for run in runs]
+def make_matcher(patterns: Iterable[str]) -> Callable[[Sequence[str]], bool]:
+    """Return a function that tells whether any glob pattern matches a path, given as its parts.
+
+    A pattern may match any consecutive parts of the path, in any letter case.
+    """
+    split_patterns = [_split_pattern(pattern) for pattern in patterns]
 
     def matches(parts: Sequence[str]) -> bool:
+        """Tell whether any pattern matches consecutive parts of this path."""
         return any(
-            all(map(_fits, parts[start:], run))
-            for run in runs
-            for start in range(len(parts) - len(run) + 1)
+            all(map(_part_matches, parts[start:], pattern_parts))
+            for pattern_parts in split_patterns
+            for start in range(len(parts) - len(pattern_parts) + 1)
         )
 
     return matches
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _split_pattern(pattern: str) -> list[str]:
+    """Split a glob pattern into lower-case parts. "**" is dropped, as any depth matches anyway."""
+    parts = re.split(r"[/\\]+", pattern.casefold())
+    return [part for part in parts if part not in ("", ".", "**")] or ["*"]
+
+
+def _part_matches(name: str, pattern: str) -> bool:
+    """Tell whether one file or folder name equals or matches a lower-case glob, in any case."""
     return name.casefold() == pattern or fnmatchcase(name.casefold(), pattern)

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fednas.data.files.cache import cached_pixels, stamp
+from fednas.data.files.cache import cached_pixels, file_stamp
 from fednas.errors import FedNASError
 from tests.data.samples import write
 
@@ -74,6 +74,6 @@ def test_a_cache_too_large_for_the_disk_is_refused_at_once(tmp_path):
 
 def test_a_stamp_changes_with_its_file(tmp_path):
     path = tmp_path / "image"
-    stamps = [stamp(path), stamp(write(path, "a")), stamp(write(path, "ab"))]
+    stamps = [file_stamp(path), file_stamp(write(path, "a")), file_stamp(write(path, "ab"))]
     os.utime(path, (1, 1))
-    assert len({*stamps, stamp(path), stamp(path)}) == 4
+    assert len({*stamps, file_stamp(path), file_stamp(path)}) == 4

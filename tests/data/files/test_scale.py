@@ -48,7 +48,7 @@ def test_each_decoding_has_its_own_place_in_the_cache(tmp_path, monkeypatch):
     old, new = load(tmp_path, *arrays, decoding=1), load(tmp_path)
     assert old.pixels.open()[:, 0, 0, 0].tolist() == [64, 128]
     assert new.pixels.open()[:, 0, 0, 0].tolist() == [4, 128]
-    for name in ("decode", "extent"):
+    for name in ("decode", "measure_extent"):
         monkeypatch.setattr(image_files, name, pytest.fail)
     assert (load(tmp_path, decoding=1).pixels, load(tmp_path).pixels) == (old.pixels, new.pixels)
 
