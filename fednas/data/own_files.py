@@ -196,7 +196,8 @@ def _refuse_volumes(files: Sequence[File], annotations: Annotations) -> None:
     if not rows:
         return
     site_and_class = list(zip(_sites(annotations), annotations.labels.tolist(), strict=True))
-    totals, volume_counts = Counter(site_and_class), Counter(site_and_class[row] for row in rows)
+    totals = Counter(site_and_class)
+    volume_counts = Counter(site_and_class[row] for row in rows)
     lines = [f"{files[row].source}: {files[row].frames:,} frames" for row in rows]
     if len(rows) > 1 and any(
         volume_counts[pair] > STRAY_SHARE * totals[pair] for pair in volume_counts

@@ -256,7 +256,9 @@ def shrunk_run(stand_ins, out, overrides):
 
 
 def test_personalized_fednas_runs_on_the_real_split_files(stand_ins, tmp_path):
-    results = shrunk_run(stand_ins, tmp_path / "run", "mode=personalized dataset.limit=200")
+    overrides = "mode=personalized dataset.limit=200 local_epochs=1"
+    overrides += " search.candidates=[none,skip_connect,dil_conv_3x3]"
+    results = shrunk_run(stand_ins, tmp_path / "run", overrides)
     clients = results["clients"]
     assert (results["status"], len(clients)) == ("finished", 27)
     assert sum(each["train"] + each["val"] + each["test"] for each in clients) == 200

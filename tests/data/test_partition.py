@@ -14,6 +14,12 @@ CLASS_SIZES = st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any)
 SEEDS = st.integers(0, 99)
 
 
+@pytest.fixture(autouse=True)
+def fewer_draws(monkeypatch):
+    """Refusals come sooner, and whatever must succeed has fewer tries than a user gets."""
+    monkeypatch.setattr("fednas.data.partition.MAX_DRAWS", 100)
+
+
 def shares(partition, labels, seed=0):
     images = ImageSet(None, (), Shard(np.arange(len(labels)), labels), Shard.empty())
     return list(partition.assign(images, np.random.default_rng(seed)).values())

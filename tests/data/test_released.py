@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.data.cases import FAULTY, SOUND, fingerprints, loaded
+from tests.data.cases import FAULTY, SOUND, fingerprints, loaded, reader
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EARLIER, THIRD = (
@@ -18,10 +18,11 @@ BENCHMARKS = ("digits", "cifar_batches", "landmarks")
 @pytest.mark.parametrize("name", SOUND | FAULTY)
 def test_fingerprints(name, tmp_path):
     by_version = EARLIER.get(name, {}) | THIRD.get(name, {})
+    module, root, settings = (SOUND | FAULTY)[name](tmp_path / "data")
     for version, released in by_version.items():
-        assert fingerprints(loaded(name, tmp_path / "data", decoding=version)) == released
+        assert fingerprints(reader(module, root, **settings, decoding=version).load()) == released
     if name in SOUND:
-        images, *splits = fingerprints(loaded(name, tmp_path / "data"))
+        images, *splits = fingerprints(reader(module, root, **settings).load())
         assert images == by_version[2][0]
         assert (splits == by_version[2][1:]) == (name in BENCHMARKS)
 

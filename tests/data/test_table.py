@@ -83,7 +83,7 @@ def test_columns_are_found_by_what_they_say_and_can_be_chosen(tmp_path, messages
         ]
 
     assert entry(split=None) == ("x", "", "p1", "")
-    assert "The group is 'Patient ID'. dataset.columns.group=null" in messages[0]
+    assert "The group is 'Patient ID'. To ignore it, set dataset.columns.group=null" in messages[0]
     assert entry(split="is_test", group=None) == ("x", "", "", "test")
     with pytest.raises(FedNASError, match="no column 'site'"):
         entry(client="site")
