@@ -15,6 +15,7 @@ STORED = (np.arange(64).reshape(8, 8) * 32).astype(np.int16)
 CT = {"RescaleSlope": 2, "RescaleIntercept": -1024}
 UNITS = STORED * 2 - 1024
 WINDOW = {"WindowCenter": [40, 900], "WindowWidth": [400, 10]}
+INVERSE = {"PresentationLUTShape": "INVERSE"}
 
 
 def windowed(values, centre, width):
@@ -39,6 +40,8 @@ def assert_close(pixels, expected):
     [
         (CT | WINDOW, windowed(UNITS, 40, 400)),
         (CT | WINDOW | {"kind": "MONOCHROME1"}, 255 - windowed(UNITS, 40, 400)),
+        (CT | WINDOW | INVERSE, 255 - windowed(UNITS, 40, 400)),
+        (CT | WINDOW | INVERSE | {"kind": "MONOCHROME1"}, 255 - windowed(UNITS, 40, 400)),  # once
         (CT | WINDOW | {"VOILUTFunction": "SIGMOID"}, 255 / (1 + np.exp((40 - UNITS) / 100))),
         (CT, (UNITS + 1024) / 4032 * 255),
     ],
