@@ -8,8 +8,8 @@ import logging
 
 import numpy as np
 
+from fednas.data.faults import some
 from fednas.data.images import ImageSet, Shard, positions_by_name
-from fednas.data.problems import format_names
 from fednas.seeding import stream
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def distribute_declared(
         log.warning(
             "These clients have no training images, so their %s images are unused: %s.",
             split,
-            format_names(untrained_owners),
+            some(untrained_owners),
         )
     if len(unassigned):
         rng = stream(seed, "declared", split)
@@ -67,7 +67,7 @@ def distribute_declared(
         log.warning(
             "These clients have no declared %s images, and hold out training images instead: %s.",
             split,
-            format_names(left_without),
+            some(left_without),
         )
     return received
 

@@ -21,6 +21,7 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from fednas.data.faults import some
 from fednas.data.files.cache import cache_folder, file_stamp
 from fednas.data.files.decode import Embedded, Source, is_image
 from fednas.data.files.generations import claim_generation
@@ -29,7 +30,6 @@ from fednas.data.labels.annotations import SPLIT_NAMES, Annotations, relabel
 from fednas.data.labels.array_columns import ArrayColumns, IgnoredSplits, cell_text, label_advice
 from fednas.data.listing.walk import StringList, is_hidden, walk
 from fednas.data.own_files import OwnFiles
-from fednas.data.problems import format_names
 from fednas.errors import FedNASError
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")  # what `save_to_disk` writes
@@ -106,7 +106,7 @@ class HuggingFace(OwnFiles):
         if not known:
             raise FedNASError(
                 f"No split of {self.root or self.repository} is left that is called train, "
-                f"validation or test. It has {format_names(tables)}. "
+                f"validation or test. It has {some(tables)}. "
                 "Check dataset.subset and .ignore."
             )
         others = ",".join(sorted(wanted.keys() - known.keys()))

@@ -32,7 +32,7 @@ from fednas.data.labels.array_columns import (
     label_advice,
 )
 from fednas.data.labels.columns import Roles
-from fednas.data.labels.near_copies import THUMBNAIL_SIDE, thumbnail
+from fednas.data.labels.near_copies import SIDE, thumbnail
 from fednas.data.listing.walk import StringList
 from fednas.data.own import OwnReader
 from fednas.data.reader import ScaledReader
@@ -98,7 +98,7 @@ class Npz(OwnReader, ScaledReader):
             thumbnails = cached_pixels(
                 f"{cache_name}-thumbnails",
                 pixels_key,
-                (len(used), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE),
+                (len(used), 1, SIDE, SIDE),
                 lambda: (thumbnail(_to_uint8(image, decoding)) for image in used_images()),
             )
         names = [
@@ -119,10 +119,10 @@ class Npz(OwnReader, ScaledReader):
         extents = [
             Extent.of(Raw(image, full_at_255=True)) for image in images if image.dtype != np.uint8
         ]
-        scale, objection = choose_scale(extents, self.requested_decoding)
+        scale, objection = choose_scale(extents, self.asked_decoding)
         if objection:
             self.refuse(objection)
-        return replace(self.requested_decoding, scale=scale, frame=self.frame)
+        return replace(self.asked_decoding, scale=scale, frame=self.frame)
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fednas.data.faults import format_lines, warn
 from fednas.data.files.decode import Source
 from fednas.data.files.frames import Frame
 from fednas.data.files.generations import claim_generation
@@ -28,7 +29,6 @@ from fednas.data.labels.name_groups import (
     name_scopes,
 )
 from fednas.data.own import OwnReader
-from fednas.data.problems import format_lines, warn
 from fednas.errors import FedNASError
 
 # Up to this share of a class at a site may be files with several frames, without `dataset.frame`.
@@ -42,9 +42,9 @@ class OwnFiles(OwnReader, FileReader):
     frame: Frame | None = None  # which frame of a volume or a clip to read
 
     @property
-    def requested_decoding(self) -> Decoding:
+    def asked_decoding(self) -> Decoding:
         """How the settings say that files are decoded, including which frame is read."""
-        return replace(super().requested_decoding, frame=self.frame)
+        return replace(super().asked_decoding, frame=self.frame)
 
     @property
     def location(self) -> Path | str:

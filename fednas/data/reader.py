@@ -19,13 +19,13 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fednas.data.augment import Augmentation
+from fednas.data.faults import format_lines, recorded_warnings, set_temporarily, warn
 from fednas.data.files.scale import NEWEST, Bits, Decoding, Fit, Version, Window
 from fednas.data.images import ImageSet, array_ids, content_id, positions_by_name, sample_ids
 from fednas.data.labels.leaks import remove_leaks, warn_of_copies
 from fednas.data.labels.look_alikes import group_near_copies, move_groups_to_one_split
 from fednas.data.labels.near_copies import thumbnail
 from fednas.data.labels.spelling import plain, unify_spellings
-from fednas.data.problems import format_lines, recorded_warnings, set_temporarily, warn
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
 from fednas.seeding import stream
@@ -251,7 +251,7 @@ class ScaledReader(Reader):
         return self
 
     @property
-    def requested_decoding(self) -> Decoding:
+    def asked_decoding(self) -> Decoding:
         """How the settings say that images are decoded, before any scale is measured on them."""
         return Decoding(self.version, self.bits, self.window, fit=self.fit)
 

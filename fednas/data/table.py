@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import field_validator
 
+from fednas.data.faults import format_lines
 from fednas.data.images import ImageSet
 from fednas.data.labels.annotations import Annotations, Entry, relabel
 from fednas.data.labels.columns import Columns, to_split_names
@@ -21,7 +22,6 @@ from fednas.data.listing.finding import find_files, make_locator, path_in_addres
 from fednas.data.listing.sheet import Row, fold_header, read_sheet
 from fednas.data.listing.walk import StringList, positions_not_ignored
 from fednas.data.own_files import OwnFiles
-from fednas.data.problems import format_lines
 from fednas.errors import FedNASError
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")

@@ -2,10 +2,10 @@ from string import ascii_letters
 
 import pytest
 
+from fednas.data.faults import recorded_warnings, set_temporarily
 from fednas.data.folder import Folder
 from fednas.data.labels.annotations import Annotations, Entry
 from fednas.data.labels.spelling import merge_classes, unify_spellings
-from fednas.data.problems import recorded_warnings, set_temporarily
 from fednas.errors import FedNASError
 from tests.data.cases import loaded
 from tests.data.samples import write, write_images

@@ -22,9 +22,9 @@ from platformdirs import user_cache_path
 from rich.filesize import decimal
 
 from fednas.atomic import PARTIAL, publish, write_bytes
+from fednas.data.faults import set_temporarily
 from fednas.data.files.progress import with_progress
 from fednas.data.images import Pixels
-from fednas.data.problems import set_temporarily
 from fednas.errors import FedNASError
 
 FORMAT = 1

@@ -16,7 +16,8 @@ from fednas.data.files.frames import Frame
 # Stored runs and exports keep the decoding that they were made with, so a change to what any file
 # becomes, or a new refusal of data, needs a new version. 1 chose a scale for each image, and
 # 2 took names as they were spelled and copies as different images. `Reader.legacy` covers both.
-# 3 cropped own images, read any file's first frame, and split at random: see `Reader.own_rules`.
+# 3 cropped own images, read any file's first frame, and split at random.
+# `Reader.uses_own_data_rules` tells whether what 4 added applies.
 Version = Literal[1, 2, 3, 4]
 NEWEST: Version = 4
 Fit = Literal["crop", "stretch"]  # how an image gets the shape of the network's input

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fednas.data.faults import some, warn
 from fednas.data.images import ImageSet, Pixels, Shard, natural_order
 from fednas.data.labels.class_names import (
     format_rename_setting,
@@ -23,7 +24,6 @@ from fednas.data.labels.combinations import ONE_LABEL_ADVICE, find_multi_labels
 from fednas.data.labels.leaks import refuse_groups_across_splits
 from fednas.data.labels.spelling import merge_classes, plain, unify_spellings
 from fednas.data.own import OwnReader
-from fednas.data.problems import format_names, warn
 from fednas.data.reader import Reader, reading_one_site
 from fednas.errors import FedNASError
 
@@ -68,8 +68,7 @@ def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False)
     unmatched = [old for old in renames if spelling(old) not in present]
     if unmatched and not reading_one_site.get():  # all sites of a study may give the same setting
         raise FedNASError(
-            f"dataset.rename: there is no class {format_names(unmatched)}, only "
-            f"{format_names(labels)}."
+            f"dataset.rename: there is no class {some(unmatched)}, only {some(labels)}."
         )
 
     unlabelled = set()
@@ -86,7 +85,7 @@ def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False)
         )
         warn(
             f"Left out {len(entries) - len(kept):,} images that have no label: "
-            f"{format_names(unlabelled)}. If that is a class, keep it with {setting}."
+            f"{some(unlabelled)}. If that is a class, keep it with {setting}."
         )
     return kept
 
@@ -131,8 +130,7 @@ class Annotations:
             groups = unify_spellings(groups, "groups")
         if multi_labels := find_multi_labels(classes):
             reader.refuse(
-                f"Some labels list several classes: {format_names(multi_labels)}. "
-                f"{ONE_LABEL_ADVICE}"
+                f"Some labels list several classes: {some(multi_labels)}. {ONE_LABEL_ADVICE}"
             )
         refuse_groups_across_splits(groups, splits)
         return cls(
@@ -218,7 +216,7 @@ class Annotations:
             unseen = held_out[~np.isin(self.labels[held_out], trained_labels)]
             if not len(unseen):
                 continue
-            unseen_classes = format_names(self.classes[label] for label in self.labels[unseen])
+            unseen_classes = some(self.classes[label] for label in self.labels[unseen])
             problem = (
                 f"{len(unseen):,} of the {len(held_out):,} {split_name} images have a class that "
                 f"no training image has: {unseen_classes}."

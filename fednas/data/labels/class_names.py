@@ -17,8 +17,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from fednas.data.faults import format_lines, some
 from fednas.data.labels.spelling import NUMBER, plain
-from fednas.data.problems import format_lines, format_names
 from fednas.errors import FedNASError
 
 # What labelling tools and people call the images that have no class yet, as `plain` spells it.
@@ -112,7 +112,7 @@ def require_matching_classes(
         if shares_no_class and not is_accepted:
             isolated.append(site)
     if isolated:
-        lines = [f"{site!r} has {format_names(classes_by_site[site])}." for site in isolated]
+        lines = [f"{site!r} has {some(classes_by_site[site])}." for site in isolated]
         first_classes = [min(classes_by_site[site]) for site in isolated]
         confirmation = format_rename_setting(rename, {name: name for name in first_classes})
         raise FedNASError(
@@ -149,7 +149,7 @@ def refuse_near_matches(classes_by_holder: ClassesBySite, rename: Renames | None
 
     def describe(name: str) -> str:
         """Name a class with the sites or splits that have it."""
-        return f"{name!r} in {format_names(holders[plain(name)])}"
+        return f"{name!r} in {some(holders[plain(name)])}"
 
     lines = [f"{describe(old)} and {describe(new)}" for old, new in merges.items()]
     raise FedNASError(

@@ -11,11 +11,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+from fednas.data.faults import format_lines, some
 from fednas.data.labels.annotations import SPLIT_NAMES, Entry
 from fednas.data.labels.combinations import ONE_LABEL_ADVICE
 from fednas.data.labels.spelling import SPREADSHEET_ERROR, parse_yes_no
 from fednas.data.listing.sheet import fold_header
-from fednas.data.problems import format_lines, format_names
 from fednas.data.reader import Reader
 from fednas.errors import FedNASError
 from fednas.options import Options
@@ -193,7 +193,7 @@ def _recognise_column(role: str, names: Sequence[str], first_value: Callable[[st
     # is_valid marks validation images for some, and usable images for others.
     if len(candidates) > 1 or "isvalid" in map(fold_header, candidates):
         raise FedNASError(
-            f"{format_names(candidates)} may name each image's {role}. Choose one, as with "
+            f"{some(candidates)} may name each image's {role}. Choose one, as with "
             f"dataset.columns.{role}={candidates[0]}, or none with dataset.columns.{role}=null."
         )
     log.info("The %s is %r. To ignore it, set dataset.columns.%s=null.", role, candidates[0], role)

@@ -12,10 +12,10 @@ from itertools import chain
 
 import numpy as np
 
+from fednas.data.faults import format_lines, warn
 from fednas.data.images import UNGROUPED_PREFIX, ImageSet, Shard, positions_by_name
 from fednas.data.labels.name_groups import name_scopes
 from fednas.data.labels.spelling import unify_spellings
-from fednas.data.problems import format_lines, warn
 from fednas.errors import FedNASError
 
 SPLITS = ("test", "val", "train")  # an image with copies stays in the first that has one

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fednas.data.faults import warn
 from fednas.data.images import UNGROUPED_PREFIX, ImageSet, positions_by_name
 from fednas.data.labels.leaks import SPLITS, concatenate_splits, merge_linked_groups
 from fednas.data.labels.near_copies import NEIGHBOURS, near_copies
-from fednas.data.problems import warn
 
 MAX_JOINED = NEIGHBOURS // 2  # images or groups. A longer chain is no set of copies
 

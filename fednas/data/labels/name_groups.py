@@ -14,8 +14,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator
 
+from fednas.data.faults import format_lines
 from fednas.data.images import positions_by_name
-from fednas.data.problems import format_lines
 from fednas.errors import FedNASError
 
 AUTO = "auto"

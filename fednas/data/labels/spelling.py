@@ -14,8 +14,8 @@ from itertools import chain
 
 import numpy as np
 
+from fednas.data.faults import some
 from fednas.data.images import natural_order
-from fednas.data.problems import format_names
 from fednas.errors import FedNASError
 
 NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,3})?")
@@ -91,7 +91,7 @@ def _refuse_missing_value_labels(classes: Sequence[str]) -> None:
         doubtful.append(name_of["-1"])
     if doubtful:
         raise FedNASError(
-            f"The label {format_names(doubtful)} may be a class, or may mark images that have "
+            f"The label {some(doubtful)} may be a class, or may mark images that have "
             "none. Give it a name, remove those images, or leave out their split with "
             "dataset.ignore=[test]."
         )
@@ -132,7 +132,7 @@ def _choose_spellings(
     for spellings in loosely_equal.values():
         if len(spellings) > 1:
             raise FedNASError(
-                f"These {kind} may be one or several: {format_names(spellings)}. Spell them alike, "
+                f"These {kind} may be one or several: {some(spellings)}. Spell them alike, "
                 "or give them clearly different names."
             )
     return {name: best_by_key[key] for name, key in key_of.items()}

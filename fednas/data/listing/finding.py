@@ -13,10 +13,10 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
+from fednas.data.faults import format_lines
 from fednas.data.files import dicom
 from fednas.data.files.decode import SUFFIXES
 from fednas.data.listing.walk import make_matcher, walk
-from fednas.data.problems import format_lines
 from fednas.errors import FedNASError
 
 

@@ -14,8 +14,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
+from fednas.data.faults import format_lines
 from fednas.data.labels.annotations import SPLIT_NAMES, Entry
-from fednas.data.problems import format_lines
 from fednas.errors import FedNASError
 
 LAYOUTS = "Use class/image or site/class/image, alone or inside train/, val/ and test/."
