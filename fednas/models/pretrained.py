@@ -178,8 +178,8 @@ def backbone(
         in_file = safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise FedNASError(
-            f"{path} is damaged, or no safetensors file ({error}). Fetch it again, or write one "
-            "with safetensors.torch.save_file."
+            f"{path} is damaged, or is not a safetensors file ({error}). Fetch it again, or "
+            "write one with safetensors.torch.save_file."
         ) from None
     try:
         with torch.random.fork_rng([]):

@@ -22,11 +22,10 @@ from fednas.learners.norms import statistics
 from fednas.models.heads import last_linear
 from fednas.models.size import count_macs
 from fednas.searches.recipe import Recipe, Step
-from fednas.searches.setup import Setup, networks_checksum
+from fednas.searches.setup import Setup, network_name, networks_checksum
 from fednas.searches.unshared import keeping_unshared_local
 from fednas.site.blueprint import Blueprint, Method
 from fednas.site.messages import as_arrays
-from fednas.store.identity import checksum
 
 FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` keys
 
@@ -108,7 +107,7 @@ class FinalTraining:
         share_all = len(distinct) == 1 or (retrains_darts and not settings.closed_form_head)
         stage = Federated(
             **setup.federated_fields(name, previous, blueprints, training, True, folder),
-            marks={} if share_all else {genotype: checksum(str(genotype)) for genotype in distinct},
+            marks={} if share_all else {genotype: network_name(genotype) for genotype in distinct},
             networks=networks_checksum(previous.genotypes),
             summary=self._describe_network(blueprints[0], len(distinct)),
             rounds_key="retrain.rounds" if retraining else "rounds",
@@ -186,7 +185,7 @@ def network_solver(
     return HeadSolver(
         stage=stage,
         round=1,
-        name=checksum(str(genotype)),
+        name=network_name(genotype),
         blueprint=blueprint,
         macs=count_macs(network, blueprint.spec),
         width=last_linear(network)[1].weight[0].numel(),

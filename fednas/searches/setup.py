@@ -210,7 +210,7 @@ def unseen_clients(
     if isinstance(wanted, tuple):
         if unknown := [name for name in wanted if name not in (*ids, *absentees)]:
             raise FedNASError(
-                f"unseen_clients names {unknown[0]!r}, which is no client. Choose from "
+                f"unseen_clients names {unknown[0]!r}, which is not a client. Choose from "
                 f"{choose_from(ids)}."
             )
         unseen = {ids.index(name) for name in wanted if name in ids}
@@ -255,4 +255,14 @@ def networks_checksum(genotypes: Sequence[Any]) -> str:
     """Hash the clients' genotypes, or return "" for a fixed network, which has no genotype."""
     if genotypes[0] is None:
         return ""
-    return checksum("\n".join(map(str, genotypes)))
+    return checksum("\n".join(map(stored_text, genotypes)))
+
+
+def network_name(genotype: Any) -> str:
+    """Return a short hash of a genotype, under which its tensors and sums are stored."""
+    return checksum(stored_text(genotype))
+
+
+def stored_text(genotype: Any) -> str:
+    """Return a genotype's text in the words whose hash names it in stored checkpoints."""
+    return str(genotype).replace(", early exit", ", ending early")

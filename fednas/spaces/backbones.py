@@ -49,10 +49,10 @@ class Backbones(Space):
 
     def genotype(self, point: Point) -> Choices:
         """Return the genotype of a point, with a text such as "resnet18.a1_in1k at 96 px"."""
-        # Checkpoints name a network by this text's checksum, so other words would restart them.
+        # A change of these words needs a step in `searches.setup.stored_text`.
         text = f"{point['architecture']} at {point['size']} px"
         if point["exit"] == EARLY:
-            text += ", ending early"
+            text += ", early exit"
         pairs = tuple((name, point[name]) for name in self.decisions)
         return Choices(self.name, pairs, text)
 

@@ -123,7 +123,7 @@ def budgets_of(written: Any, ids: Sequence[str], whole_macs: int) -> list[Cost]:
         unknown = sorted(written.keys() - set(ids))
         if unknown:
             raise FedNASError(
-                f"search.budgets names {unknown[0]!r}, which is no client. Choose from "
+                f"search.budgets names {unknown[0]!r}, which is not a client. Choose from "
                 f"{choose_from(ids)}."
             )
         return [Cost.parsed(written.get(client, ()), whole_macs) for client in ids]

@@ -220,7 +220,7 @@ def test_budgets_are_dealt_in_turn_or_by_id(budgets, shares):
 @pytest.mark.parametrize(
     ("overrides", "says"),
     [
-        (["search.budgets={clinic:0.5}"], "names 'clinic', which is no client. Choose from '0'"),
+        (["search.budgets={clinic:0.5}"], "names 'clinic', which is not a client. Choose from '0'"),
         (["search.budgets=[1,1,1,1]"], "4 budgets for 3 clients"),
         (["search.budgets=[0.01]"], r"cannot be met.*search.budgets of 0\.\d+ or more"),
         (["search.population=1000000000"], "population=1000000000: should be less than"),

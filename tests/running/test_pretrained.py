@@ -290,7 +290,7 @@ def test_prepare_fetches_the_weights(hub, large, monkeypatch, capsys):
         (["model=resnet18", "pretrained=true"], "resolve/main/model.safetensors.*pretrained=PATH"),
         (["pretrained=true"], "no pretrained weights for model=resnet8"),
         (["pretrained=missing.safetensors"], "there is no file"),
-        ([f"pretrained={__file__}"], "no safetensors file"),
+        ([f"pretrained={__file__}"], "not a safetensors file"),
         (["model=cnn", "pretrained={}"], "has no tensor 0.weight"),
         (["model=resnet18", "pretrained={}"], r"conv1.weight is \[16, 1, 3, 3\], not \[64, 1, 7"),
         (["model=timm", "pretrained={}"], "does not fit"),

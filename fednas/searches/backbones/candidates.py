@@ -18,12 +18,11 @@ from fednas.federation.stage import StageResult
 from fednas.heads.sampling import Sample, sample_size
 from fednas.heads.solver import HeadSolver
 from fednas.models import pretrained
-from fednas.searches.setup import Setup
+from fednas.searches.setup import Setup, network_name
 from fednas.site.blueprint import Blueprint, Weights
 from fednas.spaces.backbones import Backbones, is_within
 from fednas.spaces.budget import Cost
 from fednas.spaces.choices import Choices
-from fednas.store.identity import checksum
 from fednas.tensors import Tensors
 
 IMAGES_PER_CLASS = 8  # that a head is solved on at least, where the sites have so many
@@ -170,8 +169,3 @@ class Candidates:
         """
         fields = {"name": name, "rounds": rounds, "previous": findings, "candidates": self}
         return fields | {"tasks_per_round": len(self.members)}
-
-
-def network_name(genotype: Choices) -> str:
-    """Return a short hash of a genotype, under which its tensors and sums are stored."""
-    return checksum(str(genotype))

@@ -21,14 +21,14 @@ from fednas.heads.first_heads import NetworkSites
 from fednas.learners.search import SearchLearner
 from fednas.learners.training import Training
 from fednas.models import pretrained
-from fednas.searches.backbones.candidates import Candidates, Findings, network_name
+from fednas.searches.backbones.candidates import Candidates, Findings
 from fednas.searches.backbones.halve import Halving
 from fednas.searches.backbones.measure import Budgets
 from fednas.searches.backbones.solve import CommonHeads, SolvedHeads, StartingHeads
 from fednas.searches.backbones.tune import Tuning
 from fednas.searches.final_training import FinalTraining
 from fednas.searches.recipe import Recipe
-from fednas.searches.setup import Setup, networks_checksum
+from fednas.searches.setup import Setup, network_name, networks_checksum, stored_text
 from fednas.searches.unshared import keeping_unshared_local
 from fednas.seeding import stream
 from fednas.site.blueprint import Blueprint, Method, Weights, file_sha256
@@ -136,7 +136,7 @@ class BackboneRecipe(Recipe):
         """
         whole = [offer for offer in offers if offer["exit"] != EARLY] or offers
         if self.search.pick == "random":
-            rng = stream(self.setup.settings.seed, "control", *map(str, whole))
+            rng = stream(self.setup.settings.seed, "control", *map(stored_text, whole))
             return whole[int(rng.integers(len(whole)))]
         if self.search.pick == "largest":
             return max(whole, key=self.space.macs)

@@ -27,7 +27,7 @@ from fednas.federation.total import Term
 from fednas.heads.at_site import HEAD, POOLED_LOSSES
 from fednas.heads.solver import HeadSolver
 from fednas.models.size import WITH_GRADIENTS
-from fednas.searches.backbones.candidates import Findings, network_name
+from fednas.searches.backbones.candidates import Findings
 from fednas.searches.backbones.solve import SolvedHeads, head_arrays
 from fednas.searches.backbones.tune_at_site import (
     FIRST,
@@ -36,6 +36,7 @@ from fednas.searches.backbones.tune_at_site import (
     ScoreBackbone,
     TrainBackbone,
 )
+from fednas.searches.setup import network_name
 from fednas.site.messages import packed, unpacked
 from fednas.site.metrics import ENOUGH_EVIDENCE
 from fednas.spaces.choices import Choices
