@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/python run.py $(ARGS)
 
+# Many tests start a process. Where Python writes no bytecode, each would compile the package again.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q fednas tests
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 # Needs an NVIDIA GPU, and fails without one.
