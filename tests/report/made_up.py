@@ -2,27 +2,21 @@
 
 import copy
 import math
-from functools import cache
 
 import numpy as np
 import yaml
 
-from fednas.config import composed
 from fednas.models.space import CELL_KINDS, EDGES, OPERATIONS
 from fednas.report.comparison import compare
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import derive
 from fednas.store.files import write_csv, write_json, write_text
 from fednas.store.stored import StoredRun
-
-
-@cache
-def defaults(*overrides):
-    return composed(overrides)
+from tests.support import composed
 
 
 def config_with(changes, base=("mode=personalized",)):
-    config = copy.deepcopy(defaults(*base))
+    config = copy.deepcopy(composed(*base))
     for dotted, value in changes.items():
         *groups, key = dotted.split(".")
         place = config
@@ -96,7 +90,7 @@ def make_run(
         "macs": 288_000_000,
         "genotype": genotype(seed) if searched else None,
     } | ({"test_worst_tenth": test - 0.1} if personalized else {})
-    write_text(folder / "config.yaml", yaml.safe_dump(config))
+    write_text(folder / "config.yaml", yaml.dump(config, Dumper=yaml.CSafeDumper))
     write_json(folder / "run.json", {"format": 1})
     write_json(folder / "results.json", content | (results or {}))
     names = list(dict.fromkeys(name for row in rows for name in row))

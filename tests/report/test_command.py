@@ -29,6 +29,11 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
+@pytest.fixture(autouse=True)
+def small_figures(monkeypatch):
+    monkeypatch.setattr("fednas.report.figures.style.DPI", 30)
+
+
 @pytest.fixture
 def no_figures(monkeypatch):
     """They take most of a report's time."""
@@ -51,6 +56,7 @@ def test_a_sweep_becomes_one_page_with_its_tables_and_figures_without_torch(tmp_
     (tmp_path / "matplotlibrc").write_text("text.usetex: True\n")
     script = (
         f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); sys.modules['torch'] = None; "
+        "from fednas.report.figures import style; style.DPI = 30; "
         "from fednas.cli import main; sys.exit(main(['report', '.']))"
     )
     ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from fednas.config import composed
 from fednas.errors import FedNASError
 from fednas.report.cautions import cautions
 from fednas.report.comparison import compare
@@ -10,6 +9,7 @@ from fednas.report.paper import paper_accuracy
 from fednas.report.tables import comparison_table, summary_table
 from fednas.report.trial import Trial
 from tests.report.made_up import comparison_of, genotype, make_run, shown
+from tests.support import composed
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def test_seeds_on_different_data_are_not_averaged(study):
     ],
 )
 def test_the_papers_figure_is_shown_only_in_its_setting(tmp_path, overrides, figure):
-    config = composed(["mode=personalized", *overrides.split()])
+    config = composed("mode=personalized", *overrides.split())
     count, images = (20, 50_000) if "cifar10" in overrides else (27, 8656)
     trial = Trial.of(make_run(tmp_path, config=config, clients=list(map(str, range(count)))))
     assert paper_accuracy(trial) is None  # with a part of the images

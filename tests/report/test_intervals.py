@@ -46,7 +46,7 @@ WORLDS = {
 
 def scores_of(right, images):
     """From whether each image was named rightly, class after class."""
-    hits = [int(each.sum()) for each in np.split(right, np.cumsum(images)[:-1], axis=-1)]
+    hits = [np.count_nonzero(each) for each in (right[..., : images[0]], right[..., images[0] :])]
     counts = [each * right.size // sum(images) for each in images]
     confusion = [[at, at, each] for at, each in enumerate(hits)]
     confusion += [[at, 1 - at, counts[at] - each] for at, each in enumerate(hits)]

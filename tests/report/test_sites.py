@@ -58,3 +58,10 @@ def test_each_site_has_its_recall_and_unseen_ones_are_apart(tmp_path):
         ["b", "cat", "dog", "4", "75.00"],
         ["b", "dog", "(not a number)", "1", "0.00"],
     ]
+
+
+def test_a_budgets_mean_omits_unseen_clients_as_the_runs_score_does(tmp_path):
+    seen = client("a", 0.8, 0.8, budget_macs=10)
+    unseen = client("b", 0.2, 0.2, budget_macs=10, unseen=True)
+    (record,) = budgets.table(comparison_of(tmp_path, {"results": scoring(seen, unseen)})).records
+    assert record["test_accuracy"] == 0.8

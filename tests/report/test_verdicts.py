@@ -137,3 +137,12 @@ def test_captions_state_the_images(tmp_path, monkeypatch):
         (caption,) = (line for line in latex.splitlines() if "FedNASCaption" in line)
         assert "CIFAR-10 (2,100 training images of 16 px)" in caption
     assert read_csv(tmp_path / "tables/differences.csv")[1][0] == "FedAvg + adaptation"
+
+
+def test_the_test_images_of_several_clients_count_as_one_larger_sample(tmp_path):
+    def method(baseline, recall):
+        return seeds_of(baseline, *(client(name, recall, recall) for name in "abcd"), seeds=2)
+
+    (found,) = records(tmp_path, *method("fedavg", 0.5), *method("ditto", 0.6))
+    half = 1.96 * (0.5 * 0.5 / 4000 + 0.6 * 0.4 / 4000) ** 0.5
+    assert (found["low"], found["high"]) == pytest.approx((0.1 - half, 0.1 + half), abs=1e-4)

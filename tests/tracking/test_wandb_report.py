@@ -106,3 +106,10 @@ def test_a_refusal_fails_the_command_and_not_the_sweep(tmp_path, service, logged
     assert "Error: W&B did not take the report" in capsys.readouterr().err
     after_sweep(sweep, publish=True)
     assert "Warning: The W&B Report is not published" in capsys.readouterr().err
+
+
+def test_one_confidential_run_keeps_a_sweeps_whole_report_offline(tmp_path, service, logged_in):
+    make_run(tmp_path / "sweep/public")
+    make_run(tmp_path / "sweep/confidential", dataset__name="folder")
+    after_sweep(tmp_path / "sweep", publish=True)
+    assert service.operations == []

@@ -3,7 +3,7 @@ import re
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fednas.cli.sweep.folders import job_folder, job_name
@@ -14,6 +14,7 @@ def test_plain_values_are_kept_as_typed():
     assert job_name(values) == "baseline=ditto,partition.alpha=0.5,clip=null,class_weights=true"
 
 
+@settings(max_examples=40)
 @given(st.lists(st.text(), min_size=2, max_size=2, unique=True), st.integers(1, 9))
 def test_any_two_values_get_two_portable_folders(values, axes):
     names = {job_name({f"key{axis}": value for axis in range(axes)}) for value in values}

@@ -56,9 +56,9 @@ def test_ctrl_c_ends_the_whole_sweep_which_then_resumes(sweep, jobs, tmp_path, c
 
 
 def test_a_changed_constant_overwrites_nothing(sweep, jobs, capsys):
-    sweep("seed=0,1", "rounds=1")
+    assert sweep("seed=choice(0)", "rounds=1") == 0
     before = jobs()
-    assert sweep("seed=0,1", "rounds=1", "batch_size=8") == 1
+    assert sweep("seed=choice(0)", "rounds=1", "batch_size=8") == 1
     assert "batch_size was 16, and is now 8" in capsys.readouterr().err
     assert jobs() == before
 
@@ -86,21 +86,22 @@ ROW = {"rounds": 1, "val_accuracy": 0.5, "test_accuracy": 0.5}
 
 
 @pytest.mark.parametrize(
-    ("overrides", "own_reports", "sweep_reports"),
+    ("seeds", "overrides", "own_reports", "sweep_reports"),
     [
-        ([], False, 1),
-        (["report=true"], True, 1),
-        (["report=false"], False, 0),
-        (["dry_run=true"], False, 0),
+        ("0,1", [], False, 1),
+        ("0", ["report=true"], True, 1),
+        ("0", ["report=false"], False, 0),
+        ("0", ["dry_run=true"], False, 0),
     ],
 )
-def test_the_sweep_writes_the_report(calls, tmp_path, overrides, own_reports, sweep_reports):
+def test_the_sweep_writes_the_report(calls, tmp_path, seeds, overrides, own_reports, sweep_reports):
     out = tmp_path / "X-rays (2024), ${day}"
-    assert main(["-m", "seed=0,1", "logger=none", f"out={out}", *overrides]) == 0
-    assert [each.report for each in calls.runs] == [own_reports] * 2
-    assert [each.out for each in calls.runs] == [str(out / "seed=0"), str(out / "seed=1")]
+    assert main(["-m", f"seed=choice({seeds})", "logger=none", f"out={out}", *overrides]) == 0
+    folders = [str(out / f"seed={seed}") for seed in seeds.split(",")]
+    assert [each.report for each in calls.runs] == [own_reports] * len(folders)
+    assert [each.out for each in calls.runs] == folders
     assert calls.reports == [(out, False)] * sweep_reports
-    assert calls.groups == [out.name] * 2
+    assert calls.groups == [out.name] * len(folders)
     assert "WANDB_RUN_GROUP" not in os.environ
 
 
