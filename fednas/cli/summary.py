@@ -196,8 +196,8 @@ def _client_lines(trial: Trial) -> Iterator[Line]:
         yield SCORE_NAMES[worst_key], f"{results[worst_key]:.2%}, the lowest-scoring 10% of clients"
     unseen_key = f"unseen_test_{trial.measure}"
     if results.get(unseen_key) is not None:
-        unseen = [printable(client["id"]) for client in results["clients"] if client.get("unseen")]
-        yield SCORE_NAMES[unseen_key], f"{results[unseen_key]:.2%} at {some_of(unseen)}"
+        unseen = [client["id"] for client in results["clients"] if client.get("unseen")]
+        yield SCORE_NAMES[unseen_key], f"{results[unseen_key]:.2%} at {choose_from(unseen)}"
     if "unadapted_test_accuracy" in results:
         accuracy = results["unadapted_test_accuracy"]
         yield "Before adaptation", f"the global model has an accuracy of {accuracy:.2%}"

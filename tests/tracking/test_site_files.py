@@ -2,7 +2,7 @@ from tests.inference.test_evaluating import CLASSES, write_patients
 
 
 def test_no_sites_file_or_patient_goes_to_wandb(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fednas.report.figures.pictures_of", lambda _: ())  # they take seconds
+    monkeypatch.setattr("fednas.report.figures.single_run_charts", lambda _: ())  # they are slow
     for site, first in ("north", 1000), ("south", 1100):
         write_patients(tmp_path / "scans" / site, CLASSES, range(first, first + 10))
     data = "dataset=folder", f"dataset.root={tmp_path / 'scans'}", "dataset.image_size=8"
