@@ -204,6 +204,17 @@ def test_a_site_itself_refuses_to_unmask_otherwise_than_before(bench, change):
         bench.worker.perform(Request(task.model_copy(update=change), down.payload).message)
 
 
+@pytest.mark.parametrize("kind", ["mask", "unmask"])
+def test_a_site_itself_refuses_a_total_over_too_few_images(bench, kind):
+    bench.total({site: addend(site) for site in SITES})
+    task, down, _ = next(x for x in bench.crossed if (x.task.kind, x.task.site) == (kind, 0))
+    groups = {n: group.model_copy(update={"images": 4}) for n, group in task.groups.items()}
+    with pytest.raises(Refusal, match="fewer than 5 images"):
+        bench.worker.perform(
+            Request(task.model_copy(update={"groups": groups}), down.payload).message
+        )
+
+
 @pytest.mark.parametrize("kind", ["give", "mask"])
 def test_a_malformed_step_leaves_its_site_out_by_name(bench, kind, warnings):
     def spoil(task, answer):

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,10 +14,15 @@ import fednas
 from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.errors import FedNASError, Refusal
+from fednas.heads.at_site import HeadSpec, RotationKey
+from fednas.heads.sampling import Sample
+from fednas.heads.tasks import SumFeatures
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
+from fednas.secure.keys import SiteKeys
 from fednas.site.messages import unpacked
 from fednas.study.agreement import Disagreement, require_agreement
+from fednas.study.key_exchange import exchange_keys
 from fednas.study.participant import Participant
 from fednas.study.records import Records
 from fednas.study.site_configs import SiteConfigs
@@ -140,6 +146,37 @@ def test_a_secure_study_gets_no_update_in_the_clear(site, settings, honest):
     site.accept(told(settings.model_copy(update={"secure_aggregation": True}), [], seat))
     with pytest.raises(Refusal, match="without masks"):
         site.perform(*request.message)
+
+
+@pytest.mark.parametrize("rotation", [None, RotationKey(label="sum", public=True)])
+def test_a_secure_study_gets_no_features_without_the_secret_rotation(
+    site, settings, honest, rotation
+):
+    request, seat = honest
+    site.accept(told(settings.model_copy(update={"secure_aggregation": True}), [], seat))
+    head = HeadSpec(sample=Sample(train=8, val=8), balanced=False, rotation=rotation)
+    where = {"site": 0, "stage": "heads", "round": 1, "masked_as": "features"}
+    task = SumFeatures(blueprint=request.task.blueprint, head=head, **where)
+    with pytest.raises(Refusal, match="breaks the study's own settings"):
+        site.perform(*request._replace(task=task).message)
+
+
+def test_a_site_refuses_a_key_that_is_swapped_after_the_study_has_begun(tmp_path, settings):
+    ours = exchange_keys(tmp_path, told(settings, [], None), has_joined=False)["public_key"]
+
+    def begun_with(other_key):
+        public_keys = ours, other_key
+        keys = replace(SiteKeys.load(tmp_path), public_keys=public_keys)
+        begun = {"sha256": "begun", "rotation_secret": keys.seal_rotation_secret()[0]}
+        seat = Assignment(index=0, classes=(), unseen=False, public_keys=public_keys, **begun)
+        return told(settings, [], seat)
+
+    theirs, swapped = (SiteKeys.generate().public_key for _ in range(2))
+    for has_joined in False, True:
+        exchange_keys(tmp_path, begun_with(theirs), has_joined)
+    with pytest.raises(Refusal, match="may have swapped a key"):
+        exchange_keys(tmp_path, begun_with(swapped), has_joined=True)
+    assert SiteKeys.load(tmp_path).public_keys == (ours, theirs)
 
 
 def test_an_update_over_too_few_images_is_withheld_with_its_loss(site, settings, honest):
