@@ -91,5 +91,5 @@ def test_the_public_names_exist():
     for modules, names in rows:
         first, *others = re.findall(r"`(.+?)`", modules)
         for module, its_names in zip([first, *others], names.split(";"), strict=True):
-            found = import_module(first.rpartition(".")[0] * module.startswith(".") + module)
+            found = import_module(module, package=first.rpartition(".")[0])
             assert all(hasattr(found, name) for name in re.findall(r"`(.+?)`", its_names)), module

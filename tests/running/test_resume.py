@@ -3,12 +3,14 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from fednas.errors import FedNASError
+from fednas.running import driver
 from fednas.running.experiment import run_experiment
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.checkpoint import Checkpoints
@@ -196,6 +198,15 @@ def test_an_extended_ditto_run_forgets_the_scores_of_its_earlier_end(run, finish
     extended, long = run(*METHODS["ditto"], "rounds=5"), finished(*METHODS["ditto"], "rounds=5")
     assert outcome(extended) == outcome(long)
     assert sites_models(extended) == sites_models(long)
+
+
+def test_sites_keep_the_model_of_the_round_that_a_longer_run_may_select():
+    scores = {2: 0.5, 4: 0.7, 6: 0.6, 7: 0.9}  # round 7 is scored only because it is the last
+    history = [{"round": round} for round in range(1, 8)]
+    for round, accuracy in scores.items():
+        history[round - 1]["val_accuracy"] = accuracy
+    stage = SimpleNamespace(select="accuracy", eval_every=2)
+    assert driver._best_scheduled_round(stage, SimpleNamespace(history=history)) == 4
 
 
 def test_a_run_that_failed_in_its_first_round_takes_mended_settings(run):
