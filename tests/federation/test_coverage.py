@@ -42,6 +42,15 @@ def test_rounds_are_compared_on_the_sites_that_both_have(earlier, later, later_w
     assert is_preferred == later_wins
 
 
+@pytest.mark.parametrize(("large", "small", "later_wins"), [(0.6, 0.2, True), (0.4, 0.8, False)])
+def test_shared_sites_count_by_their_weights(large, small, later_wins):
+    earlier = round_scores(large=0.5, small=0.5)  # both rounds lack other sites
+    later = round_scores(large=large, small=small)
+    for scores in earlier, later:
+        scores[coverage.VALIDATION]["large"]["weight"] = 9
+    assert coverage.is_preferred(later, earlier, MEASURE) == later_wins
+
+
 def test_patience_counts_only_rounds_with_the_same_sites():
     rows = [{MEASURE: 0.5}, {f"partial_{MEASURE}": 0.9, "unscored": ["weak"]}, {MEASURE: 0.6}]
     assert coverage.comparable_series(rows, MEASURE) == [0.5, 0.6]

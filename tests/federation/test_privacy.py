@@ -8,7 +8,7 @@ from scipy.stats import kstest
 from fednas.federation.privacy import PrivateServer, secure_uniform
 from fednas.site.training import Train
 from fednas.tensors import Tensors
-from tests.federation.bench import SMALL_NETWORK, Bench, crossings, total_of
+from tests.federation.bench import SMALL_NETWORK, Bench, crossings, total_of, with_arrays
 from tests.runs import outcome
 
 PRIVATE = *SMALL_NETWORK, "privacy=dp", "privacy.noise=2"
@@ -131,3 +131,16 @@ def test_noise_leaves_frozen_tensors_alone(tmp_path):
     start, end = bench.stage.initial_state().latest.shared, bench.states()[-1].latest.shared
     moved = [name for name in start if not start[name].equal(end[name])]
     assert moved == ["head.bias", "head.weight"]
+
+
+def test_the_server_clips_an_update_that_a_site_has_not(tmp_path):
+    tiny_noise = "privacy=dp", "privacy.noise=0.001", "privacy.clip=0.5"
+    bench = Bench(tmp_path, *SMALL_NETWORK, *tiny_noise)
+    start = bench.stage.initial_state()
+
+    def one_huge_update(task, answer):
+        return with_arrays(answer, lambda flat: flat + 1000) if task.site == 0 else None
+
+    after, _ = bench.stage.round(start, bench.line(one_huge_update))
+    change = after.shared.flat - start.latest.shared.flat
+    assert change.norm().item() == pytest.approx(0.5 / 3, rel=0.01)
