@@ -20,6 +20,9 @@ from tests.methods import METHODS
 
 WITHOUT_A_GLOBAL_MODEL = ("local", "local alpha", "transfer", "alone")
 
+# One method for each kind of network and card. The others would only repeat their ONNX graphs.
+EXPORTED = ("fednas", "retrain", "fedavg", "sampled search", "partial search", "ditto", "transfer")
+
 
 def onnx_logits(folder, pixels):
     """What a user gets from model.json and model.onnx alone."""
@@ -43,7 +46,7 @@ def assert_all_forms_agree(model, folder, pixels):
 
 
 @pytest.mark.parametrize("kind", METHODS)
-def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
+def test_a_loaded_or_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
     monkeypatch.delattr(
         "fednas.models.onnx_file._export_with_dynamo"
     )  # it takes minutes on a supernet
@@ -55,15 +58,13 @@ def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
         return predict(pixels[client.test.rows]).argmax(1) == client.test.labels
 
     if stored.config["mode"]["name"] in ("global", "retrain"):
-        assert main(["export", str(stored.folder)]) == 0
-        folder, model = stored.folder / "export", fednas.load_model(stored)
-        right = [hits(lambda x: onnx_logits(folder, x), each) for each in federation.clients]
+        model, choice = fednas.load_model(stored), []
+        right = [hits(model.probabilities, each) for each in federation.clients]
         accuracy, reported = np.concatenate(right).mean(), results["test_accuracy"]
     else:
         client = federation.clients[1]
-        model = fednas.load_model(stored, client.id)
-        folder = model.export(stored.folder / "own")
-        accuracy = hits(lambda x: onnx_logits(folder, x), client).mean()
+        model, choice = fednas.load_model(stored, client.id), ["--client", client.id]
+        accuracy = hits(model.probabilities, client).mean()
         reported = results["clients"][1]["test_accuracy"]
         if kind not in WITHOUT_A_GLOBAL_MODEL:
             shared = fednas.load_model(stored)
@@ -77,7 +78,10 @@ def test_an_exported_model_has_the_reported_accuracy(copied, kind, monkeypatch):
     assert accuracy == pytest.approx(reported)
     assert model.card.test_accuracy == stated(reported, results)
     assert model.card.round == results["selected_round"]
-    assert_all_forms_agree(model, folder, pixels[:33])
+    if kind in EXPORTED:
+        folder = stored.folder / "own"
+        assert main(["export", str(stored.folder), *choice, "--out", str(folder)]) == 0
+        assert_all_forms_agree(model, folder, pixels[:33])
 
 
 def stated(accuracy, results):
