@@ -8,7 +8,8 @@ profile. An origin is a set of checksums that says which data a genotype or a mo
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ class Participant:
     joined: JoinedStudy | None = None
     site_images: SiteImages | None = None
     _loaded: tuple[Any, ImageSet] | None = None  # the `dataset` settings, and what they read
+    _composed: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
 
     @cached_property
     def checksum_key(self) -> bytes:
@@ -135,7 +137,7 @@ class Participant:
         if not any(override.startswith("dataset=") for override in overrides):
             reader = study_settings.get("dataset.name")
             overrides.insert(0, f"dataset={reader if reader in OWN_READERS else 'folder'}")
-        config = composed(overrides) | {key: study_settings[key] for key in FROM_STUDY}
+        config = self._compose(tuple(overrides)) | {key: study_settings[key] for key in FROM_STUDY}
         for key in config["dataset"].keys() & DATASET_KEYS_FROM_STUDY:
             if not any(override.startswith(f"dataset.{key}=") for override in overrides):
                 config["dataset"][key] = study_settings.get(f"dataset.{key}")
@@ -148,6 +150,15 @@ class Participant:
                 site_rename, study_settings["dataset.rename"]
             )
         return Settings.checked(config)
+
+    def _compose(self, overrides: tuple[str, ...]) -> dict[str, Any]:
+        """Return a fresh copy of the settings that those key=value overrides give.
+
+        They are cached, since Hydra is slow, and a site accepts several configs as a study opens.
+        """
+        if overrides not in self._composed:
+            self._composed[overrides] = composed(overrides)
+        return deepcopy(self._composed[overrides])
 
     def _take_assignment(
         self, assignment: Assignment, loaded: ImageSet, settings: Settings

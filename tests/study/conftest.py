@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.study.studies import Study, write_scans
+from tests.study.studies import PRELOAD_ALL, Study, write_scans
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def scans(tmp_path_factory):
 def study(tmp_path, scans):
     if not shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("nats-server is not installed")
-    study = Study(tmp_path, scans, preload=("tests.study.preloaded",))
+    study = Study(tmp_path, scans, preload=PRELOAD_ALL)
     study.enrol("north", "south")
     yield study
     for command in study.commands:

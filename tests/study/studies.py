@@ -28,6 +28,7 @@ DITTO = (*SMALL, "baseline=ditto", "model=resnet8", "eval_every=2")
 # A process that has imported the libraries once, and forks, spares each command ten seconds.
 FORKS = multiprocessing.get_context("forkserver")
 PRELOAD = ("fednas.study.coordinator", "fednas.cli.summary", "torchvision")
+PRELOAD_ALL = ("tests.study.preloaded",)  # quicker still, but it inflates a process's memory
 FORKS.set_forkserver_preload(list(PRELOAD))
 
 
@@ -38,6 +39,17 @@ def _start_fork_server(preload):
     FORKS.set_forkserver_preload(list(preload))
     with chdir(REPOSITORY):
         multiprocessing.forkserver.ensure_running()
+
+
+def kinds_that_a_site_knows():
+    """The kinds of task in a fresh process that has imported a site's code alone."""
+    _start_fork_server(PRELOAD_ALL)
+    with FORKS.Pool(1) as pool:
+        return pool.apply(_preloaded_kinds)
+
+
+def _preloaded_kinds():
+    return sys.modules[PRELOAD_ALL[0]].KINDS_THAT_A_SITE_KNOWS
 
 
 def write_scans(root, sites, images=60, side=8):

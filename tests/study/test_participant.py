@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +25,7 @@ from fednas.study.participant import Participant
 from fednas.study.records import Records
 from fednas.study.site_configs import SiteConfigs
 from fednas.study.wire import Assignment, Rules
-from tests.study.studies import SMALL
+from tests.study.studies import SMALL, kinds_that_a_site_knows
 from tests.support import REPOSITORY
 
 STUDY = ["dataset=folder", *SMALL, "baseline=fedavg", "model=resnet8", "keep_local=[head]"]
@@ -133,8 +131,7 @@ def test_a_study_that_shows_more_than_totals_needs_the_operators_consent(tmp_pat
 
 
 def test_a_site_knows_every_kind_of_task_from_its_own_imports_and_the_manual_explains_each():
-    code = "import fednas.study.participant, fednas.site.messages as m; print(*m.TASK_TYPES)"
-    known = subprocess.check_output([sys.executable, "-c", code], cwd=REPOSITORY, text=True).split()
+    known = kinds_that_a_site_knows()
     source = "".join(path.read_text("utf-8") for path in (REPOSITORY / "fednas").rglob("*.py"))
     assert sorted(known) == sorted(re.findall(r'kind: Literal\["(\w+)"\] =', source))
     manual = (REPOSITORY / "docs/real-sites.md").read_text("utf-8")
