@@ -94,6 +94,7 @@ class Detector:
         """Make the network return each image's unfamiliarity after its logits, inside the block."""
 
         def add_score(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
+            """As a forward hook, return the logits with the scores of the images in `inputs`."""
             layouts = measure_layouts(inputs[0].cpu())
             return logits, self.unfamiliarity(features.pop().cpu(), layouts)
 

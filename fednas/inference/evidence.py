@@ -87,6 +87,7 @@ def _find_pooled_maps(network: nn.Module, images: Tensor) -> list[Tensor]:
     candidates: list[Tensor] = []
 
     def collect(_: nn.Module, inputs: tuple[object, ...], output: object) -> None:
+        """As a forward hook, keep any maps with as many channels as the last layer takes."""
         for maps in (*inputs, output):
             if isinstance(maps, Tensor) and maps.ndim == 4 and maps.shape[1] == width:
                 candidates.append(maps)
