@@ -5,8 +5,14 @@ import pytest
 from safetensors.torch import save
 
 from fednas.models import onnx_file, onnx_runtime
-from fednas.running import preview
+from fednas.running import estimate, preview
 from fednas.site.blueprint import Blueprint, file_sha256
+
+
+@pytest.fixture(autouse=True)
+def brief_estimates(monkeypatch):
+    """No test checks an estimate against the real clock, so its timings need not be long."""
+    monkeypatch.setattr(estimate, "ENOUGH_SECONDS", 0)
 
 
 def remembered(function, key_of):

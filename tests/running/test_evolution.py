@@ -124,7 +124,7 @@ def test_a_control_that_picks_the_searchs_networks_trains_to_the_same_bits(
 
 def test_max_seconds_ends_every_phase(run):
     long = "search.shared_rounds=50", "search.generations=50", "rounds=50"
-    phases = run(*CELLS, *long, "max_seconds=1e-9").results["phases"]
+    phases = run(*CELLS, *long, "dataset.limit=45", "max_seconds=1e-9").results["phases"]
     ends = {name: (each["rounds"], each["ended_by"]) for name, each in phases.items()}
     cut = 1, "max_seconds"
     assert ends == {"shared": cut, "evolution": cut, "head": (1, "rounds"), "train": cut}
@@ -138,7 +138,7 @@ def test_it_combines_with_the_other_choices(run):
         "unseen_clients=0.2",
         "partition.clients=4",
         "class_weights=true",
-        *BRIEF[:3],
+        *BRIEF,
     )
     (unseen,) = (client for client in stored.results["clients"] if client.get("unseen"))
     assert fednas.load_model(stored, unseen["id"]).card.test_accuracy == unseen["test_accuracy"]
@@ -182,7 +182,7 @@ def test_a_global_network_suits_the_weakest_client_and_can_be_retrained(run):
 def test_the_report_sets_the_search_beside_a_control_and_a_baseline(searched, run, tmp_path):
     control = run(*CELLS, "search.pick=uniform", out="control")
     assert list(control.results["phases"]) == ["shared", "head", "train"]
-    drawn = run(*EVOLUTION, "space=nasbench201", "baseline=random", out="random")
+    drawn = run(*EVOLUTION, "space=nasbench201", "baseline=random", "rounds=1", out="random")
     folders = [str(each.folder) for each in (searched[0], control, drawn)]
     assert main(["report", *folders, "--out", str(tmp_path / "report")]) == 0
     rows = (tmp_path / "report/tables/budgets.csv").read_text(encoding="utf-8").splitlines()

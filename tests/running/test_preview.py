@@ -9,6 +9,7 @@ from fednas.data.reader import Forecast
 from fednas.errors import FedNASError
 from fednas.federation.executors import resources
 from fednas.running import estimate, preview
+from fednas.running.estimate import ENOUGH_SECONDS
 from fednas.seeding import CPU
 from fednas.site.blueprint import Blueprint
 from fednas.site.worker import Worker
@@ -60,6 +61,7 @@ def test_the_estimate_is_right_on_a_clock_that_counts_work(run, monkeypatch, mod
         return answer(worker, task, arrays)
 
     monkeypatch.setattr(Worker, "answer", counted)
+    monkeypatch.setattr(estimate, "ENOUGH_SECONDS", ENOUGH_SECONDS)
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: clock[0] / 1000))
     (foretold,) = estimate.estimate_stages(support.plan(*settings), CPU)
     clock[0] = 0

@@ -8,13 +8,14 @@ import pytest
 
 from fednas.stopping import Stopped, stop_on_signals
 from tests import support
-from tests.methods import CELLS
+from tests.methods import CELLS, LINEAR
 from tests.runs import FEDAVG, outcome, tasks_performed
 from tests.victim import run_until
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 DITTO = ("mode=personalized", "baseline=ditto", "rounds=4", "clients_per_round=2", "eval_every=3")
+DITTO += (LINEAR[-1], "dataset.limit=60")
 
 
 @pytest.fixture
