@@ -18,10 +18,10 @@ from fednas.data.images import Pixels, Shard
 from fednas.data.splits import Client
 from fednas.models.architecture import SearchNetwork
 from fednas.models.spec import NetworkSpec
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 from fednas.site import messages
-from fednas.site.blueprint import Blueprint, Method, Searching
-from fednas.site.drivers import device_name, software
+from fednas.site.blueprint import Blueprint, LearnerSpec, SearchSpec
+from fednas.site.drivers import device_name, software_versions
 from fednas.site.storage import Holdings
 from fednas.site.training import Train
 from fednas.site.worker import Worker
@@ -69,7 +69,7 @@ def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
         spec=case.spec,
         network=Network(name=name, norm="batch", channels=case.channels, cells=case.cells),
         training=case.settings,
-        method=Method(target="fednas.learners.search.SearchLearner", search=Searching()),
+        method=LearnerSpec(target="fednas.learners.search.SearchLearner", search=SearchSpec()),
         augment=Augmentation(resized_crop=True, flip=True),
     )
     start, clients, tasks = blueprint.build().initial_shared(), {}, []
@@ -85,8 +85,8 @@ def round_seconds(case: Case, level: int, pixels: Pixels) -> float:
 
 def main(device: str) -> None:
     torch.set_num_threads(1)
-    torch.cuda.set_device(numbered(torch.device(device)))
-    print(f"{device_name(torch.device(device))}, {software(torch.device(device))}")
+    torch.cuda.set_device(with_gpu_index(torch.device(device)))
+    print(f"{device_name(torch.device(device))}, {software_versions(torch.device(device))}")
     found = {case: steps(replace(case, device=device)) for case in CASES}
     rates = (
         [case.label, *(f"{case.batch / s:,.0f} ({its[0][0] / s:.1f}×)" for s, _ in its)]

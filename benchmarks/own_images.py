@@ -22,7 +22,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from fednas.data.files.decode import resized
 from fednas.data.files.image_files import BEFORE_THUMBNAIL
-from fednas.data.labels.near_copies import near_copies, thumbnail
+from fednas.data.labels.near_copies import find_near_copies, thumbnail
 
 BILINEAR = Image.Resampling.BILINEAR
 SCALES_AND_QUALITIES = ((1, 50), (2, 75), (0.75, 75), (0.5, 75))
@@ -55,10 +55,10 @@ def copies(source: Path) -> None:
         )
 
     thumbnails, rng = np.stack(list(map(shrunk, images))), np.random.default_rng(0)
-    near_copies(thumbnails[:100])  # so that no import is timed
+    find_near_copies(thumbnails[:100])  # so that no import is timed
     for count in (len(images) // 4, len(images) // 2, len(images)):
         sample, start = rng.permutation(thumbnails)[:count], time.process_time()
-        joined = {row for pair in near_copies(sample) for row in (pair.first, pair.second)}
+        joined = {row for pair in find_near_copies(sample) for row in (pair.first, pair.second)}
         print(f"{len(joined)} of {count:,} joined, in {time.process_time() - start:.2f} s")
 
     for scale, quality in SCALES_AND_QUALITIES:
@@ -67,7 +67,9 @@ def copies(source: Path) -> None:
             size = round(scale * images[row].width), round(scale * images[row].height)
             images[row].resize(size, BILINEAR).save(file := io.BytesIO(), "JPEG", quality=quality)
             planted.append(shrunk(opened(file)))
-        pairs = {(p.first, p.second) for p in near_copies(np.concatenate([thumbnails, planted]))}
+        pairs = {
+            (p.first, p.second) for p in find_near_copies(np.concatenate([thumbnails, planted]))
+        }
         share = np.mean([(row, len(images) + n) in pairs for n, row in enumerate(originals)])
         print(f"Scaled by {scale}, at JPEG quality {quality}: {share:.1%} found")
 

@@ -47,7 +47,7 @@ def site_names(count: int) -> list[str]:
 
 
 def wait_for_calls(hub: Hub, sites: list[str]) -> None:
-    wait_until(lambda: all(hub.mailbox(site).heard for site in sites))
+    wait_until(lambda: all(hub.mailbox(site).has_connected for site in sites))
 
 
 def echo_seconds(hub: Hub, sites: list[str], size: int) -> float:

@@ -14,7 +14,7 @@ from statistics import fmean
 import fednas
 from fednas.cli import main as fednas_command
 from fednas.report import comparison
-from fednas.report.costs import time_measure
+from fednas.report.costs import choose_time_key
 from fednas.report.discovery import find_runs
 from fednas.report.trial import Trial
 
@@ -142,7 +142,7 @@ def compare(
     if "fednas" not in trials or not rivals:
         return
     rival = max(rivals, key=lambda name: fmean(map(validation_score, trials[name])))
-    measure = time_measure([*trials["fednas"], *trials[rival]])
+    measure = choose_time_key([*trials["fednas"], *trials[rival]])
     fednas_time = fmean(trial.results[measure] for trial in trials["fednas"])
     rival_time = fmean(trial.results[measure] for trial in trials[rival])
     factor = int(fednas_time / rival_time)

@@ -29,7 +29,7 @@ from fednas.data import own_tensors
 from fednas.errors import FedNASError
 from fednas.running.experiment import run_experiment
 from fednas.stopping import Stopped
-from fednas.store.files import shallow
+from fednas.store.files import require_shallow
 from fednas.store.identity import flattened
 from fednas.store.stored import StoredRun
 
@@ -94,7 +94,7 @@ def _keyword_overrides(keywords: Mapping[str, Any]) -> list[str]:
     """Turn `run`'s keyword settings, which may be nested dicts, into `key=value` overrides."""
     settings = dict(keywords)
     try:
-        groups = {name: shallow(settings).get(name) for name in ("search", "dataset")}
+        groups = {name: require_shallow(settings).get(name) for name in ("search", "dataset")}
     except RecursionError:
         raise FedNASError(config.TOO_DEEP) from None
     for name, group in groups.items():

@@ -19,7 +19,7 @@ class _Switch(NamedTuple):
     off: str | bool  # the value that turns TF32 off
 
 
-def numbered(device: torch.device) -> torch.device:
+def with_gpu_index(device: torch.device) -> torch.device:
     """Turn a bare `cuda` into `cuda:0`, and return any other device unchanged.
 
     To a run, a bare `cuda` means every GPU. Code that works on only one takes the first.
@@ -27,7 +27,7 @@ def numbered(device: torch.device) -> torch.device:
     return torch.device("cuda", 0) if device == torch.device("cuda") else device
 
 
-def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Return `values` as a tensor on `device`.
 
     The copy to a GPU is asynchronous: a plain one would first wait for all the work queued there.

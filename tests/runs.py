@@ -55,7 +55,7 @@ def tasks_performed(crash_at=None):
 @contextmanager
 def models_met():
     """Lists each task of inline runs with the global model that its learner was handed."""
-    met, visit = [], Worker.visit
+    met, visit = [], Worker.prepare_job
 
     def watched(worker, task, arrays):
         found = visit(worker, task, arrays)
@@ -63,7 +63,7 @@ def models_met():
         return found
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "visit", watched)
+        patch.setattr(Worker, "prepare_job", watched)
         yield met
 
 

@@ -40,7 +40,7 @@ def tiny(*overrides):
 
 @cache
 def _chosen(*groups):
-    return config.unresolved(config.for_hydra(groups, None))
+    return config.compose_unresolved(config.for_hydra(groups, None))
 
 
 @cache
@@ -49,9 +49,9 @@ def composed(*overrides):
     values = [each for each in overrides if re.match(r"[\w.]+=", each) and not _is_group(each)]
     try:
         found = deepcopy(_chosen(*(each for each in overrides if each not in values)))
-        for each in config.parsed(config.for_hydra(values, None)):
+        for each in config.parse_overrides(config.for_hydra(values, None)):
             OmegaConf.update(found, each.key_or_group, each.value())
-        return config.resolved(found)
+        return config.resolve(found)
     except (FedNASError, OmegaConfBaseException):  # for the command's own message
         return config.composed(overrides)
 

@@ -5,7 +5,7 @@ from threadpoolctl import OpenBLASController
 from fednas import on_device
 from fednas.check.cases import Case
 from fednas.on_device import constant, tf32_settings, without_tf32
-from fednas.site.blueprint import Method
+from fednas.site.blueprint import LearnerSpec
 from fednas.site.scoring import Score
 from tests.check.jobs import started
 
@@ -35,7 +35,7 @@ def with_a_norm(spec):
 
 def test_only_training_passes_may_use_tf32(tmp_path):
     usual, passes = tf32_settings(), []
-    method = Method(target="fednas.learners.meta.PerFedAvg", arguments={"hessian_free": True})
+    method = LearnerSpec(target="fednas.learners.meta.PerFedAvg", arguments={"hessian_free": True})
     case = Case("", {"name": f"{__name__}.with_a_norm"}, method, options={"refresh_norms": True})
     worker, task = started(case, tmp_path)
     norm = worker.learner(task).network[0]

@@ -16,7 +16,7 @@ from fednas.data.splits import Client
 from fednas.learners.training import Training
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import stream
-from fednas.site.blueprint import Blueprint, Method, Searching
+from fednas.site.blueprint import Blueprint, LearnerSpec, SearchSpec
 from fednas.site.storage import Holdings
 from fednas.spaces import genotype_text
 from fednas.spaces.choices import Choices
@@ -42,7 +42,7 @@ class Case:
 
     name: str
     network: dict[str, Any]  # the fields of a `Network`
-    method: Method = field(default_factory=Method)
+    method: LearnerSpec = field(default_factory=LearnerSpec)
     spec: NetworkSpec = SMALL
     brief: bool = False  # whether it is also in the brief check before a GPU's first run
     options: dict[str, Any] = field(default_factory=dict)  # fields of `Training` to override
@@ -78,9 +78,9 @@ class Case:
         return Holdings(Pixels(path, ""), {0: Client(0, "check", shard, shard, shard)}, folder)
 
 
-def _learner_method(name: str, **arguments: Any) -> Method:
+def _learner_method(name: str, **arguments: Any) -> LearnerSpec:
     """Describe the learner `fednas.learners.<name>`, with arguments for its constructor."""
-    return Method(target=f"fednas.learners.{name}", arguments=arguments)
+    return LearnerSpec(target=f"fednas.learners.{name}", arguments=arguments)
 
 
 def _network_of_space(space: str, choices: dict[str, Any]) -> dict[str, Any]:
@@ -94,8 +94,8 @@ SUPERNET = {"name": "supernet", **SIZE}
 ONE_CELL = SUPERNET | {"cells": 1}
 DERIVED = {"name": "derived", "genotype": genotype_text.to_json(Genotype(CELL, CELL)), **SIZE}
 RESNET8 = {"name": "resnet8"}
-IN_HALVES = Method(target="fednas.learners.search.SearchLearner", search=Searching())
-SEARCH = Method(target=IN_HALVES.target, search=Searching(rules={"halves": False}))
+IN_HALVES = LearnerSpec(target="fednas.learners.search.SearchLearner", search=SearchSpec())
+SEARCH = LearnerSpec(target=IN_HALVES.target, search=SearchSpec(rules={"halves": False}))
 FEDREP = _learner_method("fedrep.FedRep", head_epochs=1)
 HESSIAN_FREE = _learner_method("meta.PerFedAvg", inner_lr=0.01, hessian_free=True)
 PROXIMAL = {"proximal": 1, "local_epochs": 2}  # the term is zero in the first step

@@ -34,7 +34,7 @@ DRAWS = 5
 Observed = dict[str, dict[str, Tensor]]  # by quantity, then by the tensor's name
 
 
-class Comparison(NamedTuple):
+class CaseErrors(NamedTuple):
     """How far a device's results for one case lie from the float64 reference."""
 
     case: str  # its name
@@ -54,7 +54,7 @@ class Comparison(NamedTuple):
         return f"the {quantity} of {self.case!r} are off by {self.worst:.0%}"
 
 
-def compare(case: Case, device: torch.device) -> Comparison:
+def compare(case: Case, device: torch.device) -> CaseErrors:
     """Run a case on `device` and in float64 on the CPU, with new seeds until the two agree.
 
     Returns:
@@ -64,7 +64,7 @@ def compare(case: Case, device: torch.device) -> Comparison:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for seed in range(DRAWS):
             errors = _measure_errors(case, Path(folder), seed, device)
-            comparisons.append(Comparison(case.name, errors))
+            comparisons.append(CaseErrors(case.name, errors))
             if not comparisons[-1].fault:
                 break
     return min(comparisons, key=lambda comparison: comparison.worst)
@@ -107,7 +107,7 @@ def _observe(worker: Worker, blueprint: Blueprint) -> Observed:
     Gradients come from the network itself, and updates from what the client would send.
     """
     task = Train(site=0, stage="check", round=1, blueprint=blueprint)
-    visit, learner, *_ = worker.visit(task, {})
+    visit, learner, *_ = worker.prepare_job(task, {})
     network = learner.network
     if learner.has_global_model:
         learner.receive(visit)

@@ -39,9 +39,9 @@ def main(arguments: Sequence[str]) -> int:
     # Imported here, so that --help need not wait for torch.
     from fednas.federation.executors.devices import find_device
     from fednas.on_device import thread_count
-    from fednas.site.drivers import each_of
+    from fednas.site.drivers import single_devices
 
-    devices = each_of(find_device(options.device))
+    devices = single_devices(find_device(options.device))
     packages = ", ".join(f"{name} {version(name)}" for name in ("lightning", "numba", "numpy"))
     console.print(f"FedNAS   {fednas.__version__}, Python {platform.python_version()}, {packages}")
     console.print(f"System   {platform.platform()}")
@@ -68,9 +68,11 @@ def _check_device(device: "torch.device", brief: bool) -> str | None:
     from fednas.federation.executors import vetting
     from fednas.site import drivers
 
-    if obstacle := drivers.obstacle(device):
+    if obstacle := drivers.why_unusable(device):
         return obstacle
-    console.print(f"Device   {device}: {drivers.device_name(device)}, {drivers.software(device)}")
+    console.print(
+        f"Device   {device}: {drivers.device_name(device)}, {drivers.software_versions(device)}"
+    )
     with activity(lambda: f"Checking {device}"):
         mismatches, crashes = _run_cases(device, brief)
         # Store the verdict for later runs. A crash may be passing, so it is no verdict by itself.

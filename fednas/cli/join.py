@@ -29,10 +29,10 @@ def main(arguments: Sequence[str]) -> int:
         raise FedNASError("Name a folder for this site's model and records, as out=runs/study.")
 
     from fednas.study.joining import join, preview
-    from fednas.study.wire import Rules
+    from fednas.study.wire import JoinOptions
 
     kit = Path(options.kit).expanduser()
-    rules = Rules(
+    rules = JoinOptions(
         settings=options.settings,
         trust=options.trust,
         min_images=options.min_images,

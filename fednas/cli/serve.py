@@ -30,10 +30,10 @@ def main(arguments: Sequence[str]) -> int:
     with open_hub(Path(options.kits).expanduser()) as hub:
         # Imported here, so that sites can connect while torch loads.
         from fednas.cli.summary import conclude
-        from fednas.study.coordinator import masks_by_default, serve
+        from fednas.study.coordinator import is_secure_by_default, serve
 
         if "secure_aggregation" not in keys:
-            config["secure_aggregation"] = masks_by_default(config)
+            config["secure_aggregation"] = is_secure_by_default(config)
         return conclude(serve(hub, config, options.deadline))
 
 

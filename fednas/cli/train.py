@@ -27,8 +27,8 @@ def main(arguments: Sequence[str]) -> int:
         return show_help(overrides if options.help else [], config_dir)
     if options.cfg:
         hydra_overrides = config.for_hydra(overrides, config_dir)
-        with config.explained():
-            unresolved = config.unresolved(hydra_overrides)
+        with config.explain_hydra_errors():
+            unresolved = config.compose_unresolved(hydra_overrides)
             print(OmegaConf.to_yaml(unresolved, resolve=options.resolve), end="")
         return 0
     if sweep := launch.plan_sweep(overrides, config_dir, options.multirun):

@@ -23,7 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fednas.errors import FedNASError
-from fednas.store.files import shallow
+from fednas.store.files import require_shallow
 from fednas.store.identity import flattened
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -60,7 +60,7 @@ def composed(overrides: Sequence[str], folder: Path | None = None) -> dict[str, 
         overrides: `key=value` arguments, as the user typed them.
         folder: The folder of the user's own choices, from `--config-dir`.
     """
-    return resolved(unresolved(for_hydra(overrides, folder)))
+    return resolve(compose_unresolved(for_hydra(overrides, folder)))
 
 
 def for_hydra(overrides: Sequence[str], folder: Path | None, sweeping: bool = False) -> list[str]:
@@ -71,7 +71,7 @@ def for_hydra(overrides: Sequence[str], folder: Path | None, sweeping: bool = Fa
         folder: The folder of the user's own choices, from `--config-dir`.
         sweeping: Whether this is a sweep (`-m`), in which commas separate a key's values.
     """
-    hydra_overrides = [quoted(override, sweeping) for override in overrides]
+    hydra_overrides = [quote_override(override, sweeping) for override in overrides]
     if folder:
         if not folder.is_dir():
             raise FedNASError(f"There is no folder {folder} of your own choices. Check the path.")
@@ -109,13 +109,13 @@ def _have_same_settings(first_yaml: str, second_yaml: str) -> bool:
         return False
 
 
-def parsed(hydra_overrides: Sequence[str]) -> list[Override]:
+def parse_overrides(hydra_overrides: Sequence[str]) -> list[Override]:
     """Parse the overrides that `for_hydra` has prepared into Hydra's `Override` objects."""
-    with explained():
+    with explain_hydra_errors():
         return OverridesParser.create().parse_overrides(list(hydra_overrides))
 
 
-def unresolved(hydra_overrides: list[str], with_hydra: bool = False) -> DictConfig:
+def compose_unresolved(hydra_overrides: list[str], with_hydra: bool = False) -> DictConfig:
     """Compose the configuration, and leave its `${...}` references as they are.
 
     Args:
@@ -123,14 +123,14 @@ def unresolved(hydra_overrides: list[str], with_hydra: bool = False) -> DictConf
         with_hydra: Whether to include Hydra's own settings, under the key `hydra`.
     """
     _register_with_hydra(hydra_overrides)
-    with explained(), initialize_config_dir(str(CONF), version_base="1.3"):
+    with explain_hydra_errors(), initialize_config_dir(str(CONF), version_base="1.3"):
         return compose("config", hydra_overrides, return_hydra_config=with_hydra)
 
 
-def resolved(config: DictConfig) -> dict[str, Any]:
+def resolve(config: DictConfig) -> dict[str, Any]:
     """Convert a composed configuration to a plain dict, with its `${...}` references filled in."""
-    with explained():
-        return shallow(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    with explain_hydra_errors():
+        return require_shallow(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
 def _register_with_hydra(overrides: Sequence[str]) -> None:
@@ -166,7 +166,7 @@ def _largest(values: Any) -> Any:
     return max(values) if OmegaConf.is_list(values) and values else values
 
 
-def quoted(override: str, sweeping: bool = False) -> str:
+def quote_override(override: str, sweeping: bool = False) -> str:
     """Quote the value of a `key=value` override if it is free text, such as a path.
 
     Hydra's parser would reject or alter such text. Any other override is returned unchanged.
@@ -206,7 +206,7 @@ def literal(text: str) -> str:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def explain_hydra_errors() -> Iterator[None]:
     """Turn an error that Hydra or OmegaConf raises inside the block into a short `FedNASError`."""
     try:
         yield

@@ -36,7 +36,7 @@ from fednas.learners.search import SearchLearner
 from fednas.learners.supervised import Learner
 from fednas.learners.training import Training
 from fednas.models.baselines import resnet18
-from fednas.models.space import OPERATIONS, is_own
+from fednas.models.space import OPERATIONS, is_user_operation
 from fednas.models.timm_models import timm_network
 from fednas.options import (
     BelowOne,
@@ -224,7 +224,7 @@ class SearchSettings(Component):
 
         The built-in ones come first, and then the user's, which are named as `module:function`.
         """
-        users_operations = sorted(set(filter(is_own, names)))
+        users_operations = sorted(set(filter(is_user_operation, names)))
         unknown = set(names) - {*OPERATIONS, *users_operations}
         if unknown or len(set(names)) < 2:
             raise ValueError(

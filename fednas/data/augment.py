@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fednas.errors import FedNASError
-from fednas.on_device import constant, sent
+from fednas.on_device import constant, to_device
 from fednas.options import CountOrZero, Options, Positive
 
 CROP_AREAS = (0.25, 1.0)  # the range of a random crop's share of the image's area
@@ -58,13 +58,13 @@ class Augmentation(Options):
         if self.shift:
             pixels = _shift(pixels, self.shift, rng)
         if self.flip:
-            flipped = sent(rng.random(len(pixels)) < 0.5, pixels.device)
+            flipped = to_device(rng.random(len(pixels)) < 0.5, pixels.device)
             pixels = torch.where(flipped[:, None, None, None], pixels.flip(-1), pixels)
         images = self.normalise(pixels)
         return _cutout(images, self.cutout, rng) if self.cutout else images
 
 
-def rescaled(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+def rescale(pixels: Tensor, size: tuple[int, int]) -> Tensor:
     """Resize a batch of images with an antialiased bilinear filter.
 
     Args:
@@ -81,7 +81,7 @@ def _shift(pixels: Tensor, max_shift: int, rng: np.random.Generator) -> Tensor:
     """Shift each image at random by up to `max_shift` pixels on each axis, and pad with black."""
     count, _, height, width = pixels.shape
     windows = F.pad(pixels, (max_shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = sent(rng.integers(2 * max_shift + 1, size=(2, count)), pixels.device)
+    top, left = to_device(rng.integers(2 * max_shift + 1, size=(2, count)), pixels.device)
     return windows[torch.arange(count, device=pixels.device), :, top, left]
 
 
@@ -94,7 +94,7 @@ def _resized_crop(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     transform = np.zeros((count, 2, 3), dtype=np.float32)
     transform[:, 0, 0], transform[:, 1, 1] = sides
     transform[:, :, 2] = ((1 - sides) * rng.uniform(-1, 1, sides.shape)).T
-    theta = sent(transform, pixels.device)
+    theta = to_device(transform, pixels.device)
     grid = F.affine_grid(theta, list(pixels.shape), align_corners=False)
     return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
 
@@ -105,7 +105,7 @@ def _cutout(images: Tensor, side: int, rng: np.random.Generator) -> Tensor:
     def covered(length: int) -> Tensor:
         """Draw a mask, images × length, of the positions that the squares cover on one axis."""
         offset = np.arange(length) - rng.integers(length, size=(len(images), 1)) + side // 2
-        return sent((offset >= 0) & (offset < side), images.device)
+        return to_device((offset >= 0) & (offset < side), images.device)
 
     rows, columns = covered(images.shape[2]), covered(images.shape[3])
     return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fednas.data.augment import Augmentation, rescaled
+from fednas.data.augment import Augmentation, rescale
 from fednas.data.images import Shard
 from fednas.data.resident import Resident
-from fednas.on_device import sent
+from fednas.on_device import to_device
 from fednas.seeding import stream
 
 
@@ -119,9 +119,9 @@ class Feed:
         """Put one batch's uint8 pixels and labels on the device, resized to any `size`."""
         if self.size:
             stored = torch.from_numpy(np.asarray(self.pixels[part.rows]))
-            pixels = sent(rescaled(stored, self.size), self.device)
+            pixels = to_device(rescale(stored, self.size), self.device)
         elif self.resident and self.resident.holds(part.rows):
             pixels = self.resident.take(part.rows)
         else:
-            pixels = sent(np.asarray(self.pixels[part.rows]), self.device)
-        return pixels, sent(part.labels.copy(), self.device)
+            pixels = to_device(np.asarray(self.pixels[part.rows]), self.device)
+        return pixels, to_device(part.labels.copy(), self.device)

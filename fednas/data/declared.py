@@ -8,7 +8,7 @@ import logging
 
 import numpy as np
 
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.images import ImageSet, Shard, positions_by_name
 from fednas.seeding import stream
 
@@ -55,7 +55,7 @@ def distribute_declared(
         log.warning(
             "These clients have no training images, so their %s images are unused: %s.",
             split,
-            some(untrained_owners),
+            format_names(untrained_owners),
         )
     if len(unassigned):
         rng = stream(seed, "declared", split)
@@ -67,7 +67,7 @@ def distribute_declared(
         log.warning(
             "These clients have no declared %s images, and hold out training images instead: %s.",
             split,
-            some(left_without),
+            format_names(left_without),
         )
     return received
 

@@ -23,7 +23,7 @@ def format_lines(lines: Sequence[str], indent: str = "") -> str:
     return "\n".join(indent + line for line in shown)
 
 
-def some(names: Iterable[str]) -> str:
+def format_names(names: Iterable[str]) -> str:
     """List up to `MAX_NAMES` distinct names for use in a sentence, as in "'a', 'b' and 3 more"."""
     distinct = sorted(set(names))
     more = f" and {len(distinct) - MAX_NAMES:,} more" if len(distinct) > MAX_NAMES else ""

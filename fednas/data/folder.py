@@ -14,7 +14,7 @@ from fednas.data.files.decode import SUFFIXES, is_dicom, is_image
 from fednas.data.images import ImageSet
 from fednas.data.labels.annotations import Annotations, Entry, relabel
 from fednas.data.labels.name_groups import AUTO
-from fednas.data.labels.spelling import plain
+from fednas.data.labels.spelling import normalise_name
 from fednas.data.listing.layout import (
     CONTAINERS,
     LAYOUTS,
@@ -157,7 +157,7 @@ class Folder(OwnFiles):
             train_entries: The training images, as the guessed layout labels them.
         """
         examples = {(entry.client, entry.label): entry for entry in train_entries}
-        pairs = {(plain(site), plain(label)) for site, label in examples}
+        pairs = {(normalise_name(site), normalise_name(label)) for site, label in examples}
         several_sites = len({site for site, _ in pairs}) > 1
         for (site, label), entry in examples.items():
             site_is_file_type = several_sites and site.lower() in CONTAINERS | FORMAT_NAMES

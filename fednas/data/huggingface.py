@@ -21,7 +21,7 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.files.cache import cache_folder, file_stamp
 from fednas.data.files.decode import Embedded, Source, is_image
 from fednas.data.files.generations import claim_generation
@@ -106,7 +106,7 @@ class HuggingFace(OwnFiles):
         if not known:
             raise FedNASError(
                 f"No split of {self.root or self.repository} is left that is called train, "
-                f"validation or test. It has {some(tables)}. "
+                f"validation or test. It has {format_names(tables)}. "
                 "Check dataset.subset and .ignore."
             )
         others = ",".join(sorted(wanted.keys() - known.keys()))

@@ -21,7 +21,7 @@ from fednas.data.files.cache import cache_file, cached_json, cached_pixels, file
 from fednas.data.files.decode import resized
 from fednas.data.files.frames import Frame, frame_index
 from fednas.data.files.generations import claim_generation
-from fednas.data.files.scale import Decoding, Extent, Raw, choose_scale, eight_bits
+from fednas.data.files.scale import Decoding, Extent, Raw, choose_scale, to_eight_bits
 from fednas.data.images import ImageSet, array_ids, sample_ids
 from fednas.data.labels.annotations import SPLIT_NAMES, Annotations, relabel
 from fednas.data.labels.array_columns import (
@@ -32,7 +32,7 @@ from fednas.data.labels.array_columns import (
     label_advice,
 )
 from fednas.data.labels.columns import Roles
-from fednas.data.labels.near_copies import SIDE, thumbnail
+from fednas.data.labels.near_copies import THUMBNAIL_SIDE, thumbnail
 from fednas.data.listing.walk import StringList
 from fednas.data.own import OwnReader
 from fednas.data.reader import ScaledReader
@@ -98,7 +98,7 @@ class Npz(OwnReader, ScaledReader):
             thumbnails = cached_pixels(
                 f"{cache_name}-thumbnails",
                 pixels_key,
-                (len(used), 1, SIDE, SIDE),
+                (len(used), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE),
                 lambda: (thumbnail(_to_uint8(image, decoding)) for image in used_images()),
             )
         names = [
@@ -119,10 +119,10 @@ class Npz(OwnReader, ScaledReader):
         extents = [
             Extent.of(Raw(image, full_at_255=True)) for image in images if image.dtype != np.uint8
         ]
-        scale, objection = choose_scale(extents, self.asked_decoding)
+        scale, objection = choose_scale(extents, self.requested_decoding)
         if objection:
             self.refuse(objection)
-        return replace(self.asked_decoding, scale=scale, frame=self.frame)
+        return replace(self.requested_decoding, scale=scale, frame=self.frame)
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
@@ -265,4 +265,4 @@ def _image_arrays(parts: Parts, roles: Roles, frame: Frame | None) -> list[np.nd
 
 def _to_uint8(image: np.ndarray, decoding: Decoding) -> np.ndarray:
     """Scale an image to uint8 as `decoding` says. One that is uint8 already stays as it is."""
-    return image if image.dtype == np.uint8 else eight_bits(Raw(image), decoding)[0]
+    return image if image.dtype == np.uint8 else to_eight_bits(Raw(image), decoding)[0]

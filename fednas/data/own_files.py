@@ -42,9 +42,9 @@ class OwnFiles(OwnReader, FileReader):
     frame: Frame | None = None  # which frame of a volume or a clip to read
 
     @property
-    def asked_decoding(self) -> Decoding:
+    def requested_decoding(self) -> Decoding:
         """How the settings say that files are decoded, including which frame is read."""
-        return replace(super().asked_decoding, frame=self.frame)
+        return replace(super().requested_decoding, frame=self.frame)
 
     @property
     def location(self) -> Path | str:

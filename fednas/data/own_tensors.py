@@ -25,7 +25,7 @@ from fednas.data.files.decode import resized
 from fednas.data.images import ImageSet, Pixels, array_ids, natural_order
 from fednas.data.labels.annotations import Annotations, Entry, relabel
 from fednas.data.labels.class_names import means_no_class, require_matching_classes
-from fednas.data.labels.near_copies import SIDE, thumbnail
+from fednas.data.labels.near_copies import THUMBNAIL_SIDE, thumbnail
 from fednas.data.labels.spelling import merge_classes
 from fednas.data.own import OwnReader
 from fednas.errors import FedNASError
@@ -150,7 +150,7 @@ class OwnTensors(OwnReader):
         thumbnails = None
         if self.uses_own_data_rules:
             shrunk = (thumbnail(images[row]) for row in kept)
-            shape = (len(kept), 1, SIDE, SIDE)
+            shape = (len(kept), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
             thumbnails = cached_pixels("tensors-thumbnails", key, shape, lambda: shrunk)
         return annotations.build_image_set(
             pixels,

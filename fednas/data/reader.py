@@ -25,7 +25,7 @@ from fednas.data.images import ImageSet, array_ids, content_id, positions_by_nam
 from fednas.data.labels.leaks import remove_leaks, warn_of_copies
 from fednas.data.labels.look_alikes import group_near_copies, move_groups_to_one_split
 from fednas.data.labels.near_copies import thumbnail
-from fednas.data.labels.spelling import plain, unify_spellings
+from fednas.data.labels.spelling import normalise_name, unify_spellings
 from fednas.errors import FedNASError
 from fednas.options import Component, Count
 from fednas.seeding import stream
@@ -184,7 +184,7 @@ class Reader(Component):
         """
         return None
 
-    def quicker(self) -> str:
+    def quick_run_advice(self) -> str:
         """Return a sentence that tells a user whose run will take hours how to shorten it."""
         if self.quick_preset is None:
             return "For a first look, lower dataset.limit, dataset.image_size or rounds."
@@ -251,7 +251,7 @@ class ScaledReader(Reader):
         return self
 
     @property
-    def asked_decoding(self) -> Decoding:
+    def requested_decoding(self) -> Decoding:
         """How the settings say that images are decoded, before any scale is measured on them."""
         return Decoding(self.version, self.bits, self.window, fit=self.fit)
 
@@ -282,5 +282,5 @@ def _split_keys(images: ImageSet, image_keys: np.ndarray) -> np.ndarray:
     keys = image_keys.astype(np.uint64)
     for name, rows in positions_by_name(groups).items():
         if name:
-            keys[rows] = content_id(plain(name).encode(errors="backslashreplace"))
+            keys[rows] = content_id(normalise_name(name).encode(errors="backslashreplace"))
     return keys

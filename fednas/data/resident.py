@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fednas.data.splits import Client
-from fednas.on_device import sent
+from fednas.on_device import to_device
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Resident:
 
     def take(self, rows: np.ndarray) -> Tensor:
         """Gather the images at these rows of the pixel file, on the GPU. All must be held here."""
-        return self.pixels[sent(np.searchsorted(self.rows, rows), self.pixels.device)]
+        return self.pixels[to_device(np.searchsorted(self.rows, rows), self.pixels.device)]
 
 
 class Residents:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from fednas.data.declared import distribute_declared
-from fednas.data.faults import format_lines, some
+from fednas.data.faults import format_lines, format_names
 from fednas.data.images import UNGROUPED_PREFIX, ImageSet, Shard, natural_order, positions_by_name
 from fednas.data.partition import Partition
 from fednas.data.stratified import place_stratified
@@ -174,7 +174,7 @@ def _drop_tiny_clients(
     if not 0 < 2 * lost_images < len(images.train) or training_clients - len(tiny_sizes) < 2:
         return images, clients
     note = f"Left out {len(tiny_sizes):,} clients too small to split, with {lost_images:,} images"
-    log.warning("%s: %s.", note, some(tiny_sizes))
+    log.warning("%s: %s.", note, format_names(tiny_sizes))
     kept = [client for client in clients if client.id not in tiny_sizes]
     renumbered = [replace(client, index=index) for index, client in enumerate(kept)]
     return replace(images, warnings=(*images.warnings, f"{note}.")), renumbered

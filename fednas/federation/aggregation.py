@@ -68,7 +68,7 @@ class Aggregation:
         average = previous.updated(sent.with_values(values))
 
         hook = self.learner.server_step
-        average = average.updated(hooks.tensors(hook, hook(previous, average), previous.layout))
+        average = average.updated(hooks.as_tensors(hook, hook(previous, average), previous.layout))
         if type(self.rule) is ServerRule:  # plain FedAvg
             return average, None
 
@@ -104,7 +104,9 @@ def _step_rule(
     values = average.flat.to(torch.float64, copy=True)
     stepped = rule.step(weights, values[positions] - weights, state)
     if not (isinstance(stepped, Tensor) and stepped.shape == weights.shape):
-        raise hooks.mistake(rule.step, "the next weights, as a vector like `weights`", stepped)
+        raise hooks.wrong_result_error(
+            rule.step, "the next weights, as a vector like `weights`", stepped
+        )
     values[positions] = stepped.double()
     for kind in full_state:
         full_state[kind][positions] = state[kind].to(previous.dtype)

@@ -17,7 +17,7 @@ from fednas.federation.roster import Member, Roster
 from fednas.federation.sums import add_up
 from fednas.federation.total import Term, Total
 from fednas.site.metrics import Metrics
-from fednas.site.scoring import Score, Scores, require_description, small_classes
+from fednas.site.scoring import Score, Scores, find_small_classes, require_description
 from fednas.spaces import genotype_text
 from fednas.spaces.genotype import Genotype
 from fednas.tensors import Layout
@@ -111,7 +111,7 @@ def evaluate(channel: Channel, requests: Iterable[Request], unseen: frozenset[in
         names: list[str] = []
         if channel.secure and member.index not in unseen:
             for split in SPLITS:
-                names += small_classes(split, counts[split], member.min_images)
+                names += find_small_classes(split, counts[split], member.min_images)
         return Term(
             request._replace(read=lambda *_: None),  # without masks, nothing is added
             _scalar_layout(names),

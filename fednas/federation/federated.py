@@ -223,7 +223,7 @@ class Federated(Stage):
         read = partial(self._read_update, client, before.shared)
         return Request(task, self.payload(client, before), read, self.part(client.index).max_bytes)
 
-    def scoring(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
+    def score_request(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
         """Make the request that has a client score the models of `snapshot` on its images.
 
         Args:
@@ -245,7 +245,7 @@ class Federated(Stage):
         task = self.score_task(client, snapshot, **fields)
         return Request(task, self.payload(client, snapshot))
 
-    def scoring_again(self, client: Member, snapshot: Snapshot, client_results: Row) -> Request:
+    def rescore_request(self, client: Member, snapshot: Snapshot, client_results: Row) -> Request:
         """Make the request that has a client rebuild and store the model that it scored earlier.
 
         Args:
@@ -257,9 +257,9 @@ class Federated(Stage):
         if not self.serves(client):
             raise FedNASError(f"Client {client.id!r} has only test images, and got no model.")
         if client_results.get("own_norms"):  # today's `keep_better` chose, and will choose alike
-            return self.scoring(client, snapshot)
+            return self.score_request(client, snapshot)
         personalize = self.personalized and not client_results.get("kept_global")
-        return self.scoring(client, snapshot, personalize=personalize, keep_better=None)
+        return self.score_request(client, snapshot, personalize=personalize, keep_better=None)
 
     def train_task(self, client: Member, snapshot: Snapshot, **fields: Any) -> Train:
         """Make a client's task to train from `snapshot`. `fields` are further fields of `Train`."""
@@ -307,7 +307,7 @@ class Federated(Stage):
         """Have the sites score the latest model, and return the pooled scores by name, or None."""
         selected_round = state.selected.snapshot.round if state.selected else None
         requests = (
-            self.scoring(client, state.latest, selected=selected_round)
+            self.score_request(client, state.latest, selected=selected_round)
             for client in self.scored_clients
         )
         return self.pooled(evaluate.evaluate(channel, requests, self.unseen), self.tested)
@@ -344,7 +344,7 @@ class Federated(Stage):
             earlier = evaluate.Evaluation.from_json(stored_answers, self.roster)
         answered = {site.member.index for site in earlier.sites}
         requests = (
-            self.scoring(client, snapshot)
+            self.score_request(client, snapshot)
             for client in self.scored_clients
             if client.index not in answered
         )
@@ -431,7 +431,7 @@ class Federated(Stage):
             trainers = [site for site in scored if site.train and site.index not in self.unseen]
             example = next(client for client in trainers if self.part(client.index) is part)
             yield Load(self.training(example, state), trainers, self.rounds * sampling_rate)
-            yield Load(self.scoring(example, state.latest, stores=False), scored, scorings)
+            yield Load(self.score_request(example, state.latest, stores=False), scored, scorings)
 
     def _client_index(self, site_index: int) -> int:
         """Return the index of the client whose network a site uses.
@@ -485,7 +485,9 @@ class Federated(Stage):
         row: Row = {"train_loss": _weighted_mean(losses)}
         model = self.as_model(shared)
         if model is not None:
-            row |= hooks.numbers(self.learner.describe_shared, self.learner.describe_shared(model))
+            row |= hooks.as_numbers(
+                self.learner.describe_shared, self.learner.describe_shared(model)
+            )
 
         taken = RESERVED_COLUMNS | {*self.score_columns} | row.keys()
         logged = defaultdict(list)

@@ -25,7 +25,7 @@ from fednas.federation.holders import Holders, Holding
 from fednas.federation.total import Term, Total
 from fednas.secure import masks
 from fednas.secure.keys import SEALED_BYTES, SECRET_BYTES
-from fednas.site.masking import NONCE_BYTES, Group, Mask, Unmask, absent_pairs, by_group
+from fednas.site.masking import NONCE_BYTES, Group, Mask, Unmask, absent_pairs, sort_by_group
 from fednas.site.messages import Answer, Arrays, Work, checked_array, packed
 from fednas.tensors import Layout
 
@@ -196,7 +196,7 @@ class MaskedSum:
 
     def _collect_masked(self) -> tuple[WordsByGroup, SealedSeedsBySite]:
         """Run step 2, and return each group's masked total and each answerer's sealed seeds."""
-        _, slices = by_group(*self._holders.runs().only(list(self._masked_groups)))
+        _, slices = sort_by_group(*self._holders.runs().only(list(self._masked_groups)))
         words = {
             number: np.zeros(elements.stop - elements.start, masks.WORD)
             for number, elements in slices.items()
@@ -215,7 +215,7 @@ class MaskedSum:
         """Make step 2's request for a site. It yields the site's masked words and sealed seeds."""
         groups = _groups_of(site, self._masked_groups)
         runs = self._holders.runs(site).only(list(groups))
-        _, self._slices[site] = by_group(*runs)
+        _, self._slices[site] = sort_by_group(*runs)
         length = _vector_length(self._slices[site])
 
         def read(answer: Answer, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
@@ -303,10 +303,10 @@ class MaskedSum:
 
         The elements of all other groups get weight 0, as if nobody had sent them.
         """
-        positions, slices = by_group(*self._holders.runs().only(list(groups)))
+        positions, slices = sort_by_group(*self._holders.runs().only(list(groups)))
         sums = total.sums.numpy()
         sums[positions] = masks.from_words(np.concatenate([words[number] for number in slices]))
-        sums *= masks.steps(self._exponents, len(self._ready_sites)).repeat(self.layout.sizes)
+        sums *= masks.step_sizes(self._exponents, len(self._ready_sites)).repeat(self.layout.sizes)
         for site in total.sites:
             total.add_weights(self._ready[site].layout, self._ready[site].weights)
         is_unmasked = np.zeros(len(sums), bool)

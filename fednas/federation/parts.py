@@ -66,8 +66,8 @@ class Part:
             self._marked_names = set(sharing.initial)
         else:
             self._marked_names = {*head(network), *statistics(network)}
-        self.on_client = sharing.travelling
-        self.on_server = self._server_layout(sharing.travelling)
+        self.on_client = sharing.sent_layout
+        self.on_server = self._server_layout(sharing.sent_layout)
         weights = {name for name, _ in network.named_parameters() if not is_architecture(name)}
         self.weight_names = self._server_layout(self.on_client.part(weights)).names
         # A site builds these by itself, so they are only sent where the server's values differ.
@@ -138,7 +138,7 @@ class Part:
             as_sent = {name: torch.from_numpy(arrays[name]) for name in arrays}
         try:
             decompressed = learner.decompress(as_sent, self.received(shared))
-            tensors = hooks.tensors(learner.decompress, decompressed, self.on_client)
+            tensors = hooks.as_tensors(learner.decompress, decompressed, self.on_client)
         except Exception as error:  # a user's hook may raise anything on what a site has sent
             raise ValueError("its tensors have the wrong names, shapes or form") from error
         if not tensors.is_finite():
@@ -148,7 +148,7 @@ class Part:
     @cached_property
     def cost(self) -> Cost:
         """The network's parameters, and its multiply-accumulates for one image."""
-        without_adapters = self.blueprint.tuned("full")  # as it is exported
+        without_adapters = self.blueprint.with_tuning("full")  # as it is exported
         network = without_adapters.model_copy(update={"weights": None}).build().network
         macs = count_macs(network, self.blueprint.spec)
         return Cost.model_construct(parameters=count_parameters(network), macs=macs)

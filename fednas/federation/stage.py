@@ -107,7 +107,7 @@ class Stage(ABC):
         previous: What the earlier stages have decided.
         tasks_per_round: How many sites work in a round, for the progress bar and the estimate.
         summary: What it works on, in a few words.
-        chooses: Whether it is a search, which chooses architectures by the sites' images.
+        is_search: Whether it is a search, which chooses architectures by the sites' images.
         narrows: Whether the later stages' time can be estimated only once it has run.
         folder: The name of its checkpoints' folder. The default is `name`.
         networks: A checksum of its architectures, so that no others continue from its checkpoints.
@@ -127,12 +127,12 @@ class Stage(ABC):
     previous: StageResult
     tasks_per_round: int
     summary: str = ""
-    chooses: bool = False
+    is_search: bool = False
     narrows: bool = False
     folder: str = ""
     networks: str = ""
     rounds_key: str | None = None
-    stretched: Sequence[str] = ()
+    round_schedules: Sequence[str] = ()
     eval_every: int = 0
     select: Criterion = "last"
     patience: int | None = None
@@ -210,7 +210,7 @@ class Stage(ABC):
         return state.round % self.eval_every == 0 and not _is_scored(state)
 
 
-def fold(stage: Stage, state: State, connect: Callable[[], Channel]) -> Iterator[State]:
+def run_rounds(stage: Stage, state: State, connect: Callable[[], Channel]) -> Iterator[State]:
     """Run a stage to its end. Yield the state after each round, and again after each scoring.
 
     The caller can so store a round before any site sees its result. A run that is killed then
@@ -237,7 +237,7 @@ def fold(stage: Stage, state: State, connect: Callable[[], Channel]) -> Iterator
 def conclude(stage: Stage, state: State, channel: Channel) -> State:
     """Finish a stage that has ended in `state`: score its last round, and return the final state.
 
-    This is no part of `fold`, so that a run which is later given more rounds forgets this scoring.
+    This is not part of `run_rounds`, so that a run which is later extended forgets this scoring.
     """
     if not stage.eval_every or stage.ended_by(state) in FAILURES:
         return state

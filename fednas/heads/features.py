@@ -78,7 +78,7 @@ class SiteFeatures:
 
     def _load_network(self) -> Any:
         """Return the task's network, with the task's weights loaded into it."""
-        job = self.worker.visit(self.task, self.arrays)
+        job = self.worker.prepare_job(self.task, self.arrays)
         job.learner.receive(job.visit)
         return job.learner.network
 

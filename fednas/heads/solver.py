@@ -72,7 +72,7 @@ class HeadSolver:
     secure: bool  # whether sums are masked and rotated
     public_rotation: bool = False  # whether the rotation comes from the run's seed
     weights: Arrays = field(default_factory=dict)  # that sites cannot build by themselves
-    travelling: Layout = field(default_factory=Layout)  # the tensors that training would send
+    sent_layout: Layout = field(default_factory=Layout)  # the tensors that training would send
     projection: int | None = None  # the width to which features are randomly projected
     measures_norms: bool = False  # whether sites measure BN's statistics as they compute features
     norms: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # shapes of those to pool

@@ -16,7 +16,7 @@ from pydantic import ValidationError, model_validator
 from torch import nn
 
 import fednas
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.files.frames import Frame
 from fednas.data.files.scale import Bits, Decoding, Fit, Version, Window
 from fednas.data.reader import Side
@@ -139,7 +139,8 @@ class Card(Options):
         """A sentence that names the classes without test images, or None if there are none."""
         if not self.not_tested:
             return None
-        return f"These classes were not tested, as no test image has them: {some(self.not_tested)}."
+        names = format_names(self.not_tested)
+        return f"These classes were not tested, as no test image has them: {names}."
 
     @classmethod
     def from_json(cls, fields: Any, path: Path) -> Self:
@@ -194,7 +195,7 @@ def client_card(blueprint: "Blueprint", roster: Roster, results: Scores, index: 
         "client": client["id"],
         "test_accuracy": client.get("test_accuracy"),
         "not_tested": _untested_classes(roster, [roster.clients[index]]),
-        "warnings": tuple(sanity.of_model(results, index)),
+        "warnings": tuple(sanity.model_warnings(results, index)),
     }
     return _make_card(blueprint, roster, results, index, facts)
 
@@ -216,7 +217,7 @@ def common_card(
     facts = {
         "test_accuracy": results.get(accuracy_key),
         "not_tested": _untested_classes(roster, [*seen_clients, *roster.testers]),
-        "warnings": (*sanity.of_model(results, None), *_coverage_warnings(results)),
+        "warnings": (*sanity.model_warnings(results, None), *_coverage_warnings(results)),
     }
     return _make_card(blueprint, roster, results, holder, facts)
 

@@ -19,7 +19,7 @@ from fednas.evaluation.operating_point import OperatingPoint, predict_classes
 from fednas.evaluation.unfamiliar import MIN_IMAGES, MIN_PATIENTS, Detector, capture_features
 from fednas.inference.card import Card
 from fednas.inference.inputs import Inputs
-from fednas.models.adapters import merged
+from fednas.models.adapters import merge_adapters
 from fednas.models.levels import forced
 from fednas.models.levels.termwise import Termwise
 from fednas.on_device import without_tf32
@@ -66,7 +66,7 @@ class Classifier:
         self.classes = card.classes
         self.network = card.build(trust).eval()
         state = self.network.state_dict()
-        weights = merged(weights)
+        weights = merge_adapters(weights)
         # A run may have trained more than predicts, such as an auxiliary head.
         used = {name: weights[name] for name in state if name in weights}
         if Layout.of(used) != Layout.of(state):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.images import ImageSet, Shard
 from fednas.errors import FedNASError
 from fednas.evaluation.cases import Cases
@@ -100,9 +100,9 @@ class Evaluation:
         yield from self.data_cautions
         patients = {name: counts["patients"] for name, counts in self.measures["classes"].items()}
         if untested := [name for name, count in patients.items() if not count]:
-            yield f"These classes were not tested, as no image has them: {some(untested)}."
+            yield f"These classes were not tested, as no image has them: {format_names(untested)}."
         if rare := [name for name, count in patients.items() if 0 < count < FEW_PATIENTS]:
-            yield f"These classes rest on fewer than {FEW_PATIENTS} patients: {some(rare)}."
+            yield f"These classes rest on fewer than {FEW_PATIENTS} patients: {format_names(rare)}."
         if not any(self.cases.groups):
             yield (
                 "The data names no patients, so each image counts as one. If some share a patient, "

@@ -17,9 +17,9 @@ from PIL import Image
 from torch import Tensor
 
 from fednas.data.arrays import ROUNDING, as_array, as_pixels
-from fednas.data.augment import Augmentation, rescaled
+from fednas.data.augment import Augmentation, rescale
 from fednas.data.files.decode import Unreadable, decode, frame_count, is_dicom, read_image, resized
-from fednas.data.files.scale import Raw, eight_bits
+from fednas.data.files.scale import Raw, to_eight_bits
 from fednas.errors import FedNASError
 from fednas.inference.card import Preprocessing
 
@@ -50,7 +50,7 @@ class Inputs:
         prepare = self._read if are_files else self._resize
         for start in range(0, len(images), BATCH_SIZE):
             pixels = np.stack([prepare(image) for image in images[start : start + BATCH_SIZE]])
-            yield normalise(rescaled(torch.from_numpy(pixels), self.steps.size).contiguous())
+            yield normalise(rescale(torch.from_numpy(pixels), self.steps.size).contiguous())
 
     def batches_of_rows(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[Tensor]:
         """Yield normalised batches of some of a dataset's images.
@@ -82,7 +82,7 @@ class Inputs:
         may_be_fractions = images.dtype.kind == "f" and window[1] - window[0] >= 255
         if may_be_fractions and np.all((images > -ROUNDING) & (images < 1 + ROUNDING)):
             return images
-        return eight_bits(Raw(images), decoding)[0]
+        return to_eight_bits(Raw(images), decoding)[0]
 
     def _require_channels(self, pixels: np.ndarray) -> None:
         """Refuse an array of images whose second axis is not the model's number of channels."""

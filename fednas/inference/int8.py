@@ -21,7 +21,7 @@ from fednas.inference.classifier import Classifier
 from fednas.inference.site_images import SiteImages
 from fednas.models.onnx_file import INPUT
 from fednas.models.onnx_runtime import latency_ms, session
-from fednas.models.quantising import quantised
+from fednas.models.quantising import quantise
 from fednas.seeding import stream
 
 CALIBRATION_IMAGES = 128
@@ -69,7 +69,7 @@ def quantise_model(model: Classifier, site_images: SiteImages) -> Int8Classifier
     """Quantise a float model on its training images, and note the test accuracy in the new card."""
     card = export.shareable_card(model)
     calibration = model.preprocess(_calibration_images(card, site_images))
-    graph = quantised(export.build_graph(model), calibration.numpy())
+    graph = quantise(export.build_graph(model), calibration.numpy())
     onnx_file = graph.SerializeToString()
     changes: dict[str, Any] = {"int8": True, "latency_ms": latency_ms(onnx_file)}
     if not card.private:

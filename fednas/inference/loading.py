@@ -75,7 +75,7 @@ def load_global_model(
         checkpoint = Path(location["checkpoint"]).name if holder is None else ""
     if holder is None:
         if not is_private(results):
-            card = card.model_copy(update={"warnings": tuple(sanity.of_model(results, None))})
+            card = card.model_copy(update={"warnings": tuple(sanity.model_warnings(results, None))})
         checkpoints = RunFolder(run).checkpoints(checkpoint)
         return Classifier(card, checkpoints.load_round(results["selected_round"]).shared, trust)
     with suppress(Damaged):

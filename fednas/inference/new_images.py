@@ -13,11 +13,11 @@ import numpy as np
 
 from fednas.config import composed
 from fednas.config.settings import Settings
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.files.scale import Decoding, Fit
 from fednas.data.folder import Folder
 from fednas.data.images import ImageSet, Shard
-from fednas.data.labels.spelling import plain
+from fednas.data.labels.spelling import normalise_name
 from fednas.data.reader import Reader, ScaledReader
 from fednas.data.splits import Client, Federation
 from fednas.errors import FedNASError
@@ -134,9 +134,9 @@ def _load_as_in_training(reader: Reader, steps: Preprocessing, user_sets_scale: 
             return steps.fit
 
         @property
-        def asked_decoding(self) -> Decoding:
+        def requested_decoding(self) -> Decoding:
             """The rules by which a file becomes pixels, with the model's version and scale."""
-            return replace(super().asked_decoding, version=steps.decoding, **scale)
+            return replace(super().requested_decoding, version=steps.decoding, **scale)
 
         def refuse(self, message: str, files: Sequence[str] = ()) -> None:
             """Refuse bad data, but not images of 8 bits for the model's own unused scale."""
@@ -157,15 +157,16 @@ def _load_as_in_training(reader: Reader, steps: Preprocessing, user_sets_scale: 
 def _relabel(images: ImageSet, classes: tuple[str, ...]) -> ImageSet:
     """Make a dataset's labels index the model's `classes`, matching names in any spelling."""
     by_name = {name: label for label, name in enumerate(classes)}
-    by_spelling = {plain(name): label for label, name in enumerate(classes)}
+    by_spelling = {normalise_name(name): label for label, name in enumerate(classes)}
     new_labels = np.array(
-        [by_name.get(name, by_spelling.get(plain(name), -1)) for name in images.classes]
+        [by_name.get(name, by_spelling.get(normalise_name(name), -1)) for name in images.classes]
     )
     present = np.unique((images.train + images.val + images.test).labels)
     if unknown := [images.classes[label] for label in present if new_labels[label] < 0]:
         raise FedNASError(
-            f"The model has no class {some(unknown)}, only {some(classes)}. Match the names with "
-            "dataset.rename={OLD:NEW}, or leave those images out with dataset.ignore."
+            f"The model has no class {format_names(unknown)}, only {format_names(classes)}. "
+            "Match the names with dataset.rename={OLD:NEW}, or leave those images out with "
+            "dataset.ignore."
         )
     train, val, test = (
         Shard(shard.rows, new_labels[shard.labels])

@@ -24,12 +24,12 @@ from fednas.federation.stage import StageResult
 from fednas.federation.state import Snapshot
 from fednas.inference.card import client_card
 from fednas.inference.classifier import Classifier
-from fednas.models.adapters import merged
+from fednas.models.adapters import merge_adapters
 from fednas.on_device import thread_count
 from fednas.planning.origin import ORIGINS
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation
-from fednas.planning.stored import choice, stored_settings
+from fednas.planning.stored import load_choice, stored_settings
 from fednas.secure.keys import SiteKeys
 from fednas.seeding import CPU
 from fednas.site.messages import Work, unpacked
@@ -94,8 +94,8 @@ def reload_simulation(
         purpose: A sentence on what needs the data, with which any error begins.
     """
     changes: dict[str, Any] = {
-        "executor": choice("executor/inline"),
-        "logger": choice("logger/none"),
+        "executor": load_choice("executor/inline"),
+        "logger": load_choice("logger/none"),
     }
     if data is not None:
         changes["dataset.root"] = os.path.abspath(os.path.expanduser(data))
@@ -144,14 +144,16 @@ def _repeat_scoring(run: StoredRun, simulation: Simulation, index: int, common: 
 
         worker = Worker(holdings, device)
         reported = run.results["clients"][index]
-        request = stage.scoring_again(plan.roster.clients[index], snapshot, reported)
+        request = stage.rescore_request(plan.roster.clients[index], snapshot, reported)
         head = migrate.site_head(snapshot.shared, index)
         if head is not None and run.results["format"] == migrate.THIRD:
             # That release's checkpoints hold each site's head, so nothing is fitted again.
             assert isinstance(request.task, Work)
-            model = merged(worker.visit(request.task, unpacked(request.payload)).visit.shared)
+            model = merge_adapters(
+                worker.prepare_job(request.task, unpacked(request.payload)).visit.shared
+            )
             model |= {"head.bias": head[0], "head.weight": head[1:].T}
-            site.put_scored(stage.folder, snapshot.round, Tensors.of(model), None)
+            site.store_scored(stage.folder, snapshot.round, Tensors.of(model), None)
             accuracy = reported["test_accuracy"]
         else:
             scores = Scores.model_validate_json(worker.perform(request.message).header)
@@ -211,7 +213,7 @@ def _rebuild_last_stage(
         earlier_stage = step(previous)
         checkpoints = folder.checkpoints(earlier_stage.folder)
         is_new_stage = results["format"] == migrate.THIRD and not checkpoints.folder.exists()
-        if not (earlier_stage.chooses or is_new_stage):
+        if not (earlier_stage.is_search or is_new_stage):
             handed_over = earlier_stage.hand_over(checkpoints.load_final())
             previous = replace(handed_over, genotypes=genotypes)
     return stage_after(previous)

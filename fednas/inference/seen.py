@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 
 from fednas.atomic import write_bytes
 from fednas.data.images import ImageSet, content_id
-from fednas.data.labels.near_copies import SIDE, near_copies
-from fednas.data.labels.spelling import plain
+from fednas.data.labels.near_copies import THUMBNAIL_SIDE, find_near_copies
+from fednas.data.labels.spelling import normalise_name
 from fednas.evaluation.cases import patient_numbers
 from fednas.evaluation.page import Cohort
 from fednas.inference.site_images import SiteImages
@@ -114,7 +114,7 @@ class SeenImages:
         """Tell for each new thumbnail whether it shows a seen image, rescaled or recompressed."""
         seen_count = len(self.thumbnails)
         is_copy = np.zeros(len(thumbnails), bool)
-        for pair in near_copies(np.concatenate([self.thumbnails, thumbnails])):
+        for pair in find_near_copies(np.concatenate([self.thumbnails, thumbnails])):
             if pair.first < seen_count <= pair.second:
                 is_copy[pair.second - seen_count] = True
         return is_copy
@@ -125,12 +125,12 @@ def _patient_checksums(images: ImageSet, rows: np.ndarray) -> np.ndarray:
     groups = groups_of(images, rows).tolist()
     checksums = {"": NO_PATIENT}
     for name in set(groups) - {""}:
-        checksums[name] = content_id(plain(name).encode(errors="backslashreplace"))
+        checksums[name] = content_id(normalise_name(name).encode(errors="backslashreplace"))
     return np.array([checksums[name] for name in groups], np.uint64)
 
 
 def _read_thumbnails(images: ImageSet, rows: np.ndarray) -> np.ndarray:
     """Return those images' tiny grey thumbnails, or blank ones if the dataset has none."""
     if images.thumbnails is None:
-        return np.zeros((len(rows), 1, SIDE, SIDE), np.uint8)
+        return np.zeros((len(rows), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
     return np.asarray(images.thumbnails.open()[rows])

@@ -16,28 +16,32 @@ from fednas.tensors import Layout, Tensors
 Hook = Callable[..., Any]
 
 
-def mistake(hook: Hook, wanted: str, returned: object) -> FedNASError:
+def wrong_result_error(hook: Hook, wanted: str, returned: object) -> FedNASError:
     """Make the error for a hook that `returned` a wrong value. `wanted` describes a right one."""
     return FedNASError(f"{hook.__qualname__} must give {wanted}, and gave {returned!r:.80}.")
 
 
-def named(hook: Hook, returned: Any) -> Mapping[str, Tensor]:
+def check_named_tensors(hook: Hook, returned: Any) -> Mapping[str, Tensor]:
     """Check that the hook `returned` a mapping from names to tensors, and return that."""
     if isinstance(returned, Mapping) and all(
         isinstance(name, str) and isinstance(value, Tensor) for name, value in returned.items()
     ):
         return returned
-    raise mistake(hook, "tensors by name, as a dict or as Tensors", returned)
+    raise wrong_result_error(hook, "tensors by name, as a dict or as Tensors", returned)
 
 
-def tensors(hook: Hook, returned: Any, within: Layout | None = None) -> Tensors:
+def as_tensors(hook: Hook, returned: Any, within: Layout | None = None) -> Tensors:
     """Convert what the hook `returned` to `Tensors`, or raise an error that names the hook.
 
     Args:
         within: The layout of the server's tensors. If it is given, each returned tensor must have
             a name and shape from it, and is cast to its dtype.
     """
-    result = returned if isinstance(returned, Tensors) else Tensors.of(named(hook, returned))
+    result = (
+        returned
+        if isinstance(returned, Tensors)
+        else Tensors.of(check_named_tensors(hook, returned))
+    )
     if within is None or result.layout == within:
         return result
     allowed_shapes = dict(zip(within.names, within.shapes, strict=True))
@@ -51,7 +55,7 @@ def tensors(hook: Hook, returned: Any, within: Layout | None = None) -> Tensors:
     return Tensors(layout, result.flat.to(layout.flat_dtype))
 
 
-def numbers(hook: Hook, returned: Any) -> dict[str, float]:
+def as_numbers(hook: Hook, returned: Any) -> dict[str, float]:
     """Convert the mapping that the hook `returned` to Python numbers by name. Integers stay so."""
     try:
         return {
@@ -59,4 +63,4 @@ def numbers(hook: Hook, returned: Any) -> dict[str, float]:
             for name, value in returned.items()
         }
     except (AttributeError, TypeError, ValueError) as error:
-        raise mistake(hook, "numbers by name", returned) from error
+        raise wrong_result_error(hook, "numbers by name", returned) from error

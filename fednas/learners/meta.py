@@ -97,7 +97,7 @@ class MetaLearner(Learner):
             # Not the batch's length: the feed repeats the image in a last batch of one.
             batch_images = min(feed.batch_size, image_count - index * feed.batch_size)
             share = batch_images / image_count
-            gradient = self.slope_at(self.weights, batch)
+            gradient = self.gradient_at(self.weights, batch)
             adapted = add_scaled(adapted, gradient, -self.inner_lr * share)
         with torch.no_grad():
             for weight, value in zip(self.weights, adapted, strict=True):
@@ -114,7 +114,7 @@ class MetaLearner(Learner):
         with self.precision():
             return self.loss(functional_call(self.network, tensors, batch.images), batch.labels)
 
-    def slope_at(
+    def gradient_at(
         self, weights: WeightVector, batch: Batch, create_graph: bool = False
     ) -> WeightVector:
         """Compute ∇F(weights; batch). With `create_graph`, it can be differentiated again."""
@@ -153,7 +153,7 @@ class PerFedAvg(MetaLearner):
     def meta_gradient(self, episode: tuple[Batch, ...]) -> tuple[Tensor, WeightVector]:
         """Compute the query loss after one inner step, and the outer gradient for w."""
         query, support = episode[:2]
-        adapted = add_scaled(self.weights, self.slope_at(self.weights, support), -self.inner_lr)
+        adapted = add_scaled(self.weights, self.gradient_at(self.weights, support), -self.inner_lr)
         loss = self.loss_at(adapted, query, is_query=True)
         gradient = differentiate(loss, adapted)
         if self.hessian_free:
@@ -164,8 +164,8 @@ class PerFedAvg(MetaLearner):
     @without_tf32()  # its rounding is as large as the difference that is measured here
     def hessian_times(self, vector: WeightVector, batch: Batch) -> WeightVector:
         """Estimate the Hessian-vector product ∇²F(w; batch)·vector by central differences."""
-        ahead = self.slope_at(add_scaled(self.weights, vector, self.delta), batch)
-        behind = self.slope_at(add_scaled(self.weights, vector, -self.delta), batch)
+        ahead = self.gradient_at(add_scaled(self.weights, vector, self.delta), batch)
+        behind = self.gradient_at(add_scaled(self.weights, vector, -self.delta), batch)
         return [change / (2 * self.delta) for change in add_scaled(ahead, behind, -1)]
 
 
@@ -185,7 +185,7 @@ class Maml(MetaLearner):
         # Neither our fused kernels nor PyTorch's for attention have second derivatives.
         with portable(), sdpa_kernel(SDPBackend.MATH):
             for _ in range(self.inner_steps):
-                gradient = self.slope_at(adapted, support, create_graph=True)
+                gradient = self.gradient_at(adapted, support, create_graph=True)
                 adapted = add_scaled(adapted, gradient, -self.inner_lr)
         loss = self.loss_at(adapted, query, is_query=True)
         return loss, differentiate(loss, self.weights)

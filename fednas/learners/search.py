@@ -162,7 +162,7 @@ class SearchLearner(Learner):
         favourite = limits.capped(self._candidate_strengths(), architecture.candidates)
         if not limits.affords(favourite):
             expected_cost = limits.prices.expected(architecture.alpha, architecture.candidates)
-            self._add_alpha_gradient(self.rules.cost_weight * expected_cost / limits.most)
+            self._add_alpha_gradient(self.rules.cost_weight * expected_cost / limits.max_cost)
 
     def _add_alpha_gradient(self, loss: Tensor) -> None:
         """Add the loss's gradient to the `.grad` of α, and leave that of w alone."""

@@ -60,7 +60,7 @@ def entry_for(name: str) -> str:
     return glob.escape(name).replace(":", "?")
 
 
-def matched(network: nn.Module, entry: str) -> list[str]:
+def match_tensors(network: nn.Module, entry: str) -> list[str]:
     """List the names of the network's tensors that one entry of `keep_local` selects."""
     if entry in RULES:
         return list(RULES[entry](network))
@@ -74,7 +74,7 @@ def matched(network: nn.Module, entry: str) -> list[str]:
     names = list(rule(network) or ())
     for name in names:
         if not (isinstance(name, str) and name in all_names):
-            raise hooks.mistake(rule, "names from the network's state_dict", name)
+            raise hooks.wrong_result_error(rule, "names from the network's state_dict", name)
     return names
 
 
@@ -92,7 +92,7 @@ class Sharing:
     """The division of a model's tensors into local ones, frozen ones, and those that are sent."""
 
     def __init__(self, initial: Tensors, local: Iterable[str], frozen: Iterable[str]) -> None:
-        """Divide the tensors. All that are neither local nor frozen are sent, as `travelling`.
+        """Divide the tensors. All that are neither local nor frozen are sent, as `sent_layout`.
 
         Args:
             initial: The whole model's tensors before any training.
@@ -102,13 +102,13 @@ class Sharing:
         self.initial = initial
         self.local = frozenset(local) & set(initial)
         self.frozen = (frozenset(frozen) & set(initial)) - self.local
-        self.travelling = initial.layout.part(set(initial) - self.local - self.frozen)
+        self.sent_layout = initial.layout.part(set(initial) - self.local - self.frozen)
 
     def first_global(self) -> Tensors:
         """Return the tensors that the server starts with: all initial ones that are not local."""
         return self.initial.only(set(self.initial) - self.local)
 
-    def joined(self, shared: Tensors, personal: Tensors | None) -> tuple[Tensors, Tensors | None]:
+    def join(self, shared: Tensors, personal: Tensors | None) -> tuple[Tensors, Tensors | None]:
         """Put a client's whole model together. What neither argument has takes its initial value.
 
         Args:
@@ -149,4 +149,4 @@ class Sharing:
         local_tensors = {KEPT + name: whole[name] for name in self.local if name in whole}
         if local_tensors:
             personal = Tensors.of({**(learner_state or {}), **local_tensors})
-        return whole.only(self.travelling.order), personal
+        return whole.only(self.sent_layout.order), personal

@@ -29,12 +29,12 @@ from fednas.learners.callbacks import build_callbacks
 from fednas.learners.features import features, head_inputs
 from fednas.learners.module import ClassifierModule
 from fednas.learners.norms import measure_norms
-from fednas.learners.sharing import Sharing, entry_for, head, matched
+from fednas.learners.sharing import Sharing, entry_for, head, match_tensors
 from fednas.learners.trainer import ClientTrainer
 from fednas.learners.training import Training
 from fednas.models.adapters import add_adapters
 from fednas.models.heads import LinearHead, freeze_backbone
-from fednas.on_device import sent, without_tf32
+from fednas.on_device import to_device, without_tf32
 from fednas.seeding import seeded_torch
 from fednas.tensors import Layout, Port, Tensors
 
@@ -270,25 +270,25 @@ class Learner(ClassifierModule):
         """
         network = self.network
         entries = (*self.settings.keep_local, *self.always_local)
-        local = [name for entry in entries for name in matched(network, entry)]
+        local = [name for entry in entries for name in match_tensors(network, entry)]
         frozen = [name for name, weight in network.named_parameters() if not weight.requires_grad]
         if self.settings.frozen_body:
             frozen += [name for name, _ in network.named_buffers()]
-        initial = hooks.tensors(self.initial_shared, self.initial_shared())
+        initial = hooks.as_tensors(self.initial_shared, self.initial_shared())
         # Patterns match only the network's tensors. An extra one stays if it is named in full.
         local += [name for name in initial if entry_for(name) in entries]
         return Sharing(initial, local, frozen)
 
     @property
-    def travelling(self) -> Layout:
+    def sent_layout(self) -> Layout:
         """The names and shapes of the tensors that the server sends to a client in each round."""
-        return self.sharing.travelling
+        return self.sharing.sent_layout
 
     def first_personal(self) -> Tensors | None:
         """Return what a client stores at the start: `initial_personal`, and the local tensors."""
         learner_state = self.initial_personal()
         if learner_state is not None:
-            learner_state = hooks.tensors(self.initial_personal, learner_state)
+            learner_state = hooks.as_tensors(self.initial_personal, learner_state)
         _, personal = self.sharing.split(self.sharing.initial, learner_state)
         return personal
 
@@ -425,13 +425,15 @@ class Learner(ClassifierModule):
             return F.cross_entropy(output, labels)
         losses = F.cross_entropy(output, labels, reduction="none")
         by_class = torch.from_numpy(class_weights(self._class_counts)).to(losses.dtype)
-        by_image = sent(by_class, losses.device)[labels]
+        by_image = to_device(by_class, losses.device)[labels]
         return (by_image * losses).mean()
 
     def descend(self, loss: Tensor) -> None:
         """Backpropagate a batch's scalar loss to the weights, and take one optimizer step."""
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise hooks.mistake(self.objective, "one number, as a tensor with a gradient", loss)
+            raise hooks.wrong_result_error(
+                self.objective, "one number, as a tensor with a gradient", loss
+            )
         self.sgd.zero_grad()
         self.backpropagate(loss, self.weights)
         self.step(loss)

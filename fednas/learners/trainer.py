@@ -12,7 +12,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 
 Epoch = Callable[[], Iterator[Any]]  # a function that gives the batches of one epoch
 NOISY_LOGGERS = (
@@ -73,7 +73,7 @@ class ClientTrainer:
 
     def __init__(self, device: torch.device) -> None:
         """Make a Trainer on the device, with no logger, checkpoints, progress bar or validation."""
-        device = numbered(device)
+        device = with_gpu_index(device)
         with _silence_lightning():
             self._trainer = Trainer(
                 accelerator=_WarmCuda() if device.type == "cuda" else device.type,

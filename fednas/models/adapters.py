@@ -64,7 +64,7 @@ def _draw_a(weight: Tensor, layer_name: str) -> None:
     weight.copy_(torch.from_numpy(values))
 
 
-def merged(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def merge_adapters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Turn the `state_dict` of a network with adapters into that of an equivalent plain one.
 
     Each adapted weight becomes W + BA, under the name that it has without adapters.

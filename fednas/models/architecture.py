@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fednas.models.space import CELL_KINDS, EDGES, NODES, OPERATIONS, rows_into
 from fednas.models.spec import NetworkSpec
 from fednas.models.supernet import Mixing, Supernet
-from fednas.on_device import sent
+from fednas.on_device import to_device
 
 INITIAL_SCALE = 1e-3  # the standard deviation of α and β at the start
 
@@ -109,7 +109,7 @@ class Sampled(Dense):
         """
         logits: Tensor = self.alpha
         if self.training:
-            logits = logits + sent(self.noise, logits.device).to(logits.dtype)
+            logits = logits + to_device(self.noise, logits.device).to(logits.dtype)
         soft = (logits / self.temperature).softmax(-1)
         picks = logits.argmax(-1)
         # One-hot in value, with the gradient of the softmax.

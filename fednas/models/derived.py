@@ -16,7 +16,7 @@ from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
 from fednas.models.pooling import AdaptiveAveragePool
 from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
-from fednas.models.space import CELL_KINDS, edge_name, is_own, module_name
+from fednas.models.space import CELL_KINDS, edge_name, is_user_operation, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.seeding import seeded_torch, stream
 
@@ -123,7 +123,7 @@ class DerivedNetwork(nn.Module):
         self.ramp_drop_path = ramp_drop_path
         self.drop_path = drop_path
         edges = (edge for kind in CELL_KINDS for edge in genotype.edges(kind))
-        self.own_operations = any(is_own(name) for name, _, _ in edges)
+        self.own_operations = any(is_user_operation(name) for name, _, _ in edges)
         self._initialise_by_name(seed)
 
     def _initialise_by_name(self, seed: int) -> None:

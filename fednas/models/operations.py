@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fednas.models.dense_convolution import DenseConvolution
 from fednas.models.depthwise import Depthwise
 from fednas.models.pooling import AveragePool
-from fednas.models.space import is_own
+from fednas.models.space import is_user_operation
 from fednas.options import locate
 
 MakeNorm = Callable[[int], nn.Module]
@@ -126,6 +126,6 @@ def make_operation(name: str, channels: int, stride: int, norm: MakeNorm) -> nn.
             return nn.Sequential(first, Separable(channels, kernel, 1, 1, norm))
         case "dil_conv_3x3" | "dil_conv_5x5":
             return Separable(channels, int(name[-1]), stride, 2, norm)
-    if is_own(name):
+    if is_user_operation(name):
         return locate(name)(channels, stride, norm)
     raise ValueError(f"unknown operation {name!r}")

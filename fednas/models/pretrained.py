@@ -79,7 +79,7 @@ def forbids_commercial_use(licence: str | None) -> bool:
     return bool(NON_COMMERCIAL.search(licence or ""))
 
 
-def files_of(
+def weight_files(
     architectures: Sequence[str], user_path: Path | None, revisions: Mapping[str, str] | None = None
 ) -> list[Path]:
     """Return the path of each architecture's weights, downloading them if need be.
@@ -160,7 +160,7 @@ def fetch_weights(repository: str, revision: str | None = None) -> Path:
         ) from error
 
 
-def backbone(
+def load_body_weights(
     path: Path, spec: NetworkSpec, build: Builder | str, *, strict: bool = True
 ) -> dict[str, Tensor]:
     """Load pretrained weights for every tensor of a network but its classifier's.

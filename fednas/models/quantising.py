@@ -18,7 +18,7 @@ MIN_INPUTS = 8
 LAYER_TYPES = ("Conv", "Gemm", "MatMul")
 
 
-def quantised(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.ModelProto:
+def quantise(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.ModelProto:
     """Return a copy of an ONNX model with compressed weights, and nodes that restore them.
 
     Args:

@@ -26,7 +26,7 @@ EDGES_PER_NODE = 2  # in a genotype
 EDGES = tuple((source, node) for node in NODES for source in range(node))  # as (source, target)
 
 
-def is_own(operation: object) -> bool:
+def is_user_operation(operation: object) -> bool:
     """Tell whether an operation is a user's, which is named by its code as `module:function`."""
     return isinstance(operation, str) and bool(re.fullmatch(r"\w+(\.\w+)*:\w+", operation))
 

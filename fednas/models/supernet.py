@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from fednas.models.levels import level_for
 from fednas.models.operations import Bypass, MakeNorm, make_operation
 from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
-from fednas.models.space import EDGES, OPERATIONS, edge_name, is_own, module_name
+from fednas.models.space import EDGES, OPERATIONS, edge_name, is_user_operation, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 
 
@@ -63,7 +63,7 @@ class SearchCell(Cell):
             terms = []
             for row, name in enumerate(candidates, start=edge * len(candidates)):
                 operation = make_operation(name, width, stride, norm)
-                pool_norm = norm(width) if "pool" in name and not is_own(name) else None
+                pool_norm = norm(width) if "pool" in name and not is_user_operation(name) else None
                 layers = operation if pool_norm is None else nn.Sequential(operation, pool_norm)
                 modules[module_name(name)] = layers
                 terms.append(Term(name, source, node, operation, row, pool_norm))
@@ -116,7 +116,7 @@ class Supernet(nn.Module):
             SearchCell(shape, candidates, channel_groups, norm) for shape in shapes
         )
         self.head = nn.Linear(shapes[-1].out_channels, spec.classes)
-        self.own_operations = any(map(is_own, candidates))
+        self.own_operations = any(map(is_user_operation, candidates))
 
     def forward(self, images: Tensor, mixing: Mapping[str, Mixing]) -> Tensor:
         """Return the logits for a batch of images, given the `mixing` for each kind of cell."""

@@ -65,10 +65,10 @@ def _require_reachable(blueprints: Blueprints, limits: Limits, measure: str) -> 
     if not limits.prices:
         return
     smallest = limits.least_cost(limits.prices, blueprints.searching.candidates)
-    if smallest > limits.most:
+    if smallest > limits.max_cost:
         key, group = f"search.max_{measure}", blueprints.settings.limited_size
         raise FedNASError(
-            f"{key}={limits.most} cannot be met: the smallest network has {smallest:,} "
+            f"{key}={limits.max_cost} cannot be met: the smallest network has {smallest:,} "
             f"{UNITS[measure]}. Use {key}={smallest} or more, or lower {group}.channels or "
             f"{group}.cells."
         )
@@ -85,7 +85,7 @@ def _require_within(genotype: Any, limits: Limits, measure: str) -> None:
     if limits.prices and not limits.affords(genotype):
         raise FedNASError(
             f"The given genotype's network has {limits.prices(genotype):,} {UNITS[measure]}, "
-            f"over search.max_{measure}={limits.most}. Raise that, or shrink the network."
+            f"over search.max_{measure}={limits.max_cost}. Raise that, or shrink the network."
         )
     if limits.identities is not None:
         identities = max(map(genotype.identities, CELL_KINDS))

@@ -7,7 +7,7 @@ or given weights were made from.
 
 from fednas.errors import FedNASError
 from fednas.federation.federated import Federated
-from fednas.learners.sharing import matched
+from fednas.learners.sharing import match_tensors
 from fednas.models import timm_models
 from fednas.models.skeleton import FEWEST_WITH_NORMAL_CELL
 from fednas.planning.origin import unsearched_cells
@@ -63,7 +63,7 @@ def _refuse_random_normal_cell(plan: Plan, stage: Federated) -> None:
         stage: The run's first stage that trains, which may be its search.
     """
     settings = plan.settings
-    searches_too_few = stage.chooses and settings.model.cells < FEWEST_WITH_NORMAL_CELL
+    searches_too_few = stage.is_search and settings.model.cells < FEWEST_WITH_NORMAL_CELL
     if not (searches_too_few or unsearched_cells(settings.genotype)):
         return
     cells = plan.blueprints.space.cells
@@ -78,7 +78,7 @@ def _refuse_random_normal_cell(plan: Plan, stage: Federated) -> None:
 def _require_match(stage: Federated, keep_local_entry: str) -> None:
     """Raise an error if an entry of `keep_local` matches no tensor of the stage's network."""
     network = stage.learner.network
-    if not matched(network, keep_local_entry):
+    if not match_tensors(network, keep_local_entry):
         names = list(network.state_dict())
         raise FedNASError(
             f"keep_local: {keep_local_entry!r} matches no tensor of this network. Use norms, head, "
@@ -112,7 +112,7 @@ def _refuse_privacy_gaps(plan: Plan, stage: Federated) -> None:
     That is a learner's increments (such as SCAFFOLD's control variates) in the training `stage`, or
     a scale of pixel values that was measured on the clients' images.
     """
-    if any(map(stage.learner.is_increment, stage.learner.travelling.names)):
+    if any(map(stage.learner.is_increment, stage.learner.sent_layout.names)):
         raise FedNASError(
             f"privacy=dp does not cover the increments of baseline={plan.settings.baseline.name}. "
             "Use another baseline, or privacy=none."

@@ -137,7 +137,7 @@ def _refuse_unknown_code(config: Mapping[str, Any], trusted_config: Mapping[str,
             raise Untrusted(target)
 
 
-def choice(name: str) -> dict[str, Any]:
+def load_choice(name: str) -> dict[str, Any]:
     """Load one of FedNAS's Hydra config options, by a name such as "executor/inline"."""
     return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
 

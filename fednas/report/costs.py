@@ -29,7 +29,7 @@ class ScoresAtCost(NamedTuple):
     scores: dict[str, Any]  # a row of metrics.csv, or the run's results
 
 
-def time_measure(trials: Sequence[Trial]) -> str:
+def choose_time_key(trials: Sequence[Trial]) -> str:
     """Choose the key of results.json by which to compare the trials' times.
 
     If all ran on a CPU, that is "cpu_seconds", which does not grow while other programs have the
@@ -109,7 +109,7 @@ def table(comparison: Comparison) -> ReportTable:
     records: list[dict[str, Any]] = [{"method": method.label} for method in methods]
     columns = [Column("method", "Method")]
     trials = [trial for method in methods for trial in method.scored]
-    clock = CPU_TIME if time_measure(trials) == CPU_TIME.key else TIME
+    clock = CPU_TIME if choose_time_key(trials) == CPU_TIME.key else TIME
     for cost in (clock, COMPUTE, TRAFFIC):
         key = f"{comparison.score_key}_within_{cost.key}"
         columns.append(Column(key, f"At equal {cost.heading}", percent))

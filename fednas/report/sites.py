@@ -53,7 +53,7 @@ def _site_results(comparison: Comparison) -> Iterator[SiteResult]:
                 yield SiteResult(method, trials[0], client)
 
 
-def networks(comparison: Comparison) -> ReportTable:
+def networks_table(comparison: Comparison) -> ReportTable:
     """Make the main table of sites, with each one's network, test score, gain and costs."""
     records = [_network_record(site, comparison.measure) for site in _site_results(comparison)]
     noun = "site" if comparison.example.has_natural_clients else "client"

@@ -38,9 +38,9 @@ def tables_of(comparison: Comparison) -> tuple[list[ReportTable], list[ReportTab
     detail = [budgets.table(comparison), *details.tables(comparison), *sites.tables(comparison)]
     # With only one method, its sites' scores are the news.
     if len(comparison.methods) == 1 and comparison.example.scored_clients(comparison.measure):
-        main.insert(0, sites.networks(comparison))
+        main.insert(0, sites.networks_table(comparison))
     else:
-        detail.insert(0, sites.networks(comparison))
+        detail.insert(0, sites.networks_table(comparison))
     return [table for table in main if table.records], [table for table in detail if table.records]
 
 

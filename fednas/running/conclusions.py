@@ -163,7 +163,7 @@ def _describe_clients(
         genotype = stage.blueprints[client.index].network.genotype
         if genotype and (plan.recipe.budgets or plan.settings.mode.name == "transfer"):
             entry |= cost | {"genotype": genotype}
-        elif stage.chooses and not client.train and (common := stage.findings(state)["genotype"]):
+        elif stage.is_search and not client.train and (common := stage.findings(state)["genotype"]):
             # It has searched nothing itself, but mode=transfer needs a genotype for every client.
             entry["genotype"] = common
         entries.append(entry)
@@ -208,7 +208,7 @@ def _genotype_history(
     searched has the origin in `results`. One that it was given keeps the origin in `identity`.
     """
     origin = shareable(identity.origin.get("genotype", []))
-    was_searched = any(stage.chooses for stage, _ in ended)
+    was_searched = any(stage.is_search for stage, _ in ended)
     if was_searched and not plan.settings.privacy.private:  # ε does not cover checksums of the data
         origin = results["origin"]
     history = {"origin": origin, "unsearched_cells": results.get("unsearched_cells")}

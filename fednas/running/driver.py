@@ -17,7 +17,7 @@ from fednas.errors import Damaged, FedNASError
 from fednas.federation.channel import Channel, Execute, Request
 from fednas.federation.federated import Federated
 from fednas.federation.roster import Member
-from fednas.federation.stage import FAILURES, Stage, conclude, fold
+from fednas.federation.stage import FAILURES, Stage, conclude, run_rounds
 from fednas.federation.state import State
 from fednas.inference.card import client_card, common_card
 from fednas.planning.plan import Plan
@@ -80,7 +80,7 @@ class Driver:
 
         bar = RoundBar(stage, state.round)
         with bar.shown():
-            for state in fold(stage, state, partial(self._open_channel, bar)):  # noqa: B020
+            for state in run_rounds(stage, state, partial(self._open_channel, bar)):  # noqa: B020
                 checkpoints.save(state)
                 self._has_run_rounds = True
                 if settings.privacy.private:
@@ -146,7 +146,9 @@ class Driver:
         unconfirmed = []
         for client, receipt in zip(clients, self._ask(map(adopt_request, clients)), strict=True):
             if receipt and not receipt.found:  # the model was lost, or the site missed the scoring
-                self._ask([stage.scoring_again(client, snapshot, results["clients"][client.index])])
+                self._ask(
+                    [stage.rescore_request(client, snapshot, results["clients"][client.index])]
+                )
                 (receipt,) = self._ask([adopt_request(client)])
             if not (receipt and receipt.found):
                 unconfirmed.append(client.id)

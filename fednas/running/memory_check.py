@@ -16,7 +16,7 @@ from fednas.errors import OUT_OF_MEMORY, FedNASError
 from fednas.federation.executors import resources
 from fednas.federation.federated import Federated
 from fednas.models.skeleton import Cell
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 from fednas.seeding import seeded_torch, stream
 from fednas.site.blueprint import Blueprint
 
@@ -54,7 +54,7 @@ def refuse_oversized(stage: Federated, device: torch.device) -> None:
 
     if device.type == "cuda":
         require("memory", server_bytes, resources.free_memory())
-        gpu = numbered(device)
+        gpu = with_gpu_index(device)
         free_on_gpu = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
         require("GPU memory", client_bytes, free_on_gpu)
     else:

@@ -20,14 +20,14 @@ from fednas.console import console, duration, printable, size
 from fednas.data.reader import Forecast
 from fednas.errors import FedNASError, some_of
 from fednas.federation.executors import resources
-from fednas.federation.executors.base import room
+from fednas.federation.executors.base import max_workers
 from fednas.federation.federated import Federated
 from fednas.federation.roster import Member, Roster
 from fednas.heartbeat import activity
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 from fednas.planning.plan import Plan
 from fednas.running.estimate import Estimate, estimate_stages
-from fednas.site.drivers import device_name, each_of
+from fednas.site.drivers import device_name, single_devices
 from fednas.store.folder import RunFolder
 
 MAX_LISTED_CLIENTS = 30
@@ -47,7 +47,7 @@ def show_opening(plan: Plan, device: torch.device, folder: RunFolder) -> None:
             "compile=true and precision=bfloat16 are for GPUs. On a CPU they are slower, "
             "except that a ResNet gains where the CPU has bfloat16 instructions."
         )
-    devices = f"{device} ({', '.join(map(device_name, each_of(device)))})"
+    devices = f"{device} ({', '.join(map(device_name, single_devices(device)))})"
     if worker_device := getattr(settings.executor, "device", None):
         devices += f"; the workers use {worker_device}"
     height, width = roster.image_size
@@ -189,7 +189,7 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
         _print_row(stage.name, f"{stage.rounds:,} rounds, {traffic}, about {expected}")
         if isinstance(stage, Federated):
             _print_row("", f"{stage.summary}{stand_in_note}: {stage.cost(0)}")
-        if stage.chooses:  # the later stages train a network that this search has yet to find
+        if stage.is_search:  # the later stages train a network that this search has yet to find
             stand_in = (
                 "the largest network" if plan.settings.among_backbones else "a random genotype"
             )
@@ -197,7 +197,7 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
     _show_time(plan, device, sum(estimate.seconds for estimate in estimates))
     memory = size(resources.peak_memory())
     if device.type == "cuda":
-        memory += f" and {size(torch.cuda.max_memory_reserved(numbered(device)))} of its GPU"
+        memory += f" and {size(torch.cuda.max_memory_reserved(with_gpu_index(device)))} of its GPU"
     _print_row("Memory", f"about {memory} for each worker; {size(resources.free_memory())} is free")
     if plan.settings.privacy.private:
         _print_row("Privacy", f"noise multiplier {plan.noise:.3g}")
@@ -216,7 +216,7 @@ def _show_time(plan: Plan, device: torch.device, serial_seconds: float) -> None:
     at_once = f"with {workers} of the clients at a time"
     _print_row("Time", f"about {duration(seconds)} on {device}, {at_once}")
     if seconds > LONG_SECONDS:
-        _print_row("", plan.settings.dataset.quicker())
+        _print_row("", plan.settings.dataset.quick_run_advice())
 
 
 def _count_workers(plan: Plan, device: torch.device) -> int:
@@ -224,7 +224,7 @@ def _count_workers(plan: Plan, device: torch.device) -> int:
     executor = plan.settings.executor
     if executor.name == "inline":
         return 1
-    max_busy = room(device, plan.settings.threads, plan.clients_per_round)
+    max_busy = max_workers(device, plan.settings.threads, plan.clients_per_round)
     max_in_memory = resources.free_memory() // resources.peak_memory()
     workers = executor.workers or max(1, min(max_busy, max_in_memory))
     return min(workers, plan.clients_per_round if executor.name == "dask" else max_busy)

@@ -68,7 +68,7 @@ def count_rounds(folder: RunFolder) -> dict[str, int]:
     if path.exists():
         with reading(path, "Restore it, as ε needs it."):
             ledger = json.loads(path.read_bytes())
-            migrate.is_released(ledger, path)  # which refuses a later release's format
+            migrate.is_format_1(ledger, path)  # which refuses a later release's format
             rounds = {stage: int(count) for stage, count in ledger["rounds"].items()}
     else:
         rounds = migrate.private_rounds([run.results for run in folder.earlier()])

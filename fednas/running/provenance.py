@@ -73,7 +73,9 @@ def complete_identity(
             "numerics": str(_numerics_version(settings)),
             "decoding": str(settings.dataset.version),
         },
-        totals={stage.rounds_key: stage.stretched for stage in plan.stages if stage.rounds_key},
+        totals={
+            stage.rounds_key: stage.round_schedules for stage in plan.stages if stage.rounds_key
+        },
         noise_key=plan.noise_key,
         revisions=revisions,
         origin={

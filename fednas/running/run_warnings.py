@@ -40,7 +40,10 @@ def collect_warnings(
         results: The run's results, so far without warnings.
         code_changed: Whether the user's own code was edited during the run.
     """
-    about_scores = [*sanity.of_run(results), *_unscored_warnings(results, plan.roster.simulated)]
+    about_scores = [
+        *sanity.run_warnings(results),
+        *_unscored_warnings(results, plan.roster.simulated),
+    ]
     warnings = [*plan.roster.warnings, *about_scores]
     for stage, state in ended:
         warnings += stage.warnings(state)

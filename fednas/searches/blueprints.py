@@ -28,7 +28,7 @@ from fednas.learners.training import Training
 from fednas.models import pretrained
 from fednas.models.spec import NetworkSpec
 from fednas.seeding import CPU
-from fednas.site.blueprint import SEARCH_HOOKS, Blueprint, Method, Searching, Weights
+from fednas.site.blueprint import SEARCH_HOOKS, Blueprint, LearnerSpec, SearchSpec, Weights
 from fednas.spaces import genotype_text
 from fednas.spaces.budget import Cost
 from fednas.spaces.network import CODE, RELAXATIONS, Network, name_of
@@ -49,7 +49,7 @@ def weights_file(settings: Settings, revisions: Mapping[str, str] | None = None)
         raise FedNASError(
             f"pretrained: there is no file {own_file}. Only space=backbones takes a folder."
         )
-    return pretrained.files_of([_architecture_name(settings)], own_file, revisions)[0]
+    return pretrained.weight_files([_architecture_name(settings)], own_file, revisions)[0]
 
 
 def pretrained_weights(
@@ -117,12 +117,12 @@ class Blueprints:
         )
 
     @cached_property
-    def searching(self) -> Searching:
+    def searching(self) -> SearchSpec:
         """The settings of the search over α: its rules, candidate operations and size limits."""
         settings, search = self.settings, self.settings.search
         size = getattr(settings, settings.limited_size)
         rules = search.model_dump(include={field.name for field in fields(SearchRules)})
-        return Searching(
+        return SearchSpec(
             rules=rules | {"alpha_lr": settings.alpha_lr},
             budget=Cost(macs=search.max_macs, parameters=search.max_parameters),
             identities=search.max_identities,
@@ -147,7 +147,9 @@ class Blueprints:
             training: The local training settings.
             previous: What the earlier stages decided. It names the pretrained weights.
         """
-        return self._blueprint(self._network(genotype), training, Method(), previous.pretrained)
+        return self._blueprint(
+            self._network(genotype), training, LearnerSpec(), previous.pretrained
+        )
 
     def _network(self, genotype: Any) -> Network:
         """Describe how to build a genotype's network, or the fixed network for None."""
@@ -174,7 +176,11 @@ class Blueprints:
         return Network(name=name, norm=spec.norm, pretrained=spec.pretrained or None, **shape)
 
     def _blueprint(
-        self, network: Network, training: Training, method: Method, weights: Weights | None = None
+        self,
+        network: Network,
+        training: Training,
+        method: LearnerSpec,
+        weights: Weights | None = None,
     ) -> Blueprint:
         """Combine a network, its training and any pretrained weights with the data settings."""
         return Blueprint(
@@ -187,12 +193,14 @@ class Blueprints:
             weights=weights,
         )
 
-    def _baseline(self, **method_fields: Any) -> Method:
+    def _baseline(self, **method_fields: Any) -> LearnerSpec:
         """Describe the learner that the `baseline` settings name."""
         baseline = self.settings.baseline
-        return Method(target=baseline.target, arguments=baseline.model_extra or {}, **method_fields)
+        return LearnerSpec(
+            target=baseline.target, arguments=baseline.model_extra or {}, **method_fields
+        )
 
-    def without_search(self, blueprint: Blueprint) -> Method:
+    def without_search(self, blueprint: Blueprint) -> LearnerSpec:
         """Describe the learner that trains a fixed or derived network, which has no α.
 
         That is the baseline's learner, or FedAvg's in place of a search learner. A user's subclass
@@ -220,7 +228,7 @@ class Blueprints:
                 method.target,
                 error,
             )
-        return Method() if together else Method(target=f"{Local.__module__}.Local")
+        return LearnerSpec() if together else LearnerSpec(target=f"{Local.__module__}.Local")
 
 
 def _first_step_error(blueprint: Blueprint) -> str | None:

@@ -24,7 +24,7 @@ from fednas.models.size import count_macs
 from fednas.searches.recipe import Recipe, Step
 from fednas.searches.setup import Setup, network_name, networks_checksum
 from fednas.searches.unshared import keeping_unshared_local
-from fednas.site.blueprint import Blueprint, Method
+from fednas.site.blueprint import Blueprint, LearnerSpec
 from fednas.site.messages import as_arrays
 
 FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` keys
@@ -50,7 +50,7 @@ class FinalTraining:
         return [self._training]
 
     @cached_property
-    def method(self) -> Method:
+    def method(self) -> LearnerSpec:
         """The description of the learner that trains the final networks."""
         blueprints = self.setup.blueprints
         training = self.setup.settings.training()
@@ -111,7 +111,7 @@ class FinalTraining:
             networks=networks_checksum(previous.genotypes),
             summary=self._describe_network(blueprints[0], len(distinct)),
             rounds_key="retrain.rounds" if retraining else "rounds",
-            stretched=settings.schedules(searching=False, retraining=retraining),
+            round_schedules=settings.schedules(searching=False, retraining=retraining),
         )
         return keeping_unshared_local(stage) if settings.secure_aggregation else stage
 
@@ -178,10 +178,10 @@ def network_solver(
     blueprint = setup.blueprints.plain(genotype, training, previous)
     learner = blueprint.build(own_file=previous.own_file, start=previous.weights)
     network = learner.network
-    travelling = learner.travelling
+    sent_layout = learner.sent_layout
     norms: dict[str, torch.Tensor] = statistics(network) if measures_norms and pools_norms else {}
     # Without inherited weights, a site starts from those that it builds.
-    weights = as_arrays(learner.sharing.initial.select(travelling), travelling)
+    weights = as_arrays(learner.sharing.initial.select(sent_layout), sent_layout)
     return HeadSolver(
         stage=stage,
         round=1,
@@ -191,8 +191,8 @@ def network_solver(
         width=last_linear(network)[1].weight[0].numel(),
         sample_of=sample_of,
         weights=weights if previous.weights else {},
-        travelling=travelling,
+        sent_layout=sent_layout,
         measures_norms=measures_norms,
-        norms={name: tuple(norms[name].shape) for name in norms if name in travelling.order},
+        norms={name: tuple(norms[name].shape) for name in norms if name in sent_layout.order},
         **setup.solver_fields(),
     )

@@ -243,7 +243,7 @@ def without_absent_budgets(settings: Settings, roster: Roster) -> Settings:
             [*(client.id for client in roster.clients), *roster.absentees], key=natural_order
         )
         any_macs = 10**9  # any number of MACs, as only the order matters here
-        if budgets_of(written, invited, any_macs)[0] != Cost.parsed(written[0], any_macs):
+        if budgets_of(written, invited, any_macs)[0] != Cost.parse(written[0], any_macs):
             return settings  # the list is one budget, for all sites
         written = dict(zip(invited, cycle(written)))
     budgets = {site: written[site] for site in written if site not in roster.absentees}

@@ -31,7 +31,7 @@ def pair_sign(site: int, other_site: int) -> int:
     return 1 if site < other_site else -1
 
 
-def steps(exponents: np.ndarray, site_count: int) -> np.ndarray:
+def step_sizes(exponents: np.ndarray, site_count: int) -> np.ndarray:
     """Return each tensor's step size: the finest for which the sites' total cannot overflow.
 
     Args:

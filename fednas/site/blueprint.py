@@ -42,7 +42,7 @@ FILLED_IN_BY_THE_RUN = ("network", "settings", "search")
 SEARCH_HOOKS = {name for name in vars(SearchLearner) if name in dir(Learner) and name[0] != "_"}
 
 
-class Searching(Options):
+class SearchSpec(Options):
     """The settings of a gradient-based search over cells, in a form that JSON can hold.
 
     Attributes:
@@ -69,7 +69,7 @@ class Searching(Options):
         return Limits(prices, max_cost, self.identities)
 
 
-class Method(Options):
+class LearnerSpec(Options):
     """Names the class of a learner, and the arguments with which to build it.
 
     Attributes:
@@ -82,7 +82,7 @@ class Method(Options):
 
     target: str = f"{Learner.__module__}.Learner"
     arguments: dict[str, Any] = {}  # noqa: RUF012
-    search: Searching | None = None
+    search: SearchSpec | None = None
     unsearching: Literal["together", "alone"] | None = None
 
     def learner(self, network: nn.Module, training: Training, spec: NetworkSpec) -> Learner:
@@ -137,7 +137,7 @@ class Weights(Options):
             raise FedNASError("This run starts from a file of weights. Give it as pretrained=PATH.")
         name = str(self.architecture)
         revisions = {name: self.revision} if self.revision else {}
-        (path,) = pretrained.files_of([name], user_path, revisions)
+        (path,) = pretrained.weight_files([name], user_path, revisions)
         if file_sha256(path) != self.sha256:
             raise FedNASError(
                 f"{path} is not the file of weights that this run starts from. Give that one as "
@@ -163,7 +163,7 @@ class Blueprint(Options):
     spec: NetworkSpec
     network: Network
     training: Training
-    method: Method = Method()
+    method: LearnerSpec = LearnerSpec()
     augment: Augmentation = Augmentation()
     seed: CountOrZero = 0
     weights: Weights | None = None
@@ -184,7 +184,7 @@ class Blueprint(Options):
         for callback in (self.training.callbacks or {}).values():
             yield str(callback.get("_target_"))
 
-    def tuned(self, tuning: Tuning) -> Self:
+    def with_tuning(self, tuning: Tuning) -> Self:
         """Return a copy with another `tuning`, which says what part of the network trains."""
         training = self.training.model_copy(update={"tuning": tuning})
         return self.model_copy(update={"training": training})
@@ -223,7 +223,7 @@ class Blueprint(Options):
         """
         if self.network.name == "backbone" and self.weights:
             architecture = str(self.weights.architecture)
-            tensors = pretrained.backbone(path, self.spec, architecture, strict=strict)
+            tensors = pretrained.load_body_weights(path, self.spec, architecture, strict=strict)
             return {BODY + name: tensor for name, tensor in tensors.items()}
         network_json = None if self.network.name == "resnet" else self.network.model_dump_json()
         return _load_backbone(path, file_sha256(path), self.spec, network_json, strict)
@@ -244,10 +244,10 @@ def _load_backbone(
         strict: Whether to refuse a file that holds more than the network and a classifier.
     """
     if network_json is None:
-        resnet = pretrained.backbone(path, spec, baselines.resnet18, strict=strict)
+        resnet = pretrained.load_body_weights(path, spec, baselines.resnet18, strict=strict)
         return most_important_first(resnet)
     build = Network.model_validate_json(network_json).build
-    return pretrained.backbone(path, spec, build, strict=strict)
+    return pretrained.load_body_weights(path, spec, build, strict=strict)
 
 
 def file_sha256(path: Path) -> str:

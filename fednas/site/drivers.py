@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 
 BUILDS = "https://pytorch.org/get-started/locally/"
 
 
-def each_of(device: torch.device) -> list[torch.device]:
+def single_devices(device: torch.device) -> list[torch.device]:
     """List the single devices that a device stands for. `cuda` without a number is every GPU."""
     if device == torch.device("cuda"):
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -22,7 +22,7 @@ def each_of(device: torch.device) -> list[torch.device]:
 def device_name(device: torch.device) -> str:
     """Return the model name of a GPU, or of this machine's CPU."""
     if device.type == "cuda":
-        return torch.cuda.get_device_name(numbered(device))
+        return torch.cuda.get_device_name(with_gpu_index(device))
     if device.type == "mps":
         return f"Apple GPU, macOS {platform.mac_ver()[0]}"
     cpu_info = Path("/proc/cpuinfo")
@@ -33,7 +33,7 @@ def device_name(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def software(device: torch.device) -> str:
+def software_versions(device: torch.device) -> str:
     """Return, as one line, the versions of torch and, for a GPU, of CUDA, cuDNN and the driver."""
     parts = [f"torch {torch.__version__}"]
     if device.type == "cuda":
@@ -45,7 +45,7 @@ def software(device: torch.device) -> str:
     return ", ".join(parts)
 
 
-def obstacle(device: torch.device) -> str | None:
+def why_unusable(device: torch.device) -> str | None:
     """Return a message on why torch cannot run on a GPU and what to install, or None if it can."""
     if device.type != "cuda":
         return None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fednas.models.size import images_in
-from fednas.on_device import numbered
-from fednas.site.drivers import each_of
+from fednas.on_device import with_gpu_index
+from fednas.site.drivers import single_devices
 
 IMAGES_SHARE = 1 / 32  # of a GPU's memory, in which each of its workers may cache images
 CONTEXT_BYTES = 800 * 2**20  # what CUDA and cuDNN take in a process, beside its tensors
@@ -34,12 +34,12 @@ def workers_that_fit(device: torch.device, margin: float) -> int:
         device: One GPU, or `cuda` for all of them.
         margin: Each worker is taken to need this many times the peak memory of this process.
     """
-    first_gpu = numbered(device)
+    first_gpu = with_gpu_index(device)
     worker_bytes = margin * torch.cuda.max_memory_reserved(first_gpu) + CONTEXT_BYTES
     torch.cuda.empty_cache()
     # Asking another GPU would take memory there. If it has less, its workers back off.
     free_bytes, _ = torch.cuda.mem_get_info(first_gpu)
-    return max(1, int(free_bytes / worker_bytes)) * len(each_of(device))
+    return max(1, int(free_bytes / worker_bytes)) * len(single_devices(device))
 
 
 @contextmanager

@@ -168,9 +168,9 @@ class Mask(_MaskingStep):
         if not np.array_equal(arrays["nonces"][self.sites.index(self.site)], stored["nonce"]):
             return Answer(withheld=True), {}  # it has prepared other values since
 
-        factors = stored["weights"] / masks.steps(arrays["exponents"], len(self.sites))
+        factors = stored["weights"] / masks.step_sizes(arrays["exponents"], len(self.sites))
         in_steps = stored["values"] * np.repeat(factors, stored["sizes"])
-        order, slices = by_group(arrays["run_groups"], arrays["run_lengths"])
+        order, slices = sort_by_group(arrays["run_groups"], arrays["run_lengths"])
         words = masks.to_words(in_steps[order], len(self.sites))
         for number, elements in slices.items():
             for other in self.groups[number].sites:
@@ -243,7 +243,7 @@ def absent_pairs(groups: Mapping[int, Group], answerers: Sequence[int]) -> list[
     return pairs
 
 
-def by_group(
+def sort_by_group(
     run_groups: np.ndarray, run_lengths: np.ndarray
 ) -> tuple[np.ndarray | slice, dict[int, slice]]:
     """Work out how to sort a vector's elements by group, without those that are `UNSENT`.

@@ -172,7 +172,7 @@ class GainIntervals(Options):
         )
 
 
-def clearly_better(first: Predictions, second: Predictions, balanced: bool) -> bool:
+def is_clearly_better(first: Predictions, second: Predictions, balanced: bool) -> bool:
     """Tell by a paired test whether the `first` model is more accurate than the `second`.
 
     Only the images on which they differ count. If `balanced`, every class counts alike.

@@ -29,7 +29,7 @@ from fednas.site.metrics import (
     GainIntervals,
     Metrics,
     Predictions,
-    clearly_better,
+    is_clearly_better,
 )
 from fednas.tensors import Tensors
 
@@ -70,13 +70,13 @@ class Score(Work):
 
     def perform(self, worker: "Worker", arrays: Arrays) -> Result:
         """Score the model whose global tensors are in `arrays`, and store it if asked to."""
-        job = worker.visit(self, arrays)
+        job = worker.prepare_job(self, arrays)
         learner = job.learner
         val, test = self.scored_shards(job.client)
 
         others = {}
         description = {}
-        with worker.counting(self) as macs:
+        with worker.counting_macs(self) as macs:
             if learner.has_global_model or not self.personalize:
                 learner.receive(job.visit)
             if self.personalize:
@@ -86,7 +86,7 @@ class Score(Work):
             on_val = _predict(job, val)
             on_test = _predict(job, test)
         if self.stores:
-            job.folder.put_scored(self.stage, self.round, learner.dump(), self.selected)
+            job.folder.store_scored(self.stage, self.round, learner.dump(), self.selected)
         self.keep_outputs(worker, test, on_test, {})
         scores, recalls = self.report(worker, on_val, on_test, others)
         return scores.model_copy(update={"macs": macs(), "description": description}), recalls
@@ -164,7 +164,7 @@ class Score(Work):
         load(learner.personalize)
         if self.keep_better:
             balanced = self.keep_better == "balanced_accuracy"
-            facts["kept_global"] = clearly_better(unadapted, _predict(job, val), balanced)
+            facts["kept_global"] = is_clearly_better(unadapted, _predict(job, val), balanced)
             if facts["kept_global"]:
                 facts["own_norms"] = True
                 load(learner.receive)
@@ -176,10 +176,10 @@ class Score(Work):
             return described | facts
         except (ValueError, TypeError, AttributeError) as error:
             wanted = f"a dict of new fields that JSON can hold ({error})"
-            raise hooks.mistake(learner.describe_client, wanted, described) from error
+            raise hooks.wrong_result_error(learner.describe_client, wanted, described) from error
 
 
-def small_classes(split: str, counts: np.ndarray, min_images: int) -> dict[str, int]:
+def find_small_classes(split: str, counts: np.ndarray, min_images: int) -> dict[str, int]:
     """Find the classes that a site has, but with too few images for a figure of its own.
 
     Args:
@@ -214,7 +214,7 @@ def _small_class_recalls(by_split: Mapping[str, Predictions], min_images: int) -
     for split, predictions in by_split.items():
         counts = np.bincount(predictions.labels)
         by_class = predictions.recalls()
-        for name, label in small_classes(split, counts, min_images).items():
+        for name, label in find_small_classes(split, counts, min_images).items():
             recalls[name] = torch.tensor(by_class[label], dtype=torch.float64)
             images[name] = counts[label]
     tensors = Tensors.of(recalls)

@@ -79,7 +79,7 @@ class SiteFolder:
         for reference in set(earlier[:-EARLIER_KEPT]) - needed:
             files[reference].unlink(missing_ok=True)
 
-    def put_scored(self, stage: str, round: int, model: Tensors, selected: int | None) -> None:
+    def store_scored(self, stage: str, round: int, model: Tensors, selected: int | None) -> None:
         """Store the `model` that was scored in that round, and delete those of other rounds.
 
         Args:

@@ -94,7 +94,7 @@ class Train(Work):
         learner = job.learner
         learner.take_logged()  # discards what an earlier task has logged
         batch_size = self.blueprint.training.batch_size
-        with worker.counting(self) as count_macs, tuning_cudnn(learner.network, batch_size):
+        with worker.counting_macs(self) as count_macs, tuning_cudnn(learner.network, batch_size):
             model, learner_state, loss = _train_checked(learner, job.visit)
         sent, personal = learner.sharing.split(model, learner_state)
         is_personal_finite = not personal or personal.is_finite()
@@ -115,7 +115,7 @@ class Train(Work):
 
     def job(self, worker: "Worker", arrays: Arrays) -> "Job":
         """Put together the model that training starts from, given the task's payload."""
-        return worker.visit(self, arrays)
+        return worker.prepare_job(self, arrays)
 
     def _class_counts(self, job: "Job") -> np.ndarray:
         """Count the site's training images of each class."""
@@ -177,7 +177,7 @@ def images_by_tensor(learner: Learner, layout: Layout, class_counts: np.ndarray)
     for count in images:
         if not (isinstance(count, int | np.integer) and 0 <= count <= class_counts.sum()):
             wanted = "a whole number from 0 to the client's training images"
-            raise hooks.mistake(learner.images_behind, wanted, count)
+            raise hooks.wrong_result_error(learner.images_behind, wanted, count)
     return np.array(images, int)
 
 
@@ -203,10 +203,12 @@ def _train_checked(learner: Learner, visit: Visit) -> Outcome:
     hook = learner.train_round
     result = hook(visit)
     if not (isinstance(result, tuple) and len(result) == 3 and hasattr(result[2], "__float__")):
-        raise hooks.mistake(hook, "Outcome(shared, personal, loss), with a number as loss", result)
+        raise hooks.wrong_result_error(
+            hook, "Outcome(shared, personal, loss), with a number as loss", result
+        )
     shared, personal, loss = result
-    personal = None if personal is None else hooks.tensors(hook, personal)
-    return Outcome(hooks.tensors(hook, shared, visit.shared.layout), personal, float(loss))
+    personal = None if personal is None else hooks.as_tensors(hook, personal)
+    return Outcome(hooks.as_tensors(hook, shared, visit.shared.layout), personal, float(loss))
 
 
 def _compress(learner: Learner, sent: Tensors, received: Tensors) -> Arrays:
@@ -220,12 +222,12 @@ def _compress(learner: Learner, sent: Tensors, received: Tensors) -> Arrays:
     compressed = learner.compress(sent, received)
     if compressed is sent:
         return messages.as_arrays(sent, received.layout)
-    named = hooks.named(learner.compress, compressed)
+    named = hooks.check_named_tensors(learner.compress, compressed)
     on_cpu: dict[str, torch.Tensor] = {name: named[name].detach().cpu() for name in named}
     # A faulty `decompress` shows here with its cause. The server could only leave every client out.
-    hooks.tensors(learner.decompress, learner.decompress(on_cpu, received), received.layout)
+    hooks.as_tensors(learner.decompress, learner.decompress(on_cpu, received), received.layout)
     try:
         return {name: tensor.numpy() for name, tensor in on_cpu.items()}
     except TypeError as error:
         wanted = "dense tensors of a type that NumPy has, such as float16"
-        raise hooks.mistake(learner.compress, wanted, on_cpu) from error
+        raise hooks.wrong_result_error(learner.compress, wanted, on_cpu) from error

@@ -23,7 +23,7 @@ from fednas.learners.supervised import Learner, Visit
 from fednas.learners.trainer import ClientTrainer
 from fednas.models.levels import kernel_threads
 from fednas.models.size import count_macs, passes_through
-from fednas.on_device import numbered
+from fednas.on_device import with_gpu_index
 from fednas.seeding import CPU, stream
 
 # Importing these registers their kinds of task.
@@ -67,7 +67,7 @@ class Worker:
             kernel_threads: The threads that FedNAS's own CPU kernels may use.
         """
         self.holdings = holdings
-        self.device = numbered(device)
+        self.device = with_gpu_index(device)
         self._kernel_threads = kernel_threads
         self._trainer = ClientTrainer(self.device)
         self._learners: dict[tuple[str, str], Learner] = {}  # by stage and blueprint
@@ -148,7 +148,7 @@ class Worker:
         return self._remembered[key]
 
     @contextmanager
-    def counting(self, task: Work) -> Iterator[Callable[[], int]]:
+    def counting_macs(self, task: Work) -> Iterator[Callable[[], int]]:
         """Count the multiply-adds of the task's network within the block, on the kernels' threads.
 
         Yields:
@@ -159,7 +159,7 @@ class Worker:
         with passes_through(network) as passes, kernel_threads(self._kernel_threads):
             yield lambda: sum(passes) * macs_per_image
 
-    def visit(self, task: Work, arrays: Arrays) -> Job:
+    def prepare_job(self, task: Work, arrays: Arrays) -> Job:
         """Assemble what a task needs to train or score, above all the site's whole model.
 
         That model joins the global tensors from the payload, the personal tensors that the site
@@ -173,14 +173,14 @@ class Worker:
         sharing = learner.sharing
         folder = self.holdings.folder(task.site)
         client = self.client(task)
-        received = messages.as_tensors(arrays, sharing.travelling)
+        received = messages.as_tensors(arrays, sharing.sent_layout)
         if received is None and any(name.startswith("flat:") for name in arrays):
             raise FedNASError(
                 "The coordinator's network has other tensors than this site's. Install the same "
                 "versions of FedNAS, timm and any code of your own on both."
             )
         if received is None:
-            received = sharing.initial.select(sharing.travelling)
+            received = sharing.initial.select(sharing.sent_layout)
         start = {
             name.removeprefix(START): torch.from_numpy(array)
             for name, array in arrays.items()
@@ -195,7 +195,7 @@ class Worker:
         frozen = {name: start[name] for name in sharing.frozen & start.keys()}
         shared = Tensors.of({**frozen, **received}) if frozen else received
         feed = self.feed(task)
-        visit = Visit(task.round, *sharing.joined(shared, kept), feed, self._trainer)
+        visit = Visit(task.round, *sharing.join(shared, kept), feed, self._trainer)
         return Job(visit, learner, client, folder, received, kept)
 
     def feed(self, task: Work) -> Feed:

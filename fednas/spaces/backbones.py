@@ -56,12 +56,12 @@ class Backbones(Space):
         pairs = tuple((name, point[name]) for name in self.decisions)
         return Choices(self.name, pairs, text)
 
-    def endings(self, genotype: Choices) -> list[Choices]:
+    def with_early_exit(self, genotype: Choices) -> list[Choices]:
         """List the genotype, and then its variant with the early exit, if that can be built."""
         both = genotype, self.genotype(dict(genotype) | {"exit": EARLY})
         return list(filter(self._facts_if_buildable, dict.fromkeys(both)))
 
-    def ladder(self, architecture: str, exit: str, budget_macs: float) -> list[Choices]:
+    def networks_by_size(self, architecture: str, exit: str, budget_macs: float) -> list[Choices]:
         """List an architecture's networks at each input size that it can take, smallest first.
 
         Args:

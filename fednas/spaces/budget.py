@@ -36,7 +36,7 @@ class Cost(Options):
     latency_ms: Positive | None = None  # of that file, under ONNX Runtime on one thread
 
     @classmethod
-    def parsed(cls, written: Any, whole_macs: int) -> Self:
+    def parse(cls, written: Any, whole_macs: int) -> Self:
         """Read a budget as a user wrote it, or raise ValueError.
 
         Args:
@@ -44,7 +44,7 @@ class Cost(Options):
             whole_macs: The largest network's MACs, to which a share refers.
         """
         if isinstance(written, list | tuple):
-            return cls.tightest([cls.parsed(amount, whole_macs) for amount in written])
+            return cls.tightest([cls.parse(amount, whole_macs) for amount in written])
         match = AMOUNT.fullmatch(str(written).strip())
         if not match:
             raise ValueError(f"{written!r} is no amount")
@@ -102,7 +102,7 @@ def as_written(budget: Any) -> Any:
 
     A share becomes a float, an amount with a unit stays text, and a list becomes a tuple of those.
     """
-    Cost.parsed(budget, 1)
+    Cost.parse(budget, 1)
     if isinstance(budget, list | tuple):
         return tuple(map(as_written, budget))
     text = str(budget).strip()
@@ -126,9 +126,9 @@ def budgets_of(written: Any, ids: Sequence[str], whole_macs: int) -> list[Cost]:
                 f"search.budgets names {unknown[0]!r}, which is not a client. Choose from "
                 f"{choose_from(ids)}."
             )
-        return [Cost.parsed(written.get(client, ()), whole_macs) for client in ids]
+        return [Cost.parse(written.get(client, ()), whole_macs) for client in ids]
     entries = written or ()
-    budgets = [Cost.parsed(entry, whole_macs) for entry in entries]
+    budgets = [Cost.parse(entry, whole_macs) for entry in entries]
     together = Cost.tightest(budgets)
     is_flat = not any(isinstance(entry, tuple) for entry in entries)
     if is_flat and len(together.known()) == len(budgets):

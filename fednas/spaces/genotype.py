@@ -18,7 +18,7 @@ from fednas.models.space import (
     NODES,
     OPERATIONS,
     ZERO,
-    is_own,
+    is_user_operation,
     rows_into,
 )
 
@@ -63,7 +63,11 @@ class Genotype:
     @property
     def own_operations(self) -> set[str]:
         """The names of the operations that are a user's code, written `module:function`."""
-        return {edge.operation for edge in self.normal + self.reduce if is_own(edge.operation)}
+        return {
+            edge.operation
+            for edge in self.normal + self.reduce
+            if is_user_operation(edge.operation)
+        }
 
     def __str__(self) -> str:
         """Write the genotype in the form that DARTS prints, which other code bases read."""
@@ -92,7 +96,7 @@ def _checked_cell(kind: str, edges: object) -> Cell:
         if not isinstance(edge, list | tuple) or len(edge) != 2:
             raise FedNASError(f"{where}: write each edge as a pair, such as ('sep_conv_3x3', 0).")
         operation, source = edge
-        if operation == ZERO or not (operation in OPERATIONS or is_own(operation)):
+        if operation == ZERO or not (operation in OPERATIONS or is_user_operation(operation)):
             raise FedNASError(
                 f"{where}: {operation!r:.40} is not an operation. "
                 f"Choose from {', '.join(OPERATIONS[1:])}."

@@ -25,12 +25,12 @@ class Limits:
     """A budget and a cap on skip connections, either of which may be absent."""
 
     prices: Prices | None = None  # in the measure that the budget limits
-    most: int = 0  # the budget, in that measure
+    max_cost: int = 0  # the budget, in that measure
     identities: int | None = None  # the largest number of skip connections in each cell
 
     def affords(self, genotype: Genotype) -> bool:
         """Tell whether the genotype's cost is within the budget, if there is one."""
-        return self.prices is None or self.prices(genotype) <= self.most
+        return self.prices is None or self.prices(genotype) <= self.max_cost
 
     def derive(self, strengths: np.ndarray, candidates: Sequence[str]) -> Genotype:
         """Derive the strongest genotype that keeps to both limits.

@@ -17,7 +17,7 @@ from fednas.models.backbone import Backbone
 from fednas.models.derived import DerivedNetwork
 from fednas.models.nasbench201 import NasBenchNetwork
 from fednas.models.resnet import resnet8, sub_resnet
-from fednas.models.space import is_own
+from fednas.models.space import is_user_operation
 from fednas.models.spec import NetworkSpec, Norm
 from fednas.models.timm_models import timm_network
 from fednas.options import Count, Options, checked_arguments, locate
@@ -87,7 +87,7 @@ class Network(Options):
             yield self.relaxation
         genotype = genotype_text.from_json(self.genotype) if self.genotype else None
         operations = *(self.candidates or ()), *getattr(genotype, "own_operations", ())
-        yield from filter(is_own, operations)
+        yield from filter(is_user_operation, operations)
 
     def build(self, spec: NetworkSpec, **for_training: Any) -> nn.Module:
         """Build the network, with random weights.

@@ -36,12 +36,12 @@ def any_network(space: Space, rng: np.random.Generator) -> Point:
     return _walk_into_range(space, point, 0, math.inf, rng)
 
 
-def drawn(space: Space, min_macs: float, max_macs: int, rng: np.random.Generator) -> Point:
+def draw_network(space: Space, min_macs: float, max_macs: int, rng: np.random.Generator) -> Point:
     """Draw a random network that costs at most `max_macs`, and if possible `min_macs` or more."""
     return _walk_into_range(space, any_network(space, rng), min_macs, max_macs, rng)
 
 
-def mutated(
+def mutate(
     space: Space, point: Point, min_macs: float, max_macs: int, rng: np.random.Generator
 ) -> Point:
     """Change a few of the point's choices at random, and bring its cost back into the range."""
@@ -90,7 +90,7 @@ def _change_one_choice(space: Space, point: Point, rng: np.random.Generator) -> 
     return point | {name: others[rng.integers(len(others))]}
 
 
-def control(space: Space, rule: Control, max_macs: int, rng: np.random.Generator) -> Point:
+def pick_by_rule(space: Space, rule: Control, max_macs: int, rng: np.random.Generator) -> Point:
     """Pick a network within `max_macs` by a fixed rule, as a control for a real search.
 
     Args:
@@ -99,13 +99,13 @@ def control(space: Space, rule: Control, max_macs: int, rng: np.random.Generator
             everywhere, and "shallow" of those that are cut short.
     """
     if rule == "random":
-        draws = [drawn(space, NEARLY_FULL * max_macs, max_macs, rng) for _ in range(CLIMBS)]
+        draws = [draw_network(space, NEARLY_FULL * max_macs, max_macs, rng) for _ in range(CLIMBS)]
         return max(draws, key=lambda point: min(space.cost(point), NEARLY_FULL * max_macs))
     if max_macs >= space.whole_cost:
         return space.largest()
     points: Iterable[Point]
     if rule == "largest":  # a knapsack problem, so the best of several climbs approximates it
-        points = (drawn(space, max_macs, max_macs, rng) for _ in range(CLIMBS))
+        points = (draw_network(space, max_macs, max_macs, rng) for _ in range(CLIMBS))
     else:
         points = space.uniform() if rule == "uniform" else space.shallow()
     point = space.costliest(points, max_macs)

@@ -18,7 +18,14 @@ from fednas.models.derived import DerivedNetwork
 from fednas.models.operations import make_operation
 from fednas.models.size import count_macs, count_parameters
 from fednas.models.skeleton import cell_shapes
-from fednas.models.space import CELL_KINDS, EDGES, EDGES_PER_NODE, OPERATIONS, ZERO, is_own
+from fednas.models.space import (
+    CELL_KINDS,
+    EDGES,
+    EDGES_PER_NODE,
+    OPERATIONS,
+    ZERO,
+    is_user_operation,
+)
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.spaces.genotype import Genotype, derive
 
@@ -52,7 +59,7 @@ class Prices:
             cells: The number of cells.
             candidates: Operations' names. A user's among them are priced besides the built-in ones.
         """
-        operations = (*OPERATIONS, *filter(is_own, candidates))
+        operations = (*OPERATIONS, *filter(is_user_operation, candidates))
         prices = np.zeros((len(CELL_KINDS), len(EDGES), len(operations)), dtype=np.int64)
         total_stride = LARGE_STEM_STRIDE if spec.large_images else 1
         for shape in cell_shapes(spec, channels, cells):

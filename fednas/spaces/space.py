@@ -85,14 +85,14 @@ class Space:
             yield from (point | {name: choice} for choice in choices)
             point[name] = largest[name]
 
-    def guesses(self, most: int) -> Iterator[Point | None]:
+    def guesses(self, max_macs: int) -> Iterator[Point | None]:
         """Yield the networks for a search to try first, or None where a kind has none that fits.
 
         Args:
-            most: The budget in MACs.
+            max_macs: The budget in MACs.
         """
-        yield self.costliest(self.shallow(), most)
-        yield self.costliest(self.uniform(), most)
+        yield self.costliest(self.shallow(), max_macs)
+        yield self.costliest(self.uniform(), max_macs)
 
     def cover(self) -> Iterator[Point]:
         """Yield networks that between them hold every tensor of the space."""

@@ -78,7 +78,7 @@ class Checkpoints:
                 require(state)
                 return state
             except Damaged as error:
-                log.warning("Passing over round %d: %s is damaged.", _round_of(path), error.path)
+                log.warning("Skipping round %d: %s is damaged.", _round_of(path), error.path)
         self._saved = []
         self._pages = []
         if self._manifests():  # which the next save would delete, though a backup may mend them

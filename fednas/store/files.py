@@ -71,7 +71,7 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
         raise Damaged(path, remedy) from error
 
 
-def shallow(content: Any) -> Any:
+def require_shallow(content: Any) -> Any:
     """Return parsed JSON or YAML unchanged, or raise RecursionError if it is too deep or too wide.
 
     Deep nesting, or YAML's aliases, would otherwise fail later and far from the file.

@@ -89,7 +89,7 @@ def require_format(version: object, known: Sequence[int], path: Path) -> None:
         )
 
 
-def is_released(stored: Mapping[str, Any], path: Path) -> bool:
+def is_format_1(stored: Mapping[str, Any], path: Path) -> bool:
     """Tell whether one of the first two releases wrote a run's JSON file, which lies at `path`.
 
     Raises an error for a format that is newer than today's.
@@ -133,17 +133,17 @@ def results(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         stored: The parsed file.
         path: The file, for the error about an unknown format.
     """
-    is_format_1 = is_released(stored, path)
+    from_first_release = is_format_1(stored, path)
     if stored["format"] < FORMAT and "sites" in stored:
         stored = stored | {"sites": list(map(_with_calibration_figures, stored["sites"]))}
-    if not is_format_1:
+    if not from_first_release:
         return stored
     converted = dict(stored)
     if "epsilon" in stored:
         converted["nominal_epsilon"] = stored["epsilon"]
     warnings = list(stored.get("warnings", []))
     if "image_size" not in stored:  # the first release, which did not warn of poor scores
-        warnings += sanity.of_run(stored)
+        warnings += sanity.run_warnings(stored)
     converted["warnings"] = list(dict.fromkeys(warnings))
     return converted
 
@@ -202,7 +202,7 @@ def record(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         stored: The parsed file.
         path: The file, for the error about an unknown format.
     """
-    if not is_released(stored, path):
+    if not is_format_1(stored, path):
         return stored
     is_second_release = "numerics" in stored["environment"]
     environment = {"decoding": "2" if is_second_release else "1", "numerics": "1"}

@@ -19,7 +19,7 @@ MIN_ACCURACY_LOST = 0.15
 MIN_IMAGES_LOST = 3
 
 
-def of_run(results: Scores) -> Iterator[str]:
+def run_warnings(results: Scores) -> Iterator[str]:
     """Yield the warnings about a whole run: of trivial models, and of harmed clients."""
     if results["test_accuracy"] is None:
         return
@@ -39,7 +39,7 @@ def of_run(results: Scores) -> Iterator[str]:
         )
 
 
-def of_model(results: Scores, client: int | None) -> Iterator[str]:
+def model_warnings(results: Scores, client: int | None) -> Iterator[str]:
     """Yield the warnings about one model of a run.
 
     Args:

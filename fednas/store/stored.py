@@ -17,7 +17,7 @@ import yaml
 
 from fednas.errors import FedNASError
 from fednas.store import migrate
-from fednas.store.files import read_csv, reading, shallow
+from fednas.store.files import read_csv, reading, require_shallow
 
 RESULTS = "results.json"
 METRICS = "metrics.csv"
@@ -47,7 +47,7 @@ class StoredRun:
         if not path.is_file():
             raise FedNASError(f"{self.folder} has no {RESULTS}. Give a finished run's folder.")
         with reading(path, REWRITE):
-            return migrate.results(shallow(json.loads(path.read_bytes())), path)
+            return migrate.results(require_shallow(json.loads(path.read_bytes())), path)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -105,4 +105,4 @@ def _parse_config(text: str) -> dict[str, Any]:
 
     The result is cached: YAML is slow to read, and every new job of a sweep looks at all others.
     """
-    return migrate.config(dict(shallow(yaml.safe_load(text))))
+    return migrate.config(dict(require_shallow(yaml.safe_load(text))))

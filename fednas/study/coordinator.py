@@ -127,7 +127,7 @@ class RemoteSites:
         yield partial(self._exchange, list(self._membership.sites))
 
 
-def masks_by_default(config: dict[str, Any]) -> bool:
+def is_secure_by_default(config: dict[str, Any]) -> bool:
     """Return the default of `secure_aggregation`: true, unless this study has begun without it.
 
     Args:

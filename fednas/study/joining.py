@@ -26,7 +26,14 @@ from fednas.study.key_exchange import exchange_keys
 from fednas.study.link import Link, Unreachable, Withdrawn
 from fednas.study.loop import Submit, background_loop
 from fednas.study.records import MESSAGES, JoinedStudy, Records
-from fednas.study.wire import DESCRIBE, FAREWELL, UNREADABLE_MESSAGE, Profile, Rules, StudyConfig
+from fednas.study.wire import (
+    DESCRIBE,
+    FAREWELL,
+    UNREADABLE_MESSAGE,
+    JoinOptions,
+    Profile,
+    StudyConfig,
+)
 
 if TYPE_CHECKING:
     from fednas.study.participant import Participant
@@ -43,7 +50,7 @@ FAREWELL_SECONDS = (
 log = logging.getLogger(__name__)
 
 
-def join(kit: Path, out: Path, rules: Rules, wait: float) -> None:
+def join(kit: Path, out: Path, rules: JoinOptions, wait: float) -> None:
     """Take part in a study until the coordinator ends it. Raise if the site then has no model.
 
     Args:
@@ -106,7 +113,7 @@ def _evaluate_here(records: Records, site: "Participant | None") -> None:
         console.print(f"{out / PAGE} shows how it does here. That page is for this site alone.")
 
 
-def preview(kit: Path, rules: Rules, wait: float) -> None:
+def preview(kit: Path, rules: JoinOptions, wait: float) -> None:
     """Print the study and what would leave the site, without reading an image or answering.
 
     Args:

@@ -129,7 +129,7 @@ class Mailbox:
     Attributes:
         site: The site's name.
         config_json: The config that the site is to work under.
-        heard: Whether the site has connected at all.
+        has_connected: Whether the site has connected at all.
         missed_deadline: Whether it missed a deadline, and has requested nothing since.
         trouble: The word of its latest error report, until it answers again.
         last_alive: The `time.monotonic()` of its latest request or heartbeat.
@@ -139,7 +139,7 @@ class Mailbox:
     site: str
     config_json: bytes = b""
     queue: deque[PendingAnswer] = field(default_factory=deque)
-    heard: bool = False
+    has_connected: bool = False
     missed_deadline: bool = False
     trouble: bytes = b""
     last_alive: float = float("-inf")

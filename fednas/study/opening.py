@@ -163,6 +163,6 @@ class Opening:
         waited = time.monotonic() - enough_since
         if mailbox.is_connected:  # it is reading its images, or its operator is reading the study
             return waited > max(self.deadline, LINGER_SECONDS)
-        if mailbox.heard:
+        if mailbox.has_connected:
             return waited > self.deadline
         return waited > max(self.deadline, FIRST_CALL_SECONDS)

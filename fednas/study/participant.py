@@ -23,7 +23,7 @@ from fednas.config import composed
 from fednas.config.settings import Settings
 from fednas.data.images import ImageSet, Shard
 from fednas.data.labels.class_names import Renames
-from fednas.data.labels.spelling import merge_classes, plain
+from fednas.data.labels.spelling import merge_classes, normalise_name
 from fednas.data.splits import Client, Federation, split_site
 from fednas.errors import FedNASError, Refusal, Untrusted
 from fednas.federation.executors.devices import choose_device
@@ -41,7 +41,7 @@ from fednas.site.scoring import Score
 from fednas.site.storage import Holdings, all_groups
 from fednas.site.worker import Worker
 from fednas.study.records import JoinedStudy
-from fednas.study.wire import Assignment, Profile, Rules, StudyConfig
+from fednas.study.wire import Assignment, JoinOptions, Profile, StudyConfig
 
 # The kinds of dataset that hold a user's own images.
 OWN_READERS = ("folder", "table", "npz", "huggingface")
@@ -64,7 +64,7 @@ class Participant:
 
     name: str
     out: Path
-    rules: Rules
+    rules: JoinOptions
     joined: JoinedStudy | None = None
     site_images: SiteImages | None = None
     _loaded: tuple[Any, ImageSet] | None = None  # the `dataset` settings, and what they read
@@ -293,8 +293,8 @@ class Participant:
 def _chain_renames(site_renames: Renames | None, study_renames: Renames) -> dict[str, str]:
     """Combine two lists of (old, new) class names into one mapping. The site's applies first."""
     study_names = dict(study_renames)
-    by_spelling = {plain(old): new for old, new in study_renames}
+    by_spelling = {normalise_name(old): new for old, new in study_renames}
     site_names = {}
     for old, new in site_renames or ():
-        site_names[old] = study_names.get(new, by_spelling.get(plain(new), new))
+        site_names[old] = study_names.get(new, by_spelling.get(normalise_name(new), new))
     return study_names | site_names

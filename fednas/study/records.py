@@ -25,7 +25,7 @@ from fednas.store import migrate
 from fednas.store.files import append_csv
 from fednas.store.identity import EXTENDABLE
 from fednas.store.stored import CONFIG
-from fednas.study.wire import Rules, StudyConfig
+from fednas.study.wire import JoinOptions, StudyConfig
 
 STUDY = "study.json"
 MESSAGES = "messages.csv"
@@ -40,7 +40,7 @@ class JoinedStudy(Options):
     """The content of a site's study.json, which is written once its study has begun."""
 
     config: StudyConfig
-    rules: Rules
+    rules: JoinOptions
     working_folder: str  # the folder that the site's relative paths start from
     decoding: int  # the version of the rules by which it read and split its images
     checksum_key: str | None = (
@@ -73,7 +73,7 @@ class Records:
     """Reads and writes the records in one site's output folder, under its operator's rules."""
 
     folder: Path
-    rules: Rules
+    rules: JoinOptions
     _kept_messages: int | None = None  # their number in sent/, once they have been counted
 
     @property

@@ -202,7 +202,7 @@ class Responder:
             )
             return TAKEN
         self._callers[user] = caller
-        mailbox.heard = True
+        mailbox.has_connected = True
         mailbox.last_alive = mailbox.last_request = time.monotonic()
         share = BYTES_IN_FLIGHT // max(1, len(self.enrolment.users))
         return b"%d" % min(share, MAX_WINDOW_BYTES)

@@ -32,7 +32,7 @@ PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 SealedSecret = Annotated[str, Field(pattern=r"^[0-9a-f]{96}$")]
 
 
-class Rules(Options):
+class JoinOptions(Options):
     """The options that a site's operator has given to `fednas join`."""
 
     settings: tuple[str, ...]  # the key=value arguments, such as its data's path and its device

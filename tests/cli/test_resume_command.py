@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from fednas.cli import main
-from fednas.planning.stored import choice
+from fednas.planning.stored import load_choice
 from fednas.spaces.genotype import PUBLISHED
 from fednas.store.stored import StoredRun
 from tests import support
@@ -164,7 +164,7 @@ def test_a_folder_imports_nothing_without_trust(copied, resume, tmp_path, monkey
 
 def test_a_folders_scheduler_needs_trust_too(copied, resume):
     run = copied(*FEDAVG)
-    dask = choice("executor/dask") | {"address": "tcp://127.0.0.1:1"}
+    dask = load_choice("executor/dask") | {"address": "tcp://127.0.0.1:1"}
     (run.folder / "config.yaml").write_text(yaml.safe_dump(run.config | {"executor": dask}))
     assert "names a Dask scheduler" in resume(run.folder, "rounds=3")[1]
     assert resume(run.folder, "rounds=3", "executor=inline")[0] == 0

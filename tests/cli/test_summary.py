@@ -58,7 +58,7 @@ def test_a_gain_never_stands_without_its_interval(tmp_path, printed, recall, int
     lines = printed(run)
     assert lines["Site"] == ["Balanced accuracy", "Alone (balanced)", GAIN]
     assert lines["north"] == [f"{recall:.2%}", "60.00%", text]
-    table = sites.networks(*compare([run]))
+    table = sites.networks_table(*compare([run]))
     assert shown(table)[0][GAIN] == text
     (record,) = table.records
     assert (record["gain_low"], record["gain_high"]) == (interval or (None, None))
@@ -74,7 +74,7 @@ def test_the_interval_is_that_of_the_measure_that_selects(tmp_path, printed):
 def test_sites_that_never_joined_have_no_gain(tmp_path, printed):
     run = study(tmp_path, site("north", 0.6, 0.6, interval=(-0.1, 0.1)), baseline="local")
     assert "north" not in printed(run)
-    assert GAIN not in shown(sites.networks(*compare([run])))[0]
+    assert GAIN not in shown(sites.networks_table(*compare([run])))[0]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_seeds_are_counted_and_never_narrow_a_sites_interval(tmp_path, intervals
         )
         for seed, interval in enumerate(intervals)
     ]
-    table = sites.networks(*compare(runs))
+    table = sites.networks_table(*compare(runs))
     assert (table.records[0]["gain_low"], table.records[0]["gain_high"]) == intervals[0]
     assert shown(table)[0].get("Seeds with a clear difference") == count
 
@@ -128,7 +128,7 @@ def test_a_name_has_one_value_in_the_summary_and_the_report(
 
     marked = ["north", "south", "east (unseen)"]
     assert set(marked) <= lines.keys()
-    assert [row["Site"] for row in shown(sites.networks(comparison))] == marked
+    assert [row["Site"] for row in shown(sites.networks_table(comparison))] == marked
     assert [row["Client"] for row in shown(details.tables(comparison)[1])] == marked
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from fednas.config import CONF, composed, quoted
+from fednas.config import CONF, composed, quote_override
 from fednas.config.combinations import refuse_nonsense
 from fednas.config.settings import Settings
 from fednas.errors import FedNASError
@@ -120,7 +120,7 @@ def test_paths_and_genotypes_arrive_as_typed(text):
 @given(st.text("\\'\"${} ,=[(a1é", min_size=1, max_size=8))
 def test_any_path_survives_hydras_parser(text):
     path = f"/{text}"
-    (override,) = OverridesParser.create().parse_overrides([quoted(f"out={path}")])
+    (override,) = OverridesParser.create().parse_overrides([quote_override(f"out={path}")])
     assert OmegaConf.create({"out": override.value()}).out == path
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fednas.data.labels.near_copies import near_copies, thumbnail
+from fednas.data.labels.near_copies import find_near_copies, thumbnail
 from tests.data import cases
 from tests.data.samples import picture, recompressed, save, write
 from tests.data.test_leaks import assert_apart, load
@@ -73,7 +73,7 @@ def test_among_images_that_all_look_alike_only_a_far_closer_one_is_a_copy():
     scans = thumbnail(PIXELS[0].transpose(2, 0, 1)) + rng.normal(0, 2, (200, 1, 10, 10))
     scans[1] = scans[0] + rng.normal(0, 0.5, scans[0].shape)
     blank = np.zeros((5, 1, 10, 10))
-    pairs = near_copies(np.concatenate([scans, blank]).round().astype(np.uint8))
+    pairs = find_near_copies(np.concatenate([scans, blank]).round().astype(np.uint8))
     assert [(pair.first, pair.second) for pair in pairs] == [(0, 1)]
 
 
@@ -87,5 +87,5 @@ def test_a_gradual_change_does_not_chain_all_images_together(tmp_path):
 def test_mnists_ones_do_not_use_up_its_allowance_of_one_false_join_in_200(real_data):
     with np.load(real_data / "mnist-by-writer.npz") as mnist:
         ones = mnist["images"][mnist["labels"] == 1]  # by far the most alike
-    pairs = near_copies(np.stack([thumbnail(image[None]) for image in ones]))
+    pairs = find_near_copies(np.stack([thumbnail(image[None]) for image in ones]))
     assert len({row for pair in pairs for row in (pair.first, pair.second)}) < 70_000 / 200

@@ -6,7 +6,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from fednas import api
-from fednas.config import composed, quoted
+from fednas.config import composed, quote_override
 from fednas.config.settings import Settings
 from fednas.data.labels.annotations import Entry
 from fednas.data.table import Table
@@ -103,8 +103,8 @@ def test_lists_in_settings_stay_text(tmp_path):
     reader = Settings.checked(composed(["dataset=table", *given])).dataset
     assert reader.columns.label == ("No Finding", "1e3", "(a)")
     assert (reader.ignore, reader.images) == (("*_mask.png",), (str(tmp_path), "a,b"))
-    assert quoted("dataset.columns.label=[kg]") == "dataset.columns.label='[kg]'"
-    assert quoted("dataset.ignore=[],[a,b]", sweeping=True) == "dataset.ignore=[],['a','b']"
+    assert quote_override("dataset.columns.label=[kg]") == "dataset.columns.label='[kg]'"
+    assert quote_override("dataset.ignore=[],[a,b]", sweeping=True) == "dataset.ignore=[],['a','b']"
 
 
 def workbook(tmp_path, sheets, **options):

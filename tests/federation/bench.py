@@ -11,7 +11,7 @@ from torch import nn
 
 from fednas.federation.channel import Channel
 from fednas.federation.executors.inline import Inline
-from fednas.federation.stage import conclude, fold
+from fednas.federation.stage import conclude, run_rounds
 from fednas.federation.total import Total
 from fednas.models.spec import make_norm
 from fednas.planning.plan import Plan
@@ -120,7 +120,7 @@ class Bench:
 
     def states(self, meddle=unchanged):
         """One for each round."""
-        folded = fold(self.stage, self.stage.initial_state(), lambda: self.line(meddle))
+        folded = run_rounds(self.stage, self.stage.initial_state(), lambda: self.line(meddle))
         *earlier, last = {state.round: state for state in folded}.values()
         return [*earlier, conclude(self.stage, last, self.line(meddle))]
 

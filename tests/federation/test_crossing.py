@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from fednas.heads.features import BackboneFeatures
-from fednas.learners.sharing import matched
+from fednas.learners.sharing import match_tensors
 from fednas.learners.supervised import Learner
 from fednas.site.messages import Work
 from fednas.site.training import Train
@@ -85,7 +85,7 @@ class Secrets:
     def _note_local(self, stage, learner, entries):
         tensors = learner.network.state_dict()
         for entry in entries or (*learner.settings.keep_local, *learner.always_local):
-            for name in matched(learner.network, entry):
+            for name in match_tensors(learner.network, entry):
                 if len(tensors[name].unique()) > 3:  # or any network might hold the same
                     self.local.append((stage, name, tensors[name].numpy().copy()))
 
@@ -186,7 +186,7 @@ def test_a_frozen_tensor_that_a_site_cannot_build_is_sent(tmp_path):
     start = bench.stage.initial_state().latest
     name = bench.stage.part(0).frozen.names[0]
     shared = start.shared.updated(type(start.shared).of({name: start.shared[name] + 1}))
-    request = bench.stage.scoring(bench.roster.clients[0], type(start)(0, shared))
+    request = bench.stage.score_request(bench.roster.clients[0], type(start)(0, shared))
     arrays = safetensors.numpy.load(request.payload)
     assert [each for each in arrays if not each.startswith("flat:")] == [f"start:{name}"]
-    assert bench.worker.visit(request.task, arrays).visit.shared.sha256() == shared.sha256()
+    assert bench.worker.prepare_job(request.task, arrays).visit.shared.sha256() == shared.sha256()

@@ -8,7 +8,7 @@ from fednas.check.cases import Case
 from fednas.check.compare import compare
 from fednas.models.pooling import AveragePool
 from fednas.seeding import CPU, seeded_torch, stream
-from fednas.site.blueprint import Method
+from fednas.site.blueprint import LearnerSpec
 from fednas.tensors import Port, Tensors
 from tests.check.jobs import BY_NAME, started
 
@@ -57,15 +57,17 @@ def smooth(spec):
 
 
 def test_scoring_and_the_hessian_product_keep_clear_of_tf32(gpu, tmp_path):
-    case = Case("", {"name": f"{__name__}.smooth"}, Method(target="fednas.learners.meta.PerFedAvg"))
+    case = Case(
+        "", {"name": f"{__name__}.smooth"}, LearnerSpec(target="fednas.learners.meta.PerFedAvg")
+    )
     worker, task = started(case, tmp_path, gpu)
-    job = worker.visit(task, {})
+    job = worker.prepare_job(task, {})
     learner, feed = job.learner, job.visit.feed
     exact, batch = copy.deepcopy(learner).to(CPU, torch.float64), next(feed.in_order())
     wide = batch._replace(images=batch.images.to(CPU, torch.float64), labels=batch.labels.cpu())
     assert relative_error([learner.logits(feed)], [exact.network(wide.images)]) < 1e-5
 
-    slope = exact.slope_at(exact.weights, wide, create_graph=True)
+    slope = exact.gradient_at(exact.weights, wide, create_graph=True)
     vector = [each.detach() for each in slope]
     expected = torch.autograd.grad(slope, exact.weights, vector)
     found = learner.hessian_times([each.to(gpu, torch.float32) for each in vector], batch)
@@ -77,7 +79,7 @@ def test_a_step_never_waits_for_the_gpu(gpu, tmp_path, name):
     worker, task = started(BY_NAME[name], tmp_path, gpu)
     for _ in range(2):
         worker.answer(task, {})
-    job = worker.visit(task, {})
+    job = worker.prepare_job(task, {})
     learner, feed = job.learner, job.visit.feed
     before = learner.dump()
     torch.cuda.set_sync_debug_mode("error")

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from fednas.federation.stage import fold
+from fednas.federation.stage import run_rounds
 from fednas.learners.scaffold import CONTROL, Scaffold
 from fednas.learners.supervised import Visit
 from fednas.learners.trainer import ClientTrainer
@@ -34,7 +34,7 @@ def test_the_servers_control_stays_the_mean_of_all_clients_controls(tmp_path):
     overrides = "baseline=scaffold", "clients_per_round=1", "rounds=4", "eval_every=4"
     bench = Bench(tmp_path, *overrides, "dataset.limit=60")
     folder = bench.worker.holdings.folder
-    for state in fold(bench.stage, bench.stage.initial_state(), bench.line):
+    for state in run_rounds(bench.stage, bench.stage.initial_state(), bench.line):
         snapshot = state.latest
         controls = [folder(site).get("train", each) for site, each in snapshot.personal.items()]
         for name in controls[0]:

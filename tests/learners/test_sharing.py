@@ -21,7 +21,9 @@ def test_the_rules_name_the_right_tensors():
     assert sharing.head(resnet) == ["fc.weight", "fc.bias"]
     assert sharing.head(with_two_heads) == ["head.weight", "head.bias"]
     assert len(sharing.norms(resnet)) == 20 * 5  # ResNet-18 has 20 norms
-    assert sharing.matched(resnet, "layer4.*.conv2.*") == [f"layer4.{n}.conv2.weight" for n in "01"]
+    assert sharing.match_tensors(resnet, "layer4.*.conv2.*") == [
+        f"layer4.{n}.conv2.weight" for n in "01"
+    ]
 
 
 @pytest.mark.parametrize("name", ["fedavg, derived", "ditto, derived"])
@@ -34,7 +36,7 @@ def test_kept_tensors_go_on_from_where_their_client_left_them(tmp_path, name):
         for round in (1, 2):
             update, arrays = worker.answer(task, arrays)
             task = task.model_copy(update={"round": round + 1, "personal": update.personal})
-        job = worker.visit(task, arrays)
+        job = worker.prepare_job(task, arrays)
         ends.append(SimpleNamespace(shared=job.received, personal=job.kept))
     whole, split = ends
     assert {name.rpartition(".")[2] for name in split.shared} == {"weight"}

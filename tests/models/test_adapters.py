@@ -3,7 +3,7 @@ from copy import deepcopy
 import torch
 from torch import nn
 
-from fednas.models.adapters import add_adapters, merged
+from fednas.models.adapters import add_adapters, merge_adapters
 
 
 def test_merged_tensors_make_a_plain_network_compute_what_the_adapted_one_does():
@@ -16,6 +16,6 @@ def test_merged_tensors_make_a_plain_network_compute_what_the_adapted_one_does()
             nn.init.normal_(weight)
     assert not torch.allclose(plain(images), adapted(images))
 
-    plain.load_state_dict(merged(adapted.state_dict()))
+    plain.load_state_dict(merge_adapters(adapted.state_dict()))
 
     torch.testing.assert_close(plain(images), adapted(images), rtol=0, atol=1e-12)

@@ -10,7 +10,7 @@ from torch import nn
 from fednas.errors import FedNASError
 from fednas.models.baselines import resnet18
 from fednas.models.heads import freeze_backbone, head_tensors, last_linear
-from fednas.models.pretrained import RESNET18, backbone, normalisation
+from fednas.models.pretrained import RESNET18, load_body_weights, normalisation
 from fednas.models.resnet import resnet8
 from fednas.models.spec import NetworkSpec
 from fednas.models.timm_models import require_size, timm_network
@@ -59,7 +59,7 @@ def test_our_features_are_timms_own(saved, architecture, side):
     spec, images = NetworkSpec(3, (side, side), 5), torch.randn(2, 3, side, side).double()
     ours = timm_network(spec, architecture, revision=2).eval().double()
     ours(images)  # fills any cache
-    weights = backbone(saved(theirs.state_dict(), "module.net."), spec, architecture)
+    weights = load_body_weights(saved(theirs.state_dict(), "module.net."), spec, architecture)
     new = ours.load_state_dict(weights, strict=False).missing_keys
     theirs_own = theirs.double().state_dict()
     assert new == [name for name in theirs_own if theirs_own[name].shape[:1] == (11,)]
@@ -81,7 +81,7 @@ def test_our_features_are_timms_own(saved, architecture, side):
 
 def test_a_transformer_takes_grey_images_of_another_size(saved):
     given = timm.create_model("test_vit").state_dict()
-    weights = backbone(saved(given), NetworkSpec(1, (32, 48), 1000), "test_vit")
+    weights = load_body_weights(saved(given), NetworkSpec(1, (32, 48), 1000), "test_vit")
     assert weights["pos_embed"].shape[1] == 1 + 2 * 3
     patches = given["patch_embed.proj.weight"].sum(1, keepdim=True)
     torch.testing.assert_close(weights["patch_embed.proj.weight"], patches)
@@ -103,7 +103,7 @@ def test_a_transformer_takes_grey_images_of_another_size(saved):
 def test_a_file_that_does_not_fit_is_refused(saved, build, change, says):
     network = timm.create_model(build) if isinstance(build, str) else build(SPEC)
     with pytest.raises(FedNASError, match=f"does not fit.*{says}"):
-        backbone(saved(change(network.state_dict())), SPEC, build)
+        load_body_weights(saved(change(network.state_dict())), SPEC, build)
 
 
 def test_a_deeper_resnet_is_refused_unless_a_run_began_with_it(saved):
@@ -112,15 +112,15 @@ def test_a_deeper_resnet_is_refused_unless_a_run_began_with_it(saved):
     path = saved({name: torch.ones(each.shape, dtype=torch.bool) for name, each in shapes.items()})
     spec = NetworkSpec(3, (64, 64), 5, pretrained=True)
     with pytest.raises(FedNASError, match=r"no place for its layer1\.2\."):
-        backbone(path, spec, resnet18)
-    assert backbone(path, spec, resnet18, strict=False)["layer4.1.conv2.weight"].all()
+        load_body_weights(path, spec, resnet18)
+    assert load_body_weights(path, spec, resnet18, strict=False)["layer4.1.conv2.weight"].all()
 
 
 def test_a_classifier_may_have_another_name_and_stand_outside_the_prefix(saved):
     given = resnet8(SPEC).state_dict()
     body = {name: each for name, each in given.items() if not name.startswith("head")}
     file = {f"encoder.{name}": body[name] for name in body} | {"fc.1.weight": torch.ones(2, 64)}
-    torch.testing.assert_close(backbone(saved(file), SPEC, resnet8), body)
+    torch.testing.assert_close(load_body_weights(saved(file), SPEC, resnet8), body)
 
 
 @pytest.mark.parametrize("kept", [("body", "head.0"), ("body",)])
@@ -130,7 +130,7 @@ def test_hidden_layers_of_a_users_head_are_loaded_if_the_file_has_them(saved, ke
         return nn.ModuleDict({"body": nn.Linear(3, 4), "head": head})
 
     given = {name: each for name, each in build(SPEC).state_dict().items() if name.startswith(kept)}
-    torch.testing.assert_close(backbone(saved(given), SPEC, build), given)
+    torch.testing.assert_close(load_body_weights(saved(given), SPEC, build), given)
 
 
 @pytest.mark.parametrize(

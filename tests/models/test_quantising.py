@@ -4,7 +4,7 @@ from torch import nn
 
 from fednas.models.onnx_file import INPUT, to_onnx
 from fednas.models.onnx_runtime import session
-from fednas.models.quantising import quantised
+from fednas.models.quantising import quantise
 
 
 def test_int8_weights_take_a_third_of_the_bytes_and_move_the_logits_by_a_percent():
@@ -13,7 +13,7 @@ def test_int8_weights_take_a_third_of_the_bytes_and_move_the_logits_by_a_percent
     images = torch.randn(8, 16, 4, 4)
     exact = to_onnx(network, 16, (4, 4))
 
-    small = quantised(exact, images.numpy())
+    small = quantise(exact, images.numpy())
 
     (logits,) = session(small.SerializeToString()).run(None, {INPUT: images.numpy()})
     expected = network(images).detach().numpy()

@@ -6,7 +6,7 @@ from tests.report.made_up import client, comparison_of, make_sites_run, scoring,
 
 def test_a_site_has_its_network_costs_score_and_score_alone(tmp_path):
     (comparison,) = compare([make_sites_run(tmp_path)])
-    phone, _, silent = shown(sites.networks(comparison))
+    phone, _, silent = shown(sites.networks_table(comparison))
     assert phone == {
         "Site": "phone",
         "Network": "mobilenetv3_small_100.lamb_in1k at 160 px",

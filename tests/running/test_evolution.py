@@ -116,7 +116,7 @@ def test_a_control_that_picks_the_searchs_networks_trains_to_the_same_bits(
     history = Checkpoints(searched[0].folder / "checkpoint/evolution").load_final().history
     tried = [each for row in history for each in row["candidates"]]
     best = {x["budget_macs"]: x["point"] for x in sorted(tried, key=lambda x: -x["error"])}
-    monkeypatch.setattr(picking, "control", lambda _, __, budget, ___: best[budget])
+    monkeypatch.setattr(picking, "pick_by_rule", lambda _, __, budget, ___: best[budget])
     ours, control = searched[0].results, run(*CELLS, "search.pick=random").results
     assert list(control["phases"]) == ["shared", "head", "train"]
     assert (control["state_sha256"], control["clients"]) == (ours["state_sha256"], ours["clients"])

@@ -171,7 +171,10 @@ def test_a_small_run_tells_its_time_from_its_own_pace(run, capsys):
 
 
 def test_hours_name_the_datasets_quick_preset():
-    assert "fednas experiment=gld23k_quick" in support.settings("dataset=gld23k").dataset.quicker()
+    assert (
+        "fednas experiment=gld23k_quick"
+        in support.settings("dataset=gld23k").dataset.quick_run_advice()
+    )
 
 
 def test_a_run_that_seems_too_large_is_warned_and_may_still_try(run, monkeypatch, warnings):

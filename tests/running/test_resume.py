@@ -102,7 +102,7 @@ def test_a_damaged_file_costs_one_round(run, finished, copied, warnings, lost):
         outcome(finished(*METHODS["ditto"])),
         [3, 3],
     )
-    assert "Passing over round 3" in warnings[0]
+    assert "Skipping round 3" in warnings[0]
     assert sites_models(resumed) == sites_models(finished(*METHODS["ditto"]))
 
 

@@ -58,10 +58,10 @@ def test_keep_better_gives_that_client_the_global_model(run):
 def test_a_model_no_better_than_the_commonest_class(accuracy, balanced, select, warned):
     results = {"test_accuracy": accuracy, "test_balanced_accuracy": balanced, "selected_by": select}
     results |= {"majority_accuracy": 0.8, "clients": [{"id": "a"}]}
-    assert len([*sanity.of_run(results), *sanity.of_model(results, None)]) == 2 * warned
+    assert len([*sanity.run_warnings(results), *sanity.model_warnings(results, None)]) == 2 * warned
 
 
 @pytest.mark.parametrize(("images", "after", "warned"), [(100, 0.3, 1), (100, 0.5, 0), (5, 0.2, 0)])
 def test_a_fall_counts_if_it_is_large_and_of_several_images(images, after, warned):
     client = {"test": images, "unadapted_test_accuracy": 0.6, "test_accuracy": after}
-    assert len(list(sanity.of_model({"clients": [client]}, 0))) == warned
+    assert len(list(sanity.model_warnings({"clients": [client]}, 0))) == warned

@@ -7,7 +7,7 @@ import pytest
 
 import fednas
 from fednas.report.comparison import compare
-from fednas.report.sites import networks
+from fednas.report.sites import networks_table
 from tests import support
 from tests.runs import SMALL_SEARCH
 from tests.study.studies import write_scans
@@ -57,7 +57,7 @@ def assert_scored(stored, hospitals):
 def test_it_gets_the_global_model_of_a_personalized_method(run, hospitals):
     stored = run(*FEDAVG, "baseline=ditto", "secure_aggregation=true")
     assert_has_the_common_model(stored, hospitals)
-    assert networks(compare([stored])[0]).records[0]["note"] == "only tests"
+    assert networks_table(compare([stored])[0]).records[0]["note"] == "only tests"
     shutil.rmtree(stored.folder / "sites")
     assert_has_the_common_model(stored, hospitals)
 

@@ -28,7 +28,7 @@ def test_a_mask_is_chacha20s_published_stream_across_blocks():
 
 def test_values_that_could_overflow_their_total_are_refused_and_never_clipped():
     for sites in (2, 3, 50):
-        largest = np.array([8.0, -8.0]) / masks.steps(np.array([3]), sites)
+        largest = np.array([8.0, -8.0]) / masks.step_sizes(np.array([3]), sites)
         words = masks.to_words(largest, sites) * np.uint32(sites)
         np.testing.assert_array_equal(masks.from_words(words), sites * largest)
         for bad in (4.0, np.nan):

@@ -11,7 +11,7 @@ from tests.federation.bench import Bench
 
 def test_images_stay_while_they_fit_and_give_the_same_batches(tmp_path):
     bench = Bench(tmp_path, "baseline=fedavg", "partition=iid")
-    feed = bench.worker.visit(bench.trainings()[0].task, {}).visit.feed
+    feed = bench.worker.prepare_job(bench.trainings()[0].task, {}).visit.feed
     clients, pixels = bench.sites.federation.clients, feed.pixels
     residents = Residents(pixels, CPU, room=int(2.5 * len(feed.shard) * pixels[0].nbytes))
     first, second, third = map(residents.of, clients)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import accuracy_score, confusion_matrix, recall_score, roc_auc_score
 
-from fednas.site.metrics import FinalMetrics, Predictions, clearly_better
+from fednas.site.metrics import FinalMetrics, Predictions, is_clearly_better
 
 
 @settings(max_examples=20)
@@ -74,7 +74,7 @@ def evidence(won, lost, both=0, balanced=False, rare=0):
     one = np.array([True] * won + [False] * lost + [True] * both)
     other = np.array([False] * won + [True] * lost + [True] * both)
     one, other = (np.eye(2)[np.where(right, labels, 1 - labels)] for right in (one, other))
-    return clearly_better(Predictions(one, labels), Predictions(other, labels), balanced)
+    return is_clearly_better(Predictions(one, labels), Predictions(other, labels), balanced)
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_equally_good_models_rarely_differ_clearly(balanced):
     labels = rng.choice(3, 40, p=[0.7, 0.2, 0.1])
     pairs = rng.normal(size=(1000, 2, 40, 3)) + 0.5 * np.eye(3)[labels]
     models = ([Predictions(logits, labels) for logits in pair] for pair in pairs)
-    assert np.mean([clearly_better(*pair, balanced) for pair in models]) < 0.04
+    assert np.mean([is_clearly_better(*pair, balanced) for pair in models]) < 0.04

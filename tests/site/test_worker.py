@@ -155,7 +155,7 @@ def test_keep_better_keeps_the_global_model_only_on_real_evidence(
     own = f"baseline._target_={__name__}.Wrong", "mode=personalized", "keep_better=true"
     bench = Bench(tmp_path, *SMALL_NETWORK, *own, "val_share=0.5", "partition=iid")
     start = bench.stage.initial_state().latest
-    request = bench.stage.scoring(bench.roster.clients[0], start)
+    request = bench.stage.score_request(bench.roster.clients[0], start)
     scores = Scores.model_validate_json(bench.worker.perform(request.message).header)
     assert scores.description["kept_global"] == kept
     assert scores.val.accuracy == (1 if kept else 1 - misses / 10)

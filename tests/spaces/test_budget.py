@@ -22,8 +22,8 @@ IDS = "phone", "clinic", "lab"
     ],
 )
 def test_amounts_are_read_and_come_back_from_the_stored_settings(written, limits):
-    assert Cost.parsed(written, whole_macs=1000).known() == limits
-    assert Cost.parsed(as_written(written), whole_macs=1000).known() == limits
+    assert Cost.parse(written, whole_macs=1000).known() == limits
+    assert Cost.parse(as_written(written), whole_macs=1000).known() == limits
 
 
 @pytest.mark.parametrize(

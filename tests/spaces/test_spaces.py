@@ -45,7 +45,7 @@ def test_a_cost_is_what_pytorch_counts_and_the_cover_holds_every_tensor(space):
     with torch.device("meta"):
         cover = [Layout.of(built(space, point).state_dict()) for point in space.cover()]
     for seed in range(3):
-        point = picking.drawn(space, 0, space.whole_cost // 2, stream(seed))
+        point = picking.draw_network(space, 0, space.whole_cost // 2, stream(seed))
         network = built(space, point)
         assert space.cost(point) == count_macs(network, space.spec)
         own = Layout.of(network.state_dict())
@@ -59,9 +59,9 @@ def test_no_pick_is_above_its_budget_and_a_random_one_nearly_fills_it(space):
     for seed, share in enumerate((0.1, 0.4, 0.8, 1)):
         rng, most = stream(seed), round(least + share * (space.whole_cost - least))
         rules = ("random", "uniform", "shallow") + ("largest",) * (seed == 1)
-        points = [picking.control(space, rule, most, rng) for rule in rules]
+        points = [picking.pick_by_rule(space, rule, most, rng) for rule in rules]
         assert space.cost(points[0]) >= 0.8 * most
-        points += [picking.mutated(space, point, 0, most, rng) for point in points]
+        points += [picking.mutate(space, point, 0, most, rng) for point in points]
         points += filter(None, space.guesses(most))
         assert all(space.cost(point) <= most and space.allows(point) for point in points)
         assert space.cost(picking.any_network(space, rng)) <= space.whole_cost
@@ -107,14 +107,14 @@ def test_the_largest_control_finds_the_costliest_cell():
     for share in (0.2, 1 / 3, 0.7):
         budget = int(share * space.whole_cost)
         best = max(cost for cost in costs if cost <= budget)
-        assert space.cost(picking.control(space, "largest", budget, stream(0))) == best
+        assert space.cost(picking.pick_by_rule(space, "largest", budget, stream(0))) == best
 
 
 def test_the_resnet_controls_are_what_their_names_say():
     space = ResNets("resnet", NetworkSpec(3, (64, 64), 7, pretrained=True), 0, 0)
     most = int(0.35 * space.whole_cost)
     uniform, shallow = (
-        dict(space.genotype(picking.control(space, rule, most, stream(0))))
+        dict(space.genotype(picking.pick_by_rule(space, rule, most, stream(0))))
         for rule in ("uniform", "shallow")
     )
     # In millions: of 51.8, the stem takes 9.6, the shortcuts 1.6, and the eight blocks 136.8.

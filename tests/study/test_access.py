@@ -123,7 +123,7 @@ def test_a_site_of_another_version_is_told_to_install_the_same(study, warnings):
 
     with open_hub(study.kits) as hub:
         reply = asyncio.run(poll_as_version_0_3())
-        assert not hub.mailbox("north").heard
+        assert not hub.mailbox("north").has_connected
     # That version reads this as a farewell in one chunk, and prints its payload as an error.
     _, header_size, size, offset = struct.unpack_from("!16sQQQ", reply)
     assert (size, offset) == (len(reply) - 40, 0)

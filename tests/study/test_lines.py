@@ -124,7 +124,7 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
     monkeypatch.setattr(Mailbox, "serve", serve_after_a_pause)
     kits = [study.kits / site for site in sites]
     with open_hub(study.kits) as hub, echoing(*kits, reply=lambda *_: answer):
-        wait_until(lambda: all(hub.mailbox(site).heard for site in sites))
+        wait_until(lambda: all(hub.mailbox(site).has_connected for site in sites))
         envelopes = [envelope(10, site) for site in range(len(sites))]
         assert sum(reply == answer for reply in hub.exchange(sites, envelopes, None)) == len(sites)
     assert sent_in_pause[0] <= 2**26
@@ -159,7 +159,7 @@ def test_a_lingering_exchange_waits_for_a_slow_site_and_not_for_an_absent_one(ki
         open_hub(kits) as hub,
         echoing(kits / "north", reply=lambda *_: thanks),
     ):
-        wait_until(lambda: hub.mailbox("north").heard)
+        wait_until(lambda: hub.mailbox("north").has_connected)
         assert list(hub.exchange(sites, envelopes, deadline=1.5, linger=True)) == [thanks, None]
 
 

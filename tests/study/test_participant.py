@@ -24,7 +24,7 @@ from fednas.study.key_exchange import exchange_keys
 from fednas.study.participant import Participant
 from fednas.study.records import Records
 from fednas.study.site_configs import SiteConfigs
-from fednas.study.wire import Assignment, Rules
+from fednas.study.wire import Assignment, JoinOptions
 from tests.study.studies import SMALL, kinds_that_a_site_knows
 from tests.support import REPOSITORY
 
@@ -48,7 +48,9 @@ def honest(scans):
 
 @pytest.fixture
 def site(scans, tmp_path):
-    rules = Rules(settings=[f"dataset.root={scans / 'north'}", "device=cpu"], allow_plain=True)
+    rules = JoinOptions(
+        settings=[f"dataset.root={scans / 'north'}", "device=cpu"], allow_plain=True
+    )
     return Participant("north", tmp_path, rules)
 
 
@@ -121,7 +123,7 @@ def test_a_sites_folder_serves_one_study_of_any_length(site, settings, honest):
 def test_a_study_that_shows_more_than_totals_needs_the_operators_consent(tmp_path, choice):
     def accept(*overrides, allow_plain=False):
         study = Settings.checked(composed([*STUDY, "secure_aggregation=true", *overrides]))
-        records = Records(tmp_path, Rules(settings=(), allow_plain=allow_plain))
+        records = Records(tmp_path, JoinOptions(settings=(), allow_plain=allow_plain))
         records.require_acceptable(told(study, [], None))
 
     accept()
@@ -208,7 +210,7 @@ def test_sites_whose_deep_images_get_different_windows_disagree(settings, tmp_pa
             pixels = np.random.default_rng(index).integers(brightest, size=(8, 8), dtype=np.uint16)
             Image.fromarray(pixels).save(folder / f"{index}.png")
         site = Participant(
-            name, tmp_path / "out", Rules(settings=[f"dataset.root={folder.parent}"])
+            name, tmp_path / "out", JoinOptions(settings=[f"dataset.root={folder.parent}"])
         )
         profiles[name] = site.accept(told(settings, [], None))
     with pytest.raises(Disagreement, match="The intensity windows differ: 'north' has"):

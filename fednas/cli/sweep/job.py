@@ -57,7 +57,7 @@ class Sweep:
         hydra = HydraConfig.get()
         override_values = {
             override.key_or_group: override.value()
-            for override in config.parsed(hydra.overrides.task)
+            for override in config.parse_overrides(hydra.overrides.task)
         }
         name = job_name({key: override_values[key] for key in self.axes})
         title = f"Job {hydra.job.num + 1} of {self.job_count}, {name}"
@@ -103,7 +103,7 @@ class Sweep:
         Returns:
             "finished", "diverged", "failed" or, for a dry run, "estimated", and a sentence on it.
         """
-        values = config.resolved(job_config)
+        values = config.resolve(job_config)
         refuse_bad_values(values)
         # Imported here, so that a login node need not load torch to submit jobs.
         with lasting_imports():

@@ -46,15 +46,15 @@ def plan_sweep(overrides: Sequence[str], config_dir: Path | None, multirun: bool
     hydra_overrides = config.for_hydra(overrides, config_dir, sweeping=True)
     constants = [
         str(override.input_line)
-        for override in config.parsed(hydra_overrides)
+        for override in config.parse_overrides(hydra_overrides)
         if not override.is_sweep_override()
     ]
-    common = config.unresolved(constants, with_hydra=True)
+    common = config.compose_unresolved(constants, with_hydra=True)
     if not (multirun or common.hydra.mode == RunMode.MULTIRUN):
         return None
 
     preset_axes = common.hydra.sweeper.get("params") or {}
-    parsed = config.parsed(
+    parsed = config.parse_overrides(
         [*(f"{key}={preset_axes[key]}" for key in preset_axes), *hydra_overrides]
     )
     # A preset's axis stays in the names when it is narrowed, so that its parts can share a folder.
@@ -86,7 +86,7 @@ def run_sweep(sweep: Sweep) -> int:
     console.print(f"A sweep of {jobs}, in {printable(str(sweep.folder))}.")
     earlier_children = set(psutil.Process().children())
     try:
-        with activity(sweep.describe_progress), config.explained():
+        with activity(sweep.describe_progress), config.explain_hydra_errors():
             _launch_jobs(sweep)
     except BaseException as error:
         _stop_local_jobs(sweep, earlier_children)

@@ -20,7 +20,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fednas.data.files import dicom
 from fednas.data.files.frames import frame_index, frame_pages
 from fednas.data.files.raw import load_upright, read_raw_values
-from fednas.data.files.scale import NEWEST, Decoding, Extent, Fit, Raw, Version, eight_bits
+from fednas.data.files.scale import NEWEST, Decoding, Extent, Fit, Raw, Version, to_eight_bits
 from fednas.errors import FedNASError
 
 MAX_PIXELS = 170_000_000
@@ -95,7 +95,7 @@ def decode(
     with _open_frame(path, decoding) as image:
         used_bits = None
         if isinstance(image, Raw):
-            levels, used_bits = eight_bits(image, decoding)
+            levels, used_bits = to_eight_bits(image, decoding)
             picture = Image.fromarray(levels)
             if image.alpha is not None:
                 picture.putalpha(Image.fromarray(image.alpha))

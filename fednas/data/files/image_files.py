@@ -31,7 +31,7 @@ from fednas.data.files.decode import (
 from fednas.data.files.progress import with_progress
 from fednas.data.files.scale import Decoding, Extent, Window, choose_scale
 from fednas.data.images import Pixels, array_id, content_id, positions_by_name
-from fednas.data.labels.near_copies import SIDE, thumbnail
+from fednas.data.labels.near_copies import THUMBNAIL_SIDE, thumbnail
 from fednas.data.reader import ScaledReader
 from fednas.errors import FedNASError
 
@@ -110,7 +110,7 @@ class FileReader(ScaledReader):
             one's content, which is equal for the same picture in different formats.
         """
         ids = [file.id for file in files]
-        requested = self.asked_decoding
+        requested = self.requested_decoding
         pixels, notes = cached_rows(
             cache_name or self.name,
             key=[ids, repr(requested), self.skip_bad],
@@ -144,7 +144,7 @@ class FileReader(ScaledReader):
             cache_name: Begins the name of the cache's file.
         """
         key = [[file.id for file in files], repr(pixels.decoding)]
-        shape = (len(files), 1, SIDE, SIDE)
+        shape = (len(files), 1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
 
         def shrink(source: Source) -> np.ndarray:
             """Decode one file to its thumbnail."""
@@ -188,7 +188,7 @@ class FileReader(ScaledReader):
             [files[row] for row in rows], is_sample=len(wanted_rows) != len(files)
         )
         notes["scale"] = scale
-        decoding = replace(self.asked_decoding, scale=scale)
+        decoding = replace(self.requested_decoding, scale=scale)
 
         failures = {}
         resized_hashes = {}
@@ -226,7 +226,7 @@ class FileReader(ScaledReader):
         Returns:
             Those two values if any are needed, and any reason to refuse the data.
         """
-        decoding = self.asked_decoding
+        decoding = self.requested_decoding
         if decoding.version == 1:  # which scaled each image by itself
             return None, None
         sources = [file.source for file in files if not file.is_jpeg]

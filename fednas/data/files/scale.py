@@ -90,7 +90,7 @@ def linear_curve(window: Window) -> Curve:
     return lambda values: (values.astype(np.float32) - low) * (255 / (high - low or 1))
 
 
-def eight_bits(image: Raw, decoding: Decoding) -> tuple[np.ndarray, int | None]:
+def to_eight_bits(image: Raw, decoding: Decoding) -> tuple[np.ndarray, int | None]:
     """Scale a raw image to uint8.
 
     The first of these decides: the user's window, the file's own curve, the dataset's scale, and

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fednas.data.faults import some, warn
+from fednas.data.faults import format_names, warn
 from fednas.data.images import ImageSet, Pixels, Shard, natural_order
 from fednas.data.labels.class_names import (
     format_rename_setting,
@@ -22,7 +22,7 @@ from fednas.data.labels.class_names import (
 )
 from fednas.data.labels.combinations import ONE_LABEL_ADVICE, find_multi_labels
 from fednas.data.labels.leaks import refuse_groups_across_splits
-from fednas.data.labels.spelling import merge_classes, plain, unify_spellings
+from fednas.data.labels.spelling import merge_classes, normalise_name, unify_spellings
 from fednas.data.own import OwnReader
 from fednas.data.reader import Reader, reading_one_site
 from fednas.errors import FedNASError
@@ -58,7 +58,9 @@ def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False)
 
     def spelling(name: str) -> str:
         """Return the form of a class name by which it is matched to `dataset.rename`."""
-        return name if declared or len(name) == 1 else plain(name)  # A and a may be two classes
+        return (
+            name if declared or len(name) == 1 else normalise_name(name)
+        )  # A and a may be two classes
 
     labels = {entry.label for entry in entries}
     renames = dict(reader.rename or ())
@@ -68,7 +70,8 @@ def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False)
     unmatched = [old for old in renames if spelling(old) not in present]
     if unmatched and not reading_one_site.get():  # all sites of a study may give the same setting
         raise FedNASError(
-            f"dataset.rename: there is no class {some(unmatched)}, only {some(labels)}."
+            f"dataset.rename: there is no class {format_names(unmatched)}, "
+            f"only {format_names(labels)}."
         )
 
     unlabelled = set()
@@ -85,7 +88,7 @@ def relabel(reader: OwnReader, entries: Sequence[Entry], declared: bool = False)
         )
         warn(
             f"Left out {len(entries) - len(kept):,} images that have no label: "
-            f"{some(unlabelled)}. If that is a class, keep it with {setting}."
+            f"{format_names(unlabelled)}. If that is a class, keep it with {setting}."
         )
     return kept
 
@@ -130,7 +133,8 @@ class Annotations:
             groups = unify_spellings(groups, "groups")
         if multi_labels := find_multi_labels(classes):
             reader.refuse(
-                f"Some labels list several classes: {some(multi_labels)}. {ONE_LABEL_ADVICE}"
+                f"Some labels list several classes: {format_names(multi_labels)}. "
+                f"{ONE_LABEL_ADVICE}"
             )
         refuse_groups_across_splits(groups, splits)
         return cls(
@@ -216,7 +220,7 @@ class Annotations:
             unseen = held_out[~np.isin(self.labels[held_out], trained_labels)]
             if not len(unseen):
                 continue
-            unseen_classes = some(self.classes[label] for label in self.labels[unseen])
+            unseen_classes = format_names(self.classes[label] for label in self.labels[unseen])
             problem = (
                 f"{len(unseen):,} of the {len(held_out):,} {split_name} images have a class that "
                 f"no training image has: {unseen_classes}."

@@ -1,6 +1,6 @@
 """Parses `dataset.rename`, and detects class names that mean "no class" or that nearly match.
 
-`plain` normalises a name's case and separators, and a "key" is such a normalised name. A "holder"
+A "key" is a name whose case and separators `normalise_name` has made uniform. A "holder"
 is a site or a split that has a class. `rename` is the user's setting, as (old, new) pairs. A name
 that it maps to itself is "confirmed": the user has said that it is a class of its own.
 """
@@ -17,11 +17,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from fednas.data.faults import format_lines, some
-from fednas.data.labels.spelling import NUMBER, plain
+from fednas.data.faults import format_lines, format_names
+from fednas.data.labels.spelling import NUMBER, normalise_name
 from fednas.errors import FedNASError
 
-# What labelling tools and people call the images that have no class yet, as `plain` spells it.
+# What labelling tools and people call the images that have no class yet, in normalised form.
 # "unknown", "other" and "none" are not among them, as those are often classes.
 UNLABELLED = re.compile(
     r"no(label|tag|class|annotation)s?|(un|not|non)(label+ed|tagged|annotated|sorted|categori[sz]ed)"
@@ -82,7 +82,7 @@ def format_rename_setting(rename: Renames | None, additions: Mapping[str, str]) 
 
 def means_no_class(name: str) -> bool:
     """Tell whether a label, such as "unlabeled" or "no_tag", marks images that have no class."""
-    return bool(UNLABELLED.fullmatch(plain(name)))
+    return bool(UNLABELLED.fullmatch(normalise_name(name)))
 
 
 def require_matching_classes(
@@ -99,7 +99,9 @@ def require_matching_classes(
             numbers its classes where others name them is refused even so.
     """
     refuse_near_matches(classes_by_site, rename)
-    keys = {site: set(map(plain, names)) for site, names in classes_by_site.items() if names}
+    keys = {
+        site: set(map(normalise_name, names)) for site, names in classes_by_site.items() if names
+    }
     holders = _holders_by_key(classes_by_site)
     numbered = {site for site in keys if all(map(NUMBER.fullmatch, keys[site]))}
     if len(keys) < 2 or numbered == keys.keys():  # one numbering, of which each site has a part
@@ -112,7 +114,7 @@ def require_matching_classes(
         if shares_no_class and not is_accepted:
             isolated.append(site)
     if isolated:
-        lines = [f"{site!r} has {some(classes_by_site[site])}." for site in isolated]
+        lines = [f"{site!r} has {format_names(classes_by_site[site])}." for site in isolated]
         first_classes = [min(classes_by_site[site]) for site in isolated]
         confirmation = format_rename_setting(rename, {name: name for name in first_classes})
         raise FedNASError(
@@ -134,7 +136,7 @@ def refuse_near_matches(classes_by_holder: ClassesBySite, rename: Renames | None
     """
     holders = _holders_by_key(classes_by_holder)
     confirmed = _confirmed_keys(rename)
-    names = {plain(name): name for name in sorted(chain(*classes_by_holder.values()))}
+    names = {normalise_name(name): name for name in sorted(chain(*classes_by_holder.values()))}
 
     merges: dict[str, str] = {}
     for family in _similar_keys(names):
@@ -149,7 +151,7 @@ def refuse_near_matches(classes_by_holder: ClassesBySite, rename: Renames | None
 
     def describe(name: str) -> str:
         """Name a class with the sites or splits that have it."""
-        return f"{name!r} in {some(holders[plain(name)])}"
+        return f"{name!r} in {format_names(holders[normalise_name(name)])}"
 
     lines = [f"{describe(old)} and {describe(new)}" for old, new in merges.items()]
     raise FedNASError(
@@ -168,7 +170,7 @@ def _similar_keys(names: Mapping[str, str]) -> list[set[str]]:
     Returns:
         Sets of keys. They may overlap, and a class with no similar one is a set by itself.
     """
-    stems = {key: plain(LEADING_NUMBER.sub("", name)) for key, name in names.items()}
+    stems = {key: normalise_name(LEADING_NUMBER.sub("", name)) for key, name in names.items()}
     all_stems = set(stems.values())
     families = defaultdict(set)
     for key, stem in stems.items():
@@ -182,13 +184,13 @@ def _holders_by_key(classes_by_holder: Mapping[str, Iterable[str]]) -> dict[str,
     holders = defaultdict(set)
     for holder, names in classes_by_holder.items():
         for name in names:
-            holders[plain(name)].add(holder)
+            holders[normalise_name(name)].add(holder)
     return holders
 
 
 def _confirmed_keys(rename: Renames | None) -> set[str]:
     """Return the normalised names of the classes that `dataset.rename` maps to themselves."""
-    return {plain(old) for old, new in rename or () if old == new}
+    return {normalise_name(old) for old, new in rename or () if old == new}
 
 
 def _shorter_forms(stem: str) -> Iterator[str]:

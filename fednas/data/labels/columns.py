@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from fednas.data.faults import format_lines, some
+from fednas.data.faults import format_lines, format_names
 from fednas.data.labels.annotations import SPLIT_NAMES, Entry
 from fednas.data.labels.combinations import ONE_LABEL_ADVICE
 from fednas.data.labels.spelling import SPREADSHEET_ERROR, parse_yes_no
@@ -193,7 +193,7 @@ def _recognise_column(role: str, names: Sequence[str], first_value: Callable[[st
     # is_valid marks validation images for some, and usable images for others.
     if len(candidates) > 1 or "isvalid" in map(fold_header, candidates):
         raise FedNASError(
-            f"{some(candidates)} may name each image's {role}. Choose one, as with "
+            f"{format_names(candidates)} may name each image's {role}. Choose one, as with "
             f"dataset.columns.{role}={candidates[0]}, or none with dataset.columns.{role}=null."
         )
     log.info("The %s is %r. To ignore it, set dataset.columns.%s=null.", role, candidates[0], role)

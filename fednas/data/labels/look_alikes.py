@@ -14,7 +14,7 @@ import numpy as np
 from fednas.data.faults import warn
 from fednas.data.images import UNGROUPED_PREFIX, ImageSet, positions_by_name
 from fednas.data.labels.leaks import SPLITS, concatenate_splits, merge_linked_groups
-from fednas.data.labels.near_copies import NEIGHBOURS, near_copies
+from fednas.data.labels.near_copies import NEIGHBOURS, find_near_copies
 
 MAX_JOINED = NEIGHBOURS // 2  # images or groups. A longer chain is no set of copies
 
@@ -81,7 +81,7 @@ def _find_pairs(thumbnails: np.ndarray, rows: np.ndarray, sites: np.ndarray) -> 
 
     def pairs_among(rows: np.ndarray) -> list[np.ndarray]:
         """List the pairs of these rows that are near-copies, the most alike first."""
-        return [rows[[pair.first, pair.second]] for pair in near_copies(thumbnails[rows])]
+        return [rows[[pair.first, pair.second]] for pair in find_near_copies(thumbnails[rows])]
 
     by_site = positions_by_name(sites[rows]).values()
     pairs = [pair for positions in by_site for pair in pairs_among(rows[positions])]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-SIDE = 10  # of a thumbnail, in pixels
+THUMBNAIL_SIDE = 10  # of a thumbnail, in pixels
 # Thumbnails are compared at mean 0 and deviation 1, by their largest difference in any pixel:
 # compression spreads its error, while a different picture differs clearly somewhere.
 MAX_DIFFERENCE = 0.33
@@ -30,10 +30,10 @@ def thumbnail(pixels: np.ndarray) -> np.ndarray:
         grey = Image.fromarray(pixels.transpose(1, 2, 0)).convert("L")
     else:
         grey = Image.fromarray(pixels.mean(axis=0).round().astype(np.uint8))
-    return np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.LANCZOS))[None]
+    return np.asarray(grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.LANCZOS))[None]
 
 
-def near_copies(thumbnails: np.ndarray) -> list[Pair]:
+def find_near_copies(thumbnails: np.ndarray) -> list[Pair]:
     """List the pairs of images that seem to show one picture, the most alike first.
 
     Each image is compared with a fixed number of neighbours, so time grows about linearly.
@@ -44,13 +44,13 @@ def near_copies(thumbnails: np.ndarray) -> list[Pair]:
     from scipy.fft import dctn  # slow to import, as is the next
     from scipy.spatial import KDTree
 
-    values = thumbnails.reshape(-1, SIDE * SIDE).astype(np.float32)
+    values = thumbnails.reshape(-1, THUMBNAIL_SIDE * THUMBNAIL_SIDE).astype(np.float32)
     positions = np.flatnonzero(values.std(axis=1) >= MIN_CONTRAST)
     if len(positions) < 2:
         return []
     values = values[positions]
     values = (values - values.mean(axis=1, keepdims=True)) / values.std(axis=1, keepdims=True)
-    spectra = dctn(values.reshape(-1, SIDE, SIDE), axes=(1, 2), norm="ortho")
+    spectra = dctn(values.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE), axes=(1, 2), norm="ortho")
     keys = spectra[:, :FREQUENCIES, :FREQUENCIES].reshape(len(values), -1)
     tree = KDTree(keys)
     # The tree gives the index past the end for a neighbour that it did not find.

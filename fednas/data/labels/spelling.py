@@ -1,6 +1,6 @@
 """Recognises names of classes, sites and groups that are one name spelled in several ways.
 
-A "key" is a name that `plain` has normalised. Names with the same key are the same name.
+A "key" is a name that `normalise_name` has normalised. Names with the same key are the same name.
 """
 
 import re
@@ -14,7 +14,7 @@ from itertools import chain
 
 import numpy as np
 
-from fednas.data.faults import some
+from fednas.data.faults import format_names
 from fednas.data.images import natural_order
 from fednas.errors import FedNASError
 
@@ -32,7 +32,7 @@ NORMALISING_RULES = (
 )
 
 
-def plain(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Normalise a name's case and separators, so that "Site_A" and "site a" are equal.
 
     A name that consists only of separators keeps them.
@@ -50,7 +50,7 @@ def parse_yes_no(cell: str) -> bool | None:
 
     1, true, yes, y and x mean yes. 0, false, no, n and an empty cell mean no.
     """
-    value = _as_number_or_text(plain(cell))
+    value = _as_number_or_text(normalise_name(cell))
     if value in (1, "yes", "y", "x"):
         return True
     if value in (0, "no", "n", ""):
@@ -81,7 +81,7 @@ def merge_classes(lists: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], dict
 
 def _refuse_missing_value_labels(classes: Sequence[str]) -> None:
     """Refuse class names that may stand for a missing label: #N/A, or NaN or -1 among numbers."""
-    name_of = {plain(name): name for name in classes}
+    name_of = {normalise_name(name): name for name in classes}
     numbers = {key for key in name_of if NUMBER.fullmatch(key)}
     words = name_of.keys() - numbers
     doubtful = [name for name in classes if SPREADSHEET_ERROR.fullmatch(name)]
@@ -91,7 +91,7 @@ def _refuse_missing_value_labels(classes: Sequence[str]) -> None:
         doubtful.append(name_of["-1"])
     if doubtful:
         raise FedNASError(
-            f"The label {some(doubtful)} may be a class, or may mark images that have "
+            f"The label {format_names(doubtful)} may be a class, or may mark images that have "
             "none. Give it a name, remove those images, or leave out their split with "
             "dataset.ignore=[test]."
         )
@@ -124,15 +124,15 @@ def _choose_spellings(
             after that are ambiguous, and are refused.
     """
     best_first = sorted(names, key=lambda name: (len(name), name.swapcase()))
-    key_of = {name: plain(name) for name in best_first}
+    key_of = {name: normalise_name(name) for name in best_first}
     best_by_key = {key: name for name, key in reversed(key_of.items())}
     loosely_equal = defaultdict(list)
     for name in best_by_key.values():
-        loosely_equal[loose_key(plain(_repair_encoding(name)))].append(name)
+        loosely_equal[loose_key(normalise_name(_repair_encoding(name)))].append(name)
     for spellings in loosely_equal.values():
         if len(spellings) > 1:
             raise FedNASError(
-                f"These {kind} may be one or several: {some(spellings)}. Spell them alike, "
+                f"These {kind} may be one or several: {format_names(spellings)}. Spell them alike, "
                 "or give them clearly different names."
             )
     return {name: best_by_key[key] for name, key in key_of.items()}

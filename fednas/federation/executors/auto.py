@@ -21,7 +21,7 @@ from fednas.federation.executors.devices import has_exclusive_gpu
 from fednas.federation.executors.inline import Inline
 from fednas.federation.executors.processes import Pool, Processes
 from fednas.seeding import CPU
-from fednas.site.drivers import each_of
+from fednas.site.drivers import single_devices
 from fednas.site.gpu_use import workers_that_fit
 from fednas.site.messages import Message
 from fednas.site.worker import Worker
@@ -57,7 +57,7 @@ class Auto(Executor):
         It must with several GPUs, if any admits only one process. A single such GPU is simply used
         by the run's own process.
         """
-        return has_exclusive_gpu(device) and len(each_of(device)) > 1
+        return has_exclusive_gpu(device) and len(single_devices(device)) > 1
 
 
 def _max_workers(workload: Workload) -> int:
@@ -66,8 +66,8 @@ def _max_workers(workload: Workload) -> int:
     Small networks leave a GPU waiting for Python, so CUDA too takes a worker for each CPU core.
     """
     if workload.device.type == "cuda":
-        return max(workload.room(), replace(workload, device=CPU).room())
-    return workload.room()
+        return max(workload.max_workers(), replace(workload, device=CPU).max_workers())
+    return workload.max_workers()
 
 
 class _Adaptive:

@@ -24,7 +24,7 @@ from fednas.federation.channel import Envelope, Execute
 from fednas.federation.executors import resources
 from fednas.federation.executors.devices import has_exclusive_gpu
 from fednas.options import Component, Count
-from fednas.site.drivers import each_of
+from fednas.site.drivers import single_devices
 from fednas.site.messages import TASK_TYPES, Message, Task, parse_task
 from fednas.site.storage import Holdings
 from fednas.site.worker import Worker
@@ -58,9 +58,9 @@ class Workload:
     scripted: dict[str, Any] = field(default_factory=dict)
     task_types: tuple[type[Task], ...] = field(default_factory=lambda: tuple(TASK_TYPES.values()))
 
-    def room(self) -> int:
+    def max_workers(self) -> int:
         """Return how many workers this workload can keep busy at once on this machine."""
-        return room(self.device, self.threads, self.tasks_per_round)
+        return max_workers(self.device, self.threads, self.tasks_per_round)
 
     def worker(self) -> Worker:
         """Make a worker in the current process, which can carry out any site's tasks."""
@@ -77,7 +77,7 @@ class Workload:
             ) from error
 
 
-def room(device: torch.device, threads: int, tasks_per_round: int) -> int:
+def max_workers(device: torch.device, threads: int, tasks_per_round: int) -> int:
     """Return how many workers can be busy at once, in this run's share of the cores or GPUs.
 
     Args:
@@ -85,7 +85,7 @@ def room(device: torch.device, threads: int, tasks_per_round: int) -> int:
         threads: The CPU threads that each worker uses.
         tasks_per_round: The most tasks that can run at once.
     """
-    slots = resources.cores() // threads if device.type == "cpu" else len(each_of(device))
+    slots = resources.cores() // threads if device.type == "cpu" else len(single_devices(device))
     return max(1, min(slots // resources.parallel_jobs(), tasks_per_round))
 
 

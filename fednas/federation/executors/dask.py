@@ -80,7 +80,9 @@ class Dask(Executor):
                 devices = [self.device or str(workload.device)]
             else:
                 device = find_device(self.device) if self.device else workload.device
-                devices = list(map(str, worker_devices(device, self.workers or workload.room())))
+                devices = list(
+                    map(str, worker_devices(device, self.workers or workload.max_workers()))
+                )
                 if not devices:  # no other process could use the GPU
                     yield stack.enter_context(Inline().start(replace(workload, device=device)))
                     return

@@ -1,7 +1,7 @@
 """Chooses the device to train on, and the GPU that each worker process gets.
 
-A bare `cuda` stands for every GPU, and `each_of` lists them. A GPU in exclusive mode admits only
-one process.
+A bare `cuda` stands for every GPU, and `single_devices` lists them. A GPU in exclusive mode admits
+only one process.
 """
 
 import logging
@@ -13,7 +13,7 @@ import torch
 from fednas.errors import FedNASError
 from fednas.federation.executors.vetting import fault_of
 from fednas.site.compute_mode import is_closed_to_children, is_exclusive
-from fednas.site.drivers import each_of
+from fednas.site.drivers import single_devices
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ def choose_device(setting: str) -> torch.device:
             `auto` falls back on the CPU with a warning, and any other value is refused.
     """
     device = find_device(setting)
-    problem = next(filter(None, map(fault_of, each_of(device))), None)
+    problem = next(filter(None, map(fault_of, single_devices(device))), None)
     if problem is None:
         return device
-    if len(each_of(device)) > 1:
+    if len(single_devices(device)) > 1:
         problem += " device=cuda:N takes one GPU alone."
     if setting != "auto":
         raise FedNASError(f"device={setting} cannot be used. {problem} Or use device=cpu.")
@@ -64,7 +64,7 @@ def find_device(setting: str) -> torch.device:
 
 def has_exclusive_gpu(device: torch.device) -> bool:
     """Tell whether any GPU that `device` stands for admits only one process."""
-    return any(map(is_exclusive, each_of(device)))
+    return any(map(is_exclusive, single_devices(device)))
 
 
 def worker_devices(device: torch.device, workers: int) -> list[torch.device]:
@@ -78,7 +78,7 @@ def worker_devices(device: torch.device, workers: int) -> list[torch.device]:
         A device for each worker that can start. A GPU in exclusive mode gets one worker, or none
         if this process holds it, so the list may be shorter than `workers`, or empty.
     """
-    usable = [gpu for gpu in each_of(device) if not is_closed_to_children(gpu)]
+    usable = [gpu for gpu in single_devices(device) if not is_closed_to_children(gpu)]
     shared = [gpu for gpu in usable if not is_exclusive(gpu)]
     devices = list(islice(chain(usable, cycle(shared)), workers))
     if not devices:

@@ -48,7 +48,7 @@ class Processes(Executor):
 
         If no worker could use the workload's GPU, the tasks run in this process instead.
         """
-        devices = worker_devices(workload.device, self.workers or workload.room())
+        devices = worker_devices(workload.device, self.workers or workload.max_workers())
         if devices:
             with closing(Pool(workload, len(devices))) as pool:
                 yield pool.execute

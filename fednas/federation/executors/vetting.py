@@ -42,7 +42,7 @@ def fault_of(device: torch.device) -> str | None:
     """
     if device.type == "cpu":
         return None
-    if obstacle := drivers.obstacle(device):
+    if obstacle := drivers.why_unusable(device):
         return obstacle
     try:
         problem = json.loads(_verdict_file(device).read_bytes())["fault"]
@@ -53,8 +53,9 @@ def fault_of(device: torch.device) -> str | None:
     if not problem:
         return None
     return (
-        f"The {drivers.device_name(device)} failed its check with {drivers.software(device)}: "
-        f"{problem}. `fednas check device={device}` tries it again, and prints what a bug report "
+        f"The {drivers.device_name(device)} failed its check with "
+        f"{drivers.software_versions(device)}: {problem}. "
+        f"`fednas check device={device}` tries it again, and prints what a bug report "
         "needs. Another version of torch may fix it."
     )
 
@@ -73,7 +74,7 @@ def _verdict_file(device: torch.device) -> Path:
     for name in CHECKED_CODE:
         paths += [package / name, *(package / name).rglob("*.py")]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths) if path.is_file()))
-    key = FORMAT, drivers.device_name(device), drivers.software(device), code.hexdigest()
+    key = FORMAT, drivers.device_name(device), drivers.software_versions(device), code.hexdigest()
     return cache_file("device", key, ".json")
 
 

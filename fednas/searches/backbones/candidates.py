@@ -73,7 +73,7 @@ class Candidates:
         plain = self.setup.blueprints.plain(genotype, self.setup.settings.training(), findings)
         augment = plain.augment.model_copy(update=pretrained.normalisation(name, spec.in_channels))
         changes = {"spec": spec, "augment": augment, "weights": findings.files.get(name)}
-        return plain.tuned("head").model_copy(update=changes)
+        return plain.with_tuning("head").model_copy(update=changes)
 
     def helpers(self, genotype: Choices, findings: Findings) -> list[Member]:
         """List the sites whose images can go into a network's common head."""

@@ -39,7 +39,7 @@ Contenders = Sequence[tuple[Choices, ...]]  # for each client, the networks that
 Errors = dict[tuple[int, ...], float]  # a network's mean error, by the indices of the scoring sites
 
 
-class Trial(NamedTuple):
+class CandidateTrial(NamedTuple):
     """One candidate in one round."""
 
     genotype: Choices
@@ -150,7 +150,7 @@ class Halving(Stage):
             genotype, self.previous, self.name, round, images, self._classes, WIDTH
         )
 
-    def _trials(self, contenders: Contenders, round: int) -> Iterator[Trial]:
+    def _trials(self, contenders: Contenders, round: int) -> Iterator[CandidateTrial]:
         """Yield a trial for each distinct network in a round: who scores it, and at what work."""
         networks = list(dict.fromkeys(genotype for ranked in contenders for genotype in ranked))
         networks.sort(key=lambda genotype: genotype["exit"] == EARLY)
@@ -165,9 +165,9 @@ class Halving(Stage):
             for earlier in networks[:place]:
                 if is_within(genotype, earlier) and earlier["size"] == genotype["size"]:
                     cached = solver.passes(sites).images
-            yield Trial(genotype, solver, sites, solver.passes(sites, int(cached)))
+            yield CandidateTrial(genotype, solver, sites, solver.passes(sites, int(cached)))
 
-    def _score(self, trial: Trial, channel: Channel) -> list[HeadScore]:
+    def _score(self, trial: CandidateTrial, channel: Channel) -> list[HeadScore]:
         """Solve a candidate's head, and return one validation score for each group of sites.
 
         Sites with the same budget form a group, since networks must be compared on the same sites.
@@ -198,7 +198,7 @@ class Halving(Stage):
         space, clients = self.candidates.space, self.candidates.setup.roster.clients
         if not history:
             return [
-                tuple(genotype for offer in offers for genotype in space.endings(offer))
+                tuple(genotype for offer in offers for genotype in space.with_early_exit(offer))
                 for offers in self.previous.offers
             ]
         survivors = self._survivors(history)

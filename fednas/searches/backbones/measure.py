@@ -173,10 +173,10 @@ class Budgets(Stage):
 
     def round(self, state: State, channel: Channel) -> tuple[Snapshot, Row]:
         """Find the offers and fetch their weights. The returned row records all that."""
-        findings = self.measured(channel)
+        findings = self.find_measured_offers(channel)
         own_file = self.previous.own_file
         names = self.architectures(findings)
-        paths = dict(zip(names, pretrained.files_of(names, own_file), strict=True))
+        paths = dict(zip(names, pretrained.weight_files(names, own_file), strict=True))
         files = {
             name: Weights.of(path, name, from_hub=not own_file) for name, path in paths.items()
         }
@@ -234,7 +234,7 @@ class Budgets(Stage):
         used = findings.genotypes if self.control else offered
         return list(dict.fromkeys(str(genotype["architecture"]) for genotype in used))
 
-    def measured(self, channel: Channel) -> Findings:
+    def find_measured_offers(self, channel: Channel) -> Findings:
         """Find the offers, with sites measuring wherever a budget is in ms or MB."""
 
         def silent() -> set[str]:
@@ -246,9 +246,9 @@ class Budgets(Stage):
             heard = [client for client in clients if client.id not in silent()]
             return measure(self.candidates, self.previous, genotype, heard, channel, self.name)
 
-        return self.offers(measuring, silent)
+        return self.find_offers(measuring, silent)
 
-    def offers(
+    def find_offers(
         self, measuring: Measuring | None = None, silent: Callable[[], set[str]] = set
     ) -> Findings:
         """Find each client's offers, and a first choice among them.
@@ -285,7 +285,9 @@ class Budgets(Stage):
         """
         max_macs = max(budget.macs or math.inf for budget in self.budgets)
         for exit in (LAST, EARLY):
-            yield from reversed(self.candidates.space.ladder(architecture, exit, max_macs))
+            yield from reversed(
+                self.candidates.space.networks_by_size(architecture, exit, max_macs)
+            )
 
     def _clients_affording(
         self,
@@ -346,7 +348,7 @@ class Budgets(Stage):
         """
         space = self.candidates.space
         smallest = [
-            space.endings(space.ladder(architecture, LAST, 0)[0])[-1]
+            space.with_early_exit(space.networks_by_size(architecture, LAST, 0)[0])[-1]
             for architecture in space.architectures
         ]
         misses = []

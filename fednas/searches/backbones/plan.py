@@ -31,7 +31,7 @@ from fednas.searches.recipe import Recipe
 from fednas.searches.setup import Setup, network_name, networks_checksum, stored_text
 from fednas.searches.unshared import keeping_unshared_local
 from fednas.seeding import stream
-from fednas.site.blueprint import Blueprint, Method, Weights, file_sha256
+from fednas.site.blueprint import Blueprint, LearnerSpec, Weights, file_sha256
 from fednas.spaces.backbones import EARLY, Backbones
 from fednas.spaces.budget import budgets_of
 from fednas.spaces.choices import Choices
@@ -85,7 +85,7 @@ class BackboneRecipe(Recipe):
                 f"pretrained={own_file} is one file, for {len(names)} space.architectures. Give a "
                 "folder with NAME.safetensors for each, or list that file's architecture alone."
             )
-        findings = self._budgets(Findings((), own_file=own_file)).offers()
+        findings = self._budgets(Findings((), own_file=own_file)).find_offers()
         if own_file is None:
             return findings
         # A run knows the user's files by their content.
@@ -106,7 +106,7 @@ class BackboneRecipe(Recipe):
     def rehearse(self, channel: Channel) -> Findings:
         """For a dry run, have the sites measure the candidates, and announce any download."""
         budgets = self._budgets(self.start)
-        findings = budgets.measured(channel)
+        findings = budgets.find_measured_offers(channel)
         if not findings.own_file:
             pretrained.announce_download(budgets.architectures(findings))
         return findings
@@ -115,10 +115,10 @@ class BackboneRecipe(Recipe):
         """Download the weights of every architecture that may fit a budget, and list the files."""
         # The run's machine may be quicker than this one, so no budget in ms rules anything out.
         architectures = self._budgets(self.start).architectures(self.start)
-        return pretrained.files_of(architectures, self.start.own_file)
+        return pretrained.weight_files(architectures, self.start.own_file)
 
     @cached_property
-    def _method(self) -> Method:
+    def _method(self) -> LearnerSpec:
         """The description of the learner that trains the winners."""
         return FinalTraining(self.setup, self.start.genotypes[0]).method
 
@@ -152,7 +152,7 @@ class BackboneRecipe(Recipe):
         among = "1 pretrained architecture" if count == 1 else f"{count} pretrained architectures"
         fields = self.candidates.stage_fields("halving", len(images), findings)
         return Halving(
-            **fields, images=images, summary=f"a search among up to {among}", chooses=True
+            **fields, images=images, summary=f"a search among up to {among}", is_search=True
         )
 
     def _common_heads(self, findings: Findings) -> Stage:
@@ -180,7 +180,7 @@ class BackboneRecipe(Recipe):
         training = settings.training()
         if self.candidates.alone:
             training = training.model_copy(update={"keep_local": ("*",)})
-        method = Method() if self.candidates.alone else self._method
+        method = LearnerSpec() if self.candidates.alone else self._method
         blueprints = self._trainable(findings, training, method=method)
         trained = [
             site for site in setup.members if blueprints[site.index].training.tuning != "head"
@@ -249,7 +249,7 @@ class BackboneRecipe(Recipe):
                 tuning = "lora" if self.space.macs(genotype) <= LARGEST_TRIAL else "head"
             frozen = self.candidates.blueprint(genotype, findings)
             blueprint = frozen.model_copy(update={"training": training, **changes})
-            distinct[genotype] = blueprint.tuned(tuning if settings.rounds else "head")
+            distinct[genotype] = blueprint.with_tuning(tuning if settings.rounds else "head")
         return [distinct[genotype] for genotype in findings.genotypes]
 
     def _training_fields(self, findings: Findings, blueprints: list[Blueprint]) -> dict[str, Any]:
@@ -266,5 +266,5 @@ class BackboneRecipe(Recipe):
             "networks": networks_checksum(findings.genotypes),
             "summary": f"a backbone for each budget, {picked}tuning={settings.tuning}",
             "rounds_key": "rounds",
-            "stretched": settings.schedules(searching=False, retraining=False),
+            "round_schedules": settings.schedules(searching=False, retraining=False),
         }

@@ -90,16 +90,16 @@ class Tuning(Federated):
         """Tell whether a common head was solved for this client's network."""
         return HEAD in self.more_arrays(client, Snapshot(0, self.previous.first_heads))
 
-    def scoring(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
+    def score_request(self, client: Member, snapshot: Snapshot, **changes: Any) -> Request:
         """Make the request that a client score a snapshot. `changes` sets fields of its task."""
         if client.train:
-            return super().scoring(client, snapshot, **changes)
+            return super().score_request(client, snapshot, **changes)
         # It has only test images, and gets the common model. Where the tuning of its network
         # stays at another site, that is the frozen one.
         changes["round"] = snapshot.round
         if not (self.shares_all(client) and HEAD in self.more_arrays(client, snapshot)):
             snapshot = replace(snapshot, round=0)
-        request = super().scoring(client, snapshot, **changes)
+        request = super().score_request(client, snapshot, **changes)
         arrays = unpacked(request.payload)
         if POOLED_LOSSES in arrays:  # of the common head alone
             arrays[POOLED_LOSSES] = arrays[POOLED_LOSSES][:, :1]
@@ -149,7 +149,8 @@ class Tuning(Federated):
         scores = None
         if self.personalized or HEAD in self.more_arrays(clients[0], snapshot):
             requests = (
-                self.scoring(client, snapshot, images="val", stores=False) for client in clients
+                self.score_request(client, snapshot, images="val", stores=False)
+                for client in clients
             )
             scores = self.pooled(evaluate.evaluate(channel, requests, self.unseen), tested=False)
         if scores is None:

@@ -17,7 +17,7 @@ from fednas.evaluation import unfamiliar
 from fednas.heads import personal, ridge
 from fednas.heads.at_site import HEAD, POOLED_LOSSES, HeadSpec, SiteHeads
 from fednas.heads.features import BackboneFeatures, NotFinite
-from fednas.models.adapters import merged
+from fednas.models.adapters import merge_adapters
 from fednas.on_device import one_numpy_thread
 from fednas.site.addend import Addend
 from fednas.site.messages import Answer, Arrays, Result, Work
@@ -63,7 +63,7 @@ class _ThroughHead(Work):
             arrays: Any common head and pooled losses. Without them, the site solves a head alone.
         """
         frozen = self.model_copy(
-            update={"blueprint": self.blueprint.tuned("head"), "personal": None}
+            update={"blueprint": self.blueprint.with_tuning("head"), "personal": None}
         )
         solved = {name: arrays[name] for name in (HEAD, POOLED_LOSSES) if name in arrays}
         return SiteHeads.of(worker, frozen, spec, solved)
@@ -81,7 +81,7 @@ class TrainBackbone(_ThroughHead, Train):
     def job(self, worker: Worker, arrays: Arrays) -> Job:
         """Set up the training, with this site's head written into the model that it received."""
         head = self.site_heads(worker, arrays).chosen()
-        job = worker.visit(self, arrays)
+        job = worker.prepare_job(self, arrays)
         model = job.visit.shared.updated(_as_tensors(head))
         return job._replace(visit=replace(job.visit, shared=model))
 
@@ -118,14 +118,14 @@ class ScoreBackbone(_ThroughHead, Score):
 
     def _store(self, worker: Worker, heads: SiteHeads, head: np.ndarray) -> None:
         """Store the body with the site's `head`, and with the common one, as the task asks."""
-        job = worker.visit(heads.features.task, heads.features.arrays)
-        body = Tensors.of(merged(job.visit.shared))
+        job = worker.prepare_job(heads.features.task, heads.features.arrays)
+        body = Tensors.of(merge_adapters(job.visit.shared))
         if self.stores:
             model = body.updated(_as_tensors(head))
-            job.folder.put_scored(self.stage, self.round, model, self.selected)
+            job.folder.store_scored(self.stage, self.round, model, self.selected)
         if self.stores_common:
             model = body.updated(_as_tensors(heads.common_logits()))
-            job.folder.common.put_scored(self.stage, self.round, model, self.selected)
+            job.folder.common.store_scored(self.stage, self.round, model, self.selected)
 
 
 class CompareTuning(_ThroughHead):

@@ -38,5 +38,5 @@ def _search(setup: Setup, previous: StageResult) -> Stage:
         **fields,
         summary=f"{settings.model.name} (C={settings.model.channels} L={settings.model.cells})",
         rounds_key="rounds",
-        stretched=settings.schedules(searching=True, retraining=False),
+        round_schedules=settings.schedules(searching=True, retraining=False),
     )

@@ -27,7 +27,7 @@ STILL_ALPHA = 0.01  # ten times the deviation of α's random start
 class SupernetSearch(Federated):
     """Federated training of a supernet, which passes its genotypes to the next stage."""
 
-    chooses: bool = True
+    is_search: bool = True
 
     def genotype(self, state: State) -> Genotype | None:
         """Derive the genotype from the global α. Return None if the search failed or has none."""

@@ -163,9 +163,9 @@ class Evolution(Stage):
         for _ in range(TRIES * self.population):
             if parents:
                 parent = parents[rng.integers(len(parents))]
-                yield picking.mutated(space, parent, min_macs, max_macs, rng)
+                yield picking.mutate(space, parent, min_macs, max_macs, rng)
             else:
-                yield picking.drawn(space, min_macs, max_macs, rng)
+                yield picking.draw_network(space, min_macs, max_macs, rng)
 
 
 def _candidates(state: State) -> list[Row]:

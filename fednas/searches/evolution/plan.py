@@ -45,7 +45,7 @@ def evolution_recipe(setup: Setup) -> Recipe:
     rule: Any = "random" if search.pick == "best" else search.pick
     picked = {}
     for macs in set(max_macs):
-        point = picking.control(space, rule, macs, stream(settings.seed, "control", macs))
+        point = picking.pick_by_rule(space, rule, macs, stream(settings.seed, "control", macs))
         picked[macs] = space.genotype(point)
     genotypes = [picked[macs] for macs in max_macs]
 
@@ -104,7 +104,7 @@ def _shared_training(
         points = []
         for client, macs in enumerate(max_macs):
             rng = stream(settings.seed, "draw", round, client)
-            points.append(picking.drawn(space, search.fill * macs, macs, rng))
+            points.append(picking.draw_network(space, search.fill * macs, macs, rng))
         fields = setup.federated_fields("shared", previous, blueprints(points), training, False)
         fields.update(rule=FEDAVG, eval_every=0)
         return Federated(**fields)
@@ -150,7 +150,7 @@ def _evolution(setup: Setup, search: Evolving, max_macs: list[int], previous: St
         tasks_per_round=judge_count * search.population * (1 + epochs),
         max_seconds=settings.max_seconds,
         summary="search=evolution",
-        chooses=True,
+        is_search=True,
         seed=settings.seed,
         population=search.population,
         fill=search.fill,

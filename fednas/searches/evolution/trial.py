@@ -48,7 +48,7 @@ def trial_request(
         weights: The weights that it starts from, by name.
         images: The most training images that it uses.
     """
-    layout = solver.travelling
+    layout = solver.sent_layout
 
     def read(update: Update, arrays: Arrays) -> dict[str, np.ndarray]:
         """Check a client's answer, and return its weights, or nothing if it withheld them."""
