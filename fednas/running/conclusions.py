@@ -28,7 +28,6 @@ from fednas.planning.origin import ORIGINS, unsearched_cells
 from fednas.planning.plan import Plan
 from fednas.running import privacy
 from fednas.running.run_warnings import HOW_TO_CATCH_UP, EndedStages, collect_warnings
-from fednas.running.run_warnings import NO_COMMON_MODEL as NO_COMMON_MODEL
 from fednas.site.origin import Origin, shareable
 from fednas.store import migrate, stored
 from fednas.store.files import write_csv, write_json

@@ -9,7 +9,8 @@ from typing import Any
 
 from fednas.errors import FedNASError
 from fednas.federation.channel import Envelope
-from fednas.running.conclusions import NO_COMMON_MODEL, WITHOUT_MODEL
+from fednas.running.conclusions import WITHOUT_MODEL
+from fednas.running.run_warnings import NO_COMMON_MODEL
 from fednas.site.messages import Message
 from fednas.study.agreement import Disagreement
 from fednas.study.hub import Hub
