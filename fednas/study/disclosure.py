@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 Settings = Mapping[str, Any]
 
+# By name, since a site imports no learner before its operator has agreed to the study.
+SEND_FEATURE_MEANS = ("fednas.learners.fedproto.FedProto", "fednas.learners.feddbe.FedDbe")
+
 
 class Disclosure(NamedTuple):
     """One kind of information that leaves a site."""
@@ -77,6 +80,11 @@ def picks_networks(settings: Settings) -> bool:
     return settings.get("search.name") in ("halving", "evolution")
 
 
+def sends_feature_means(settings: Settings) -> bool:
+    """Tell whether the study's method sends means of a site's features, as FedProto does."""
+    return settings.get("baseline._target_") in SEND_FEATURE_MEANS
+
+
 def disclosures(settings: Settings) -> list[Disclosure]:
     """List what the coordinator gets from a site in a study with those settings."""
     listed = [PROFILE, CHECKSUMS, FIGURES, BOOKKEEPING]
@@ -98,6 +106,10 @@ def coordinator_learns(settings: Settings, min_images: int) -> Iterator[str]:
     """
     is_secure = settings.get("secure_aggregation") is True
     values = "the tensors that it trains, except those that stay local"
+    if sends_feature_means(settings):
+        values += "; means of its images' features, by class or over all classes, not rotated"
+    elif not str(settings.get("baseline._target_")).startswith("fednas."):
+        values += "; any other tensors that the study's own code adds"
     if solves_heads(settings):
         if not is_secure:
             rotated = ""
@@ -136,6 +148,11 @@ def what_remains(settings: Settings) -> Iterator[str]:
         yield (
             "A coordinator who runs a site, or later gets the common head, can undo the rotation, "
             "and then tell from the pooled sums whether an image was used."
+        )
+    if sends_feature_means(settings):
+        yield (
+            "The coordinator reads the pooled means of features. A mean over few images says much "
+            "about each of them."
         )
     if settings.get("privacy.name") == "dp":
         yield "If a private round samples this site alone, the coordinator sees its clipped update."
