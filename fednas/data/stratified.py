@@ -14,7 +14,7 @@ import numpy as np
 from fednas.data.images import Shard
 
 
-class Group(NamedTuple):
+class ImageGroup(NamedTuple):
     """Images of one client that stay together. A lone image is a group too."""
 
     name: str
@@ -53,7 +53,7 @@ def place_stratified(
         key = split_keys[shard.rows[positions]].min()
         label = min(shard.labels[positions].tolist(), key=class_sizes.__getitem__)
         rank = hashlib.sha256(f"{seed} {key}".encode()).digest()
-        groups.append(Group(name, len(positions), label, rank))
+        groups.append(ImageGroup(name, len(positions), label, rank))
     groups.sort(key=lambda group: group.rank)
 
     split_of = {name: placed[name] for name in members if name in placed}
@@ -63,7 +63,7 @@ def place_stratified(
     return {name: split_of.get(name, "train") for name in members}
 
 
-def _hold_out(split: str, groups: list[Group], share: float, split_of: dict[str, str]) -> None:
+def _hold_out(split: str, groups: list[ImageGroup], share: float, split_of: dict[str, str]) -> None:
     """Assign groups to a held-out split, until each class has given it `share` of its images.
 
     Args:
@@ -103,7 +103,7 @@ def _hold_out(split: str, groups: list[Group], share: float, split_of: dict[str,
 
 
 def _depths_in_class(
-    split: str, groups: list[Group], share: float, split_of: Mapping[str, str]
+    split: str, groups: list[ImageGroup], share: float, split_of: Mapping[str, str]
 ) -> dict[str, float]:
     """Compute, for each unassigned group, the share of its class that comes before its middle.
 

@@ -51,7 +51,7 @@ class Recall(NamedTuple):
 SmallClasses = Mapping[str, Recall]  # summed over sites, by split and label, such as "test:3"
 
 
-class Evaluation(NamedTuple):
+class CollectedScores(NamedTuple):
     """The sites' answers about one model."""
 
     sites: list[Scored]  # in the order of their indices
@@ -72,7 +72,7 @@ class Evaluation(NamedTuple):
         return {"sites": sites, "small_classes": small}
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any], roster: Roster) -> "Evaluation":
+    def from_json(cls, fields: Mapping[str, Any], roster: Roster) -> "CollectedScores":
         """Rebuild the answers from the `fields` of `to_json`, looking the sites up in `roster`."""
         sites = [
             Scored(
@@ -85,13 +85,15 @@ class Evaluation(NamedTuple):
         small = {name: Recall(**recall) for name, recall in fields["small_classes"].items()}
         return cls(sites, small)
 
-    def with_late(self, late: "Evaluation") -> "Evaluation":
+    def with_late(self, late: "CollectedScores") -> "CollectedScores":
         """Return these answers together with the `late` ones, of sites that were asked again."""
         sites = sorted(self.sites + late.sites, key=lambda site: site.member.index)
-        return Evaluation(sites, self.small_classes, late.unscored)
+        return CollectedScores(sites, self.small_classes, late.unscored)
 
 
-def evaluate(channel: Channel, requests: Iterable[Request], unseen: frozenset[int]) -> Evaluation:
+def evaluate(
+    channel: Channel, requests: Iterable[Request], unseen: frozenset[int]
+) -> CollectedScores:
     """Send scoring tasks to sites, and gather the answers that pass the checks.
 
     Args:
@@ -126,7 +128,7 @@ def evaluate(channel: Channel, requests: Iterable[Request], unseen: frozenset[in
         for site in sorted(total.answers)
     ]
     unscored = [roster.member(site) for site in sorted(counts_by_site) if site not in total.answers]
-    return Evaluation(sites, _read_small_classes(total), unscored)
+    return CollectedScores(sites, _read_small_classes(total), unscored)
 
 
 def _read_small_classes(total: Total) -> SmallClasses:

@@ -312,7 +312,7 @@ class Federated(Stage):
         )
         return self.pooled(evaluate.evaluate(channel, requests, self.unseen), self.tested)
 
-    def pooled(self, evaluation: evaluate.Evaluation, tested: bool) -> dict[str, Any] | None:
+    def pooled(self, evaluation: evaluate.CollectedScores, tested: bool) -> dict[str, Any] | None:
         """Pool the sites' scores into the run's, by name.
 
         Args:
@@ -339,9 +339,9 @@ class Federated(Stage):
             return state
         snapshot = state.selected.snapshot
         stored_answers = state.selected.scores.get(coverage.ANSWERS)
-        earlier = evaluate.Evaluation([], {})
+        earlier = evaluate.CollectedScores([], {})
         if stored_answers:
-            earlier = evaluate.Evaluation.from_json(stored_answers, self.roster)
+            earlier = evaluate.CollectedScores.from_json(stored_answers, self.roster)
         answered = {site.member.index for site in earlier.sites}
         requests = (
             self.score_request(client, snapshot)

@@ -1,6 +1,6 @@
 """Pools the sites' own scores of one model into the run's, under the names of results.json.
 
-An `Evaluation` holds the sites' answers, and a `Scored` is one site's: its figures on the splits
+`CollectedScores` holds the sites' answers, and a `Scored` is one site's: its figures on the splits
 "val" and "test", and its images by class. A site withholds any figure over too few images. The
 recalls of such "small classes" may then come as a sum over sites (`SmallClasses`).
 
@@ -17,14 +17,14 @@ from typing import Any
 import numpy as np
 
 from fednas.federation import coverage
-from fednas.federation.evaluate import Evaluation, Scored, SmallClasses
+from fednas.federation.evaluate import CollectedScores, Scored, SmallClasses
 from fednas.federation.roster import Member
 from fednas.site.scoring import Scores
 
 PROBABILITY_FIGURES = ("auroc", "ece", "ece_by_chance")  # need each image's probabilities
 
 
-def has_answers(evaluation: Evaluation, unseen: frozenset[int], splits: Sequence[str]) -> bool:
+def has_answers(evaluation: CollectedScores, unseen: frozenset[int], splits: Sequence[str]) -> bool:
     """Tell whether, for each of `splits`, some site has answered that has images of that split.
 
     The clients whose indices are in `unseen` do not count.
@@ -33,7 +33,7 @@ def has_answers(evaluation: Evaluation, unseen: frozenset[int], splits: Sequence
     return all(any(site.images(split) for site in seen) for split in splits)
 
 
-def validation_scores(evaluation: Evaluation, unseen: frozenset[int]) -> dict[str, Any]:
+def validation_scores(evaluation: CollectedScores, unseen: frozenset[int]) -> dict[str, Any]:
     """Pool the validation accuracies over all sites except those whose indices are in `unseen`.
 
     Returns:
@@ -47,7 +47,7 @@ def validation_scores(evaluation: Evaluation, unseen: frozenset[int]) -> dict[st
 
 
 def all_scores(
-    evaluation: Evaluation,
+    evaluation: CollectedScores,
     clients: Sequence[Member],
     unseen: frozenset[int],
     personalized: bool,
@@ -118,7 +118,10 @@ def _pool_unseen(sites: Sequence[Scored], personalized: bool) -> dict[str, Any]:
 
 
 def _site_lists(
-    evaluation: Evaluation, clients: Sequence[Member], unseen: frozenset[int], personalized: bool
+    evaluation: CollectedScores,
+    clients: Sequence[Member],
+    unseen: frozenset[int],
+    personalized: bool,
 ) -> dict[str, Any]:
     """Return the fields of results.json that list clients one by one.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fednas.models.levels import level_for
 from fednas.models.operations import MakeNorm, make_operation
 from fednas.models.pooling import AdaptiveAveragePool
-from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
+from fednas.models.skeleton import Cell, CellShape, EdgeTerm, Stem, cell_shapes
 from fednas.models.space import CELL_KINDS, edge_name, is_user_operation, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 from fednas.seeding import seeded_torch, stream
@@ -44,9 +44,9 @@ class DerivedCell(Cell):
         for name, source, node in genotype.edges(shape.kind):
             operation = make_operation(name, shape.channels, shape.stride(source), norm)
             self.edges[edge_name(source, node)] = nn.ModuleDict({module_name(name): operation})
-            self._terms.append(Term(name, source, node, operation))
+            self._terms.append(EdgeTerm(name, source, node, operation))
 
-    def drop_paths(self, drop: float, images: Tensor) -> tuple[list[Term], Tensor | None]:
+    def drop_paths(self, drop: float, images: Tensor) -> tuple[list[EdgeTerm], Tensor | None]:
         """Draw drop path for a batch: zero terms at random for each image, but no identity.
 
         Args:

@@ -33,7 +33,7 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.C
     return layer
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """ResNet's basic block: a branch of two 3×3 convolutions, added to a shortcut."""
 
     def __init__(
@@ -87,7 +87,7 @@ class ResNet(nn.Module):
             blocks = nn.Sequential()
             for inner in stage.inner:
                 stride = 2 if number > 1 and not len(blocks) else 1
-                blocks.append(Block(spec, channels, inner, stage.channels, stride))
+                blocks.append(ResidualBlock(spec, channels, inner, stage.channels, stride))
                 channels = stage.channels
             self.add_module(f"layer{number}", blocks)
         # Networks that end after different stages must not share a head.

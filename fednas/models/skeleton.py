@@ -65,7 +65,7 @@ def cell_shapes(spec: NetworkSpec, channels: int, cells: int) -> list[CellShape]
     return shapes
 
 
-class Term(NamedTuple):
+class EdgeTerm(NamedTuple):
     """One summand of a node, which is weights[row] · norm(operation(source))."""
 
     name: str  # of the operation

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from fednas.models.levels import level_for
 from fednas.models.operations import Bypass, MakeNorm, make_operation
-from fednas.models.skeleton import Cell, CellShape, Stem, Term, cell_shapes
+from fednas.models.skeleton import Cell, CellShape, EdgeTerm, Stem, cell_shapes
 from fednas.models.space import EDGES, OPERATIONS, edge_name, is_user_operation, module_name
 from fednas.models.spec import NetworkSpec, make_norm
 
@@ -55,8 +55,8 @@ class SearchCell(Cell):
         width, remainder = divmod(shape.channels, groups)
         if remainder:
             raise ValueError(f"{shape.channels} channels do not split into {groups} groups")
-        self._choices: list[list[Term]] = []  # for each edge, a term for each candidate
-        self._bypasses: list[Term] = []  # for each edge, if only some channels are searched
+        self._choices: list[list[EdgeTerm]] = []  # for each edge, a term for each candidate
+        self._bypasses: list[EdgeTerm] = []  # for each edge, if only some channels are searched
         for edge, (source, node) in enumerate(EDGES):
             stride = shape.stride(source)
             modules = nn.ModuleDict()
@@ -66,14 +66,14 @@ class SearchCell(Cell):
                 pool_norm = norm(width) if "pool" in name and not is_user_operation(name) else None
                 layers = operation if pool_norm is None else nn.Sequential(operation, pool_norm)
                 modules[module_name(name)] = layers
-                terms.append(Term(name, source, node, operation, row, pool_norm))
+                terms.append(EdgeTerm(name, source, node, operation, row, pool_norm))
             self.edges[edge_name(source, node)] = modules
             self._choices.append(terms)
             if groups > 1:
                 edge_row = len(EDGES) * len(candidates) + edge
-                self._bypasses.append(Term("bypass", source, node, Bypass(stride), edge_row))
+                self._bypasses.append(EdgeTerm("bypass", source, node, Bypass(stride), edge_row))
 
-    def terms(self, picks: Sequence[int] | None) -> list[Term]:
+    def terms(self, picks: Sequence[int] | None) -> list[EdgeTerm]:
         """List the terms to compute, edge by edge, with each edge's bypass if it has one.
 
         Args:
@@ -119,7 +119,13 @@ class Supernet(nn.Module):
         self.own_operations = any(map(is_user_operation, candidates))
 
     def forward(self, images: Tensor, mixing: Mapping[str, Mixing]) -> Tensor:
-        """Return the logits for a batch of images, given the `mixing` for each kind of cell."""
+        """Return the logits for a batch of images.
+
+        Args:
+            images: A batch of N × channels × height × width.
+            mixing: For "normal" and "reduce" cells, the weights of each edge's candidate
+                operations. Its `picks`, if set, are the one candidate to compute on each edge.
+        """
         older, newer = self.stem(images)
         level = level_for(newer, self.own_operations)
         older, newer = level.enter(older), level.enter(newer)

@@ -39,7 +39,7 @@ def budget_text(budget: Mapping[str, float]) -> str:
 
 
 def fine_tuning_text(tuning_kept: str) -> str:
-    """Format the `tuning_kept` of results.json, where "head" means that nothing was fine-tuned."""
+    """Format the kind of fine-tuning that a run kept, such as "lora". "head" is shown as "none"."""
     return tuning_kept.replace("head", "none")
 
 

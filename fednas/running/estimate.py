@@ -43,7 +43,7 @@ ENOUGH_SECONDS = 0.3  # for one timing to stand out from the clock's noise
 SLOW_SECONDS = 1.5  # above this, a task's fixed overhead is negligible, so one timing is enough
 
 
-class Estimate(NamedTuple):
+class TimeEstimate(NamedTuple):
     """The expected cost of one stage."""
 
     stage: Stage
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
     seconds: float  # for all rounds, on one worker
 
 
-def estimate_stages(plan: Plan, device: torch.device) -> Iterator[Estimate]:
+def estimate_stages(plan: Plan, device: torch.device) -> Iterator[TimeEstimate]:
     """Yield the expected traffic and time of each stage of a run, in order.
 
     Args:
@@ -77,7 +77,7 @@ def estimate_stages(plan: Plan, device: torch.device) -> Iterator[Estimate]:
                 elif load.times and load.sites:
                     costs.append(_estimate_load(load, stage, worker))
             sent_bytes, seconds = np.sum(costs, 0)
-            yield Estimate(stage, sent_bytes / max(1, stage.rounds), seconds)
+            yield TimeEstimate(stage, sent_bytes / max(1, stage.rounds), seconds)
 
 
 class _PassTimer:

@@ -26,7 +26,7 @@ from fednas.federation.roster import Member, Roster
 from fednas.heartbeat import activity
 from fednas.on_device import with_gpu_index
 from fednas.planning.plan import Plan
-from fednas.running.estimate import Estimate, estimate_stages
+from fednas.running.estimate import TimeEstimate, estimate_stages
 from fednas.site.drivers import device_name, single_devices
 from fednas.store.folder import RunFolder
 
@@ -203,7 +203,7 @@ def _show_costs(plan: Plan, device: torch.device) -> None:
         _print_row("Privacy", f"noise multiplier {plan.noise:.3g}")
 
 
-def _estimate_with_heartbeat(plan: Plan, device: torch.device) -> list[Estimate]:
+def _estimate_with_heartbeat(plan: Plan, device: torch.device) -> list[TimeEstimate]:
     """Estimate each stage's cost. If that takes long, a log file gets a line now and then."""
     with activity(lambda: "Timing a few steps"):
         return list(estimate_stages(plan, device))

@@ -56,7 +56,7 @@ def complete_identity(
     weights = plan.recipe.start.pretrained
     content = {
         "data": plan.roster.facts["splits_sha256"],
-        "genotype": hashlib.sha256("\n".join(map(str, plan.given)).encode()).hexdigest(),
+        "genotype": hashlib.sha256("\n".join(map(str, plan.named_genotypes)).encode()).hexdigest(),
     }
     revisions = {}
     if weights:

@@ -32,7 +32,7 @@ FOR_TRAINING = {"drop_path", "ramp_drop_path", "auxiliary"}  # of the `retrain` 
 
 def without_search(setup: Setup) -> Recipe:
     """Return the recipe that trains a fixed network, or the genotypes that the settings name."""
-    genotypes = setup.by_client(setup.given or [None])
+    genotypes = setup.by_client(setup.named_genotypes or [None])
     return Recipe(setup, FinalTraining(setup, genotypes[0]).steps(), genotypes)
 
 

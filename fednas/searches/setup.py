@@ -36,19 +36,19 @@ class Setup:
         members: The clients that train.
     """
 
-    def __init__(self, blueprints: Blueprints, given: Sequence[Any]) -> None:
+    def __init__(self, blueprints: Blueprints, named_genotypes: Sequence[Any]) -> None:
         """Work out which clients train, and check that there are enough of them.
 
         Args:
             blueprints: Builds the run's blueprints, and holds its settings and roster.
-            given: The genotypes that the settings name: none, one for all clients, or one for each.
+            named_genotypes: Those that the settings name: none, one for all, or one each.
         """
         settings = blueprints.settings
         roster = blueprints.roster
         self.settings = settings
         self.roster = roster
         self.blueprints = blueprints
-        self.given = given
+        self.named_genotypes = named_genotypes
         has_training_images = {client.id: client.train > 0 for client in roster.clients}
         self.unseen = unseen_clients(settings, has_training_images, roster.absentees)
         self.members = roster.training_clients(self.unseen)
@@ -61,7 +61,7 @@ class Setup:
     @property
     def retrains(self) -> bool:
         """Whether a genotype's network is trained from scratch, by the `retrain` settings."""
-        has_genotype = self.settings.trains_alpha or bool(self.given)
+        has_genotype = self.settings.trains_alpha or bool(self.named_genotypes)
         return has_genotype and self.settings.mode.name != "personalized"
 
     @cached_property
@@ -91,7 +91,7 @@ class Setup:
         settings = computed_settings(self.settings.as_config())
         fixed = {key: settings[key] for key in settings.keys() - {*EXTENDABLE, *BY_CONTENT}}
         splits = self.roster.facts.get("splits_sha256")
-        parts = splits, self.noise, fixed, list(map(str, self.given))
+        parts = splits, self.noise, fixed, list(map(str, self.named_genotypes))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def by_client(self, values: Sequence[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ from fednas.study.chunks import TAG_BYTES, Span, config_id
 from fednas.study.connection import Connection, Reply, Withdrawn
 from fednas.study.dialling import NETWORK_ERRORS, ConnectionBroken, Proxy, explain_failure
 from fednas.study.kits import Kit
-from fednas.study.transfers import MIN_WINDOW_BYTES, Download, Transfer, Upload, Window
+from fednas.study.transfers import MIN_WINDOW_BYTES, Download, SendWindow, Transfer, Upload
 from fednas.study.wire import UNREADABLE_MESSAGE
 
 __all__ = ["Link", "Unreachable", "Withdrawn"]
@@ -68,8 +68,8 @@ class Link:
         self._connecting = asyncio.Lock()
         self._is_closed = False
         # Many lines are faster in one direction.
-        self._down_window = Window()
-        self._up_window = Window()
+        self._down_window = SendWindow()
+        self._up_window = SendWindow()
         self._early_poll: Reply | None = None  # a poll that was sent right behind an answer
 
     async def connect(self) -> Connection:

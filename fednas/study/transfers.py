@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Window:
+class SendWindow:
     """The number of bytes that may be in flight in one direction. It follows the measured rate."""
 
     nbytes: int = FIRST_WINDOW_BYTES

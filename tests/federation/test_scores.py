@@ -33,7 +33,7 @@ def answer(client, personalized, min_images):
 def scores(clients, personalized=False, absent=(), min_images=1):
     sites = [answer(x, personalized, min_images) for x in clients if x.id not in absent]
     members = [member(client, 2, min_images) for client in clients if client.is_real]
-    evaluation = evaluate.Evaluation(sites, {})
+    evaluation = evaluate.CollectedScores(sites, {})
     return pooling.all_scores(evaluation, members, frozenset(), personalized)
 
 

@@ -151,7 +151,7 @@ def test_names_stay_text(run, tmp_path, capsys):
 
 def test_a_large_run_is_timed_first_and_a_resumed_one_counts_what_is_left(run, monkeypatch, capsys):
     def an_hour_a_round(plan, device):
-        return [estimate.Estimate(stage, 0, 3600 * stage.rounds) for stage in plan.stages]
+        return [estimate.TimeEstimate(stage, 0, 3600 * stage.rounds) for stage in plan.stages]
 
     monkeypatch.setattr(preview, "MIN_PIXELS_TO_TIME", 0)
     monkeypatch.setattr(preview, "estimate_stages", an_hour_a_round)

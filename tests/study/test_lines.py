@@ -24,7 +24,7 @@ from fednas.study.kits import enrol
 from fednas.study.link import Link
 from fednas.study.loop import background_loop
 from fednas.study.mailbox import Mailbox
-from fednas.study.transfers import WINDOW_SECONDS, Upload, Window
+from fednas.study.transfers import WINDOW_SECONDS, SendWindow, Upload
 from tests.study.lines import Direction, Line, echoing, envelope, message
 from tests.study.studies import free_port, wait_until
 from tests.support import REPOSITORY
@@ -76,17 +76,17 @@ def test_a_line_that_goes_silent_is_dialled_again(kits, monkeypatch):
 @pytest.mark.parametrize("bytes_per_second", [8e3, 4e4, 1e6])
 @pytest.mark.parametrize("start", [2**14, 2**22])
 def test_the_window_settles_at_a_few_seconds_of_the_line(bytes_per_second, start):
-    window = Window(start)
+    window = SendWindow(start)
     for _ in range(6):
         window.adapt(window.nbytes, 0.1 + window.nbytes / bytes_per_second)
     assert window.nbytes / bytes_per_second == pytest.approx(WINDOW_SECONDS, rel=0.1)
 
 
 def test_small_messages_neither_grow_the_window_nor_shrink_it():
-    window = Window()
+    window = SendWindow()
     for _ in range(500):
         window.adapt(1000, 0.2)
-    assert window == Window()
+    assert window == SendWindow()
 
 
 def test_the_next_envelope_leaves_without_another_request(study):
@@ -105,7 +105,7 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
     sites = [f"site{number}" for number in range(24)]
     study.enrol(*sites)
     answer = message(2**22)
-    monkeypatch.setattr("fednas.study.link.Window", lambda: Window(answer.nbytes))
+    monkeypatch.setattr("fednas.study.link.Window", lambda: SendWindow(answer.nbytes))
     serve, request = Mailbox.serve, Upload.make_request
     chunk_sizes, sent_in_pause = [], []
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fednas.models.levels.termwise import Termwise
 from fednas.models.levels.wide import Wide
-from fednas.models.skeleton import Cell, Term
+from fednas.models.skeleton import Cell, EdgeTerm
 
 
 class Level(Protocol):
@@ -28,7 +28,7 @@ class Level(Protocol):
         """Convert an output of the stem, images × channels × height × width, to this form."""
 
     def cell(
-        self, cell: Cell, older: Any, newer: Any, terms: Sequence[Term], weights: Tensor | None
+        self, cell: Cell, older: Any, newer: Any, terms: Sequence[EdgeTerm], weights: Tensor | None
     ) -> Any:
         """Compute one cell's output. Each of its nodes is the weighted sum of its terms.
 

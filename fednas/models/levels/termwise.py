@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fednas.models.operations import Bypass
 from fednas.models.pooling import layout_for
-from fednas.models.skeleton import Cell, Term
+from fednas.models.skeleton import Cell, EdgeTerm
 from fednas.models.space import NODES
 
 
@@ -43,7 +43,7 @@ class Termwise:
         cell: Cell,
         older: Tensor,
         newer: Tensor,
-        terms: Sequence[Term],
+        terms: Sequence[EdgeTerm],
         weights: Tensor | None,
     ) -> Tensor:
         """Compute one cell's output, by calling each term's module and adding up the results.

@@ -19,7 +19,7 @@ from fednas.models.depthwise import depthwise
 from fednas.models.levels.termwise import Termwise, shuffle_channels
 from fednas.models.norms import scale_and_shift
 from fednas.models.operations import Bypass, FactorizedReduce, Separable, odd_pixels
-from fednas.models.skeleton import Cell, Term
+from fednas.models.skeleton import Cell, EdgeTerm
 from fednas.models.space import EDGES, INPUTS, NODES
 from fednas.on_device import constant
 
@@ -40,7 +40,7 @@ class Wide(Termwise):
         cell: Cell,
         older: Tensor,
         newer: Tensor,
-        terms: Sequence[Term],
+        terms: Sequence[EdgeTerm],
         weights: Tensor | None,
     ) -> Tensor:
         """Compute one cell's output, with one batch of edges for each of `WAVES`.
@@ -89,7 +89,7 @@ class Wide(Termwise):
             torch._foreach_add_([norm.num_batches_tracked for norm in norms], 1)
         return outputs
 
-    def _mix(self, x: Tensor, terms: list[Term], weights: Tensor, width: int) -> Tensor:
+    def _mix(self, x: Tensor, terms: list[EdgeTerm], weights: Tensor, width: int) -> Tensor:
         """Compute each edge's weighted sum of its candidates, with the edges along the channels.
 
         Args:
@@ -113,7 +113,7 @@ class Wide(Termwise):
                 if isinstance(on_edges[0].operation, kinds)
             ]
 
-        def scales(terms: list[Term]) -> Tensor:
+        def scales(terms: list[EdgeTerm]) -> Tensor:
             """Return the terms' mixing weights in a row, each repeated for its channels."""
             rows = tuple([term.row for term in terms for _ in range(width)])
             # Not `expand`: BatchNorm's backward pass on the CPU misreads a scale of stride 0.
@@ -218,7 +218,7 @@ def _factorized_reduces(rectified: Tensor, layers: list[Any]) -> list[Tensor]:
 
 
 def _add_bypasses(
-    sums: dict[int, Tensor], source: int, x: Tensor, terms: Sequence[Term], weights: Tensor
+    sums: dict[int, Tensor], source: int, x: Tensor, terms: Sequence[EdgeTerm], weights: Tensor
 ) -> None:
     """Add the channels that bypass PC-DARTS's candidates to each node that one source feeds.
 

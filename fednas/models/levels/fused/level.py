@@ -17,7 +17,7 @@ from fednas.models.levels.fused.memory import pool_for
 from fednas.models.levels.fused.tape import Leaf, Tape
 from fednas.models.operations import Bypass, FactorizedReduce, Pointwise, Separable, Zero
 from fednas.models.pooling import AveragePool
-from fednas.models.skeleton import Cell, Term
+from fednas.models.skeleton import Cell, EdgeTerm
 from fednas.models.space import NODES
 
 POOLS = nn.MaxPool2d, nn.AvgPool2d, AveragePool
@@ -42,7 +42,12 @@ class Fused:
         return self._inputs[x]
 
     def cell(
-        self, cell: Cell, older: Maps, newer: Maps, terms: Sequence[Term], weights: Tensor | None
+        self,
+        cell: Cell,
+        older: Maps,
+        newer: Maps,
+        terms: Sequence[EdgeTerm],
+        weights: Tensor | None,
     ) -> Maps:
         """Compute one cell's output, and record its steps on the tape.
 
