@@ -13,12 +13,13 @@ from rich.text import Text
 from fednas.cli.table_output import print_table
 from fednas.console import console
 from fednas.errors import FedNASError
-from fednas.report import PAGE, write_report
+from fednas.report import write_report
 from fednas.report.cautions import cautions
 from fednas.report.comparison import Comparison, compare
 from fednas.report.discovery import FoundRuns, find_runs
 from fednas.report.table_formats import one_line
 from fednas.report.tables import summary_table, tables_of
+from fednas.store.report_files import PAGE
 from fednas.tracking import wandb_client, wandb_report
 from fednas.tracking.wandb_tracker import warn_on_error
 

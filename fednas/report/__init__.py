@@ -4,8 +4,6 @@ A report needs only the runs' folders, and neither their data nor torch. A compa
 methods that were scored on the same test images, and becomes one section of the page.
 """
 
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +13,8 @@ from fednas.atomic import write_bytes
 from fednas.errors import FedNASError
 from fednas.report.comparison import Comparison, compare
 from fednas.store.files import write_json
+from fednas.store.report_files import PAGE, RECORD, checksums, recorded_checksums
 from fednas.store.stored import StoredRun
-
-PAGE = "report.html"
-RECORD = ".report.json"  # the checksums of the files that reports wrote in this folder
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +38,8 @@ def write_report(
 
     with TemporaryDirectory(prefix="fednas-report-") as draft:
         write_page(comparisons, left_out, Path(draft, PAGE))
-        new, present = _checksums(Path(draft)), _checksums(out)
-        replaceable = dict((_recorded_checksums(out) | new.items()) & present.items())
+        new, present = checksums(Path(draft)), checksums(out)
+        replaceable = dict((recorded_checksums(out) | new.items()) & present.items())
         for name in new:
             if name in present and name not in replaceable:
                 raise FedNASError(
@@ -66,25 +62,3 @@ def ensure_report(run: StoredRun) -> None:
             write_report(compare([run]), run.folder)
     except Exception as error:
         log.warning("The run is saved, but not its report. `fednas report` tries again: %s", error)
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    """Hash the report's files in a folder, and return the hashes by relative path.
-
-    The page comes last, so that it is written last and marks the report as complete.
-    """
-    paths = [*folder.glob("tables/*"), *folder.glob("figures/*"), folder / PAGE]
-    return {
-        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        for path in paths
-        if path.is_file()
-    }
-
-
-def _recorded_checksums(folder: Path) -> set[tuple[str, str]]:
-    """Read the (path, checksum) pairs that earlier reports recorded. A lost record has none."""
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-        return {(name, digest) for name, digest in record["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()

@@ -31,13 +31,14 @@ from fednas.planning.origin import given_origins
 from fednas.planning.plan import Plan
 from fednas.planning.simulation import Simulation, Sites
 from fednas.planning.soundness import require_sound
-from fednas.report import PAGE, ensure_report
+from fednas.report import ensure_report
 from fednas.running import conclusions, preview, privacy, provenance
 from fednas.running.driver import Driver
 from fednas.searches.setup import without_absent_budgets
 from fednas.stopping import stop_on_signals
 from fednas.store.folder import RunFolder
 from fednas.store.identity import Identity, folder_name
+from fednas.store.report_files import PAGE
 from fednas.store.stored import StoredRun
 from fednas.store.tables import write_partition
 

@@ -23,7 +23,7 @@ from fednas.atomic import write_bytes
 from fednas.errors import FedNASError
 from fednas.secure.answerers import ANSWERERS
 from fednas.site.storage import SITES
-from fednas.store import migrate, stored
+from fednas.store import migrate, report_files, stored
 from fednas.store.checkpoint import Checkpoints
 from fednas.store.files import reading, write_json, write_text
 from fednas.store.identity import RECORDED, Identity
@@ -35,10 +35,11 @@ LEDGER = "private-rounds.json"  # counts the rounds that have spent privacy
 PROFILES = "profiles.json"  # of a real study's sites
 CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
+EXPORT = "export"
 RESULT_FILES = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
 OUR_FILES = (*RESULT_FILES, stored.PARTITION, stored.CONFIG, LEDGER, PROFILES)
-RESULT_FOLDERS = ("figures", "tables", "export")
-OUR_FOLDERS = (CHECKPOINTS, SITES, ANSWERERS, EARLIER, *RESULT_FOLDERS)
+RESULT_FOLDERS = (*report_files.FOLDERS, EXPORT)
+OUR_FOLDERS = (CHECKPOINTS, SITES, ANSWERERS, EARLIER, EXPORT)  # which overwriting deletes whole
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ class RunFolder:
             identity: That of the run that wants to use the folder.
             overwrite: Whether a stored run may be discarded. Other programs' files never are.
         """
-        our_names = {RECORD, *OUR_FILES, *OUR_FOLDERS}
+        our_names = {RECORD, *OUR_FILES, *OUR_FOLDERS, *RESULT_FOLDERS}
         our_names.remove(stored.PARTITION)  # a dry run leaves that behind
         taken = sorted(name for name in our_names if (self.path / name).exists())
         if taken and not self.holds_a_run:
@@ -184,6 +185,7 @@ class RunFolder:
         self.refuse_another_run(identity, overwrite)
         if overwrite:
             self._remove(OUR_FILES, OUR_FOLDERS)
+            report_files.remove_unedited(self.path)
         if self.reuse(identity):
             return identity
         if self.has_progress:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from fednas.errors import FedNASError
+from fednas.report import ensure_report
 from fednas.running import driver
 from fednas.running.experiment import run_experiment
 from fednas.spaces.genotype import PUBLISHED
@@ -141,6 +142,18 @@ def test_overwrite_starts_a_run_over(run, copied):
     with tasks_performed() as tasks:
         assert outcome(run(*FEDAVG, "overwrite=true")) == first
     assert rounds_trained(tasks) == [1, 1, 1, 2, 2, 2]
+
+
+def test_overwrite_leaves_the_users_own_figures_and_tables(run, copied):
+    stored = copied(*FEDAVG)
+    ensure_report(stored)
+    written = sorted(stored.folder.glob("tables/*"))
+    mine = [stored.folder / "figures" / "mine.png", written[0]]
+    for path in mine:
+        path.write_text("mine")
+    run(*FEDAVG, "overwrite=true")
+    assert len(written) > 1
+    assert [*stored.folder.glob("figures/*"), *stored.folder.glob("tables/*")] == mine
 
 
 def test_lost_results_are_written_again_from_the_checkpoints(search, again, tmp_path):
