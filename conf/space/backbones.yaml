@@ -15,7 +15,7 @@ space:
     - efficientnet_b0.ra_in1k
     - vit_small_patch14_dinov2.lvd142m
   sizes: [64, 96, 128, 160, 192, 224] # a transformer takes the nearest multiple of its patches
-  max_macs: 3000000000 # leaves out more expensive candidates whatever the budget, so that a run takes minutes
+  max_macs: 3000000000 # leaves out costlier sizes, except an architecture's smallest, so that a run takes minutes
 
 pretrained: true
 tuning: auto

@@ -132,6 +132,8 @@ def other_sites_learn(settings: Settings) -> str:
     )
     if solves_heads(settings):
         text += "; also all sites' validation losses and numbers of images by class, pooled"
+    if sends_feature_means(settings):
+        text += "; also the pooled means of features"
     return (
         f"{text}. With two sites, each can work out the other's part of that. If the sites' class "
         "names or images do not match, the study ends before it begins, and all hear who has what."
@@ -152,7 +154,8 @@ def what_remains(settings: Settings) -> Iterator[str]:
     if sends_feature_means(settings):
         yield (
             "The coordinator reads the pooled means of features. A mean over few images says much "
-            "about each of them."
+            "about each of them. If only one other site has a class, that site can work out this "
+            "site's mean of it."
         )
     if settings.get("privacy.name") == "dp":
         yield "If a private round samples this site alone, the coordinator sees its clipped update."
