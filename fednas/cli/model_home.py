@@ -6,6 +6,7 @@ images, and `SeenImages` is a record of the first two kinds that needs no data.
 """
 
 import os
+import re
 from contextlib import chdir
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,17 +23,8 @@ from fednas.site.storage import COMMON, SITES, simulated_folder
 from fednas.store.stored import RESULTS, StoredRun
 from fednas.study.records import STUDY, JoinedStudy
 
-# Where, below a home, its models and their default exports lie.
-MODEL_PLACES = (
-    "export",
-    "export-int8",
-    "export/client-*",
-    COMMON,
-    f"{COMMON}/export*",
-    f"{COMMON}/export/client-*",
-    f"{SITES}/*",
-    f"{SITES}/*/{COMMON}",
-)
+# The folders, below a home, of its models and their default exports. Exports can be nested.
+MODEL_PLACES = re.compile(rf"((export(-int8)?(/client-[^/]*)?|{COMMON}|{SITES}/[^/]+)/)+")
 NO_RECORD = "The folder has no record of its training images."
 
 
@@ -55,7 +47,7 @@ class Home:
             trust: Whether the home's settings may name Python code that is not part of FedNAS.
         """
         source = source.resolve().parent if source.is_file() else source.resolve()
-        for folder in (source, *source.parents[:3]):
+        for folder in (source, *source.parents):
             if folder != source and not _is_model_place(source.relative_to(folder)):
                 continue
             if (folder / STUDY).is_file():
@@ -184,8 +176,5 @@ def require_home(home: Home | None, source: Path, need: str) -> Home:
 
 
 def _is_model_place(relative_path: Path) -> bool:
-    """Tell whether a path below a home is, as a whole, one of the patterns in `MODEL_PLACES`."""
-    return any(
-        relative_path.match(place) and len(relative_path.parts) == len(Path(place).parts)
-        for place in MODEL_PLACES
-    )
+    """Tell whether a path below a home is where one of its models or default exports lies."""
+    return MODEL_PLACES.fullmatch(f"{relative_path.as_posix()}/") is not None
