@@ -33,7 +33,7 @@ class Usage(NamedTuple):
 
 
 def measure(checkout: Path, settings: list[str], folder: Path) -> Usage:
-    """Run one experiment in a process of its own, after a dry run has cached its images."""
+    """Run one experiment in a process of its own, after a dry run has warmed up the disk cache."""
     command = [sys.executable, str(checkout / "run.py"), *COMMON, *settings, f"out={folder}"]
     subprocess.run([*command, "dry_run=true"], check=True, capture_output=True)
     log = folder.with_suffix(".log")
