@@ -4,6 +4,8 @@ import pytest
 import yaml
 
 from fednas.errors import FedNASError
+from fednas.store import report_files
+from fednas.store.files import write_json
 from fednas.store.folder import RunFolder
 from fednas.store.identity import Identity, folder_name
 from fednas.store.stored import StoredRun
@@ -108,9 +110,13 @@ def test_retraining_that_starts_anew_bends_no_schedule(folder, warnings, rounds,
 
 
 def test_overwrite_removes_our_files_and_no_others(folder):
-    (folder.path / "notes.txt").write_text("mine")
+    written = sorted(report_files.checksums(folder.path).items())
+    write_json(folder.path / report_files.RECORD, {"format": 1, "files": written})
+    for name in ("notes.txt", "figures/mine.svg"):
+        (folder.path / name).write_text("mine")
     folder.claim(identity(lr=0.2), overwrite=True)
-    assert sorted(contents(folder.path)) == ["config.yaml", "notes.txt", "run.json"]
+    left = contents(folder.path).keys() - {report_files.RECORD}
+    assert left == {"config.yaml", "figures/mine.svg", "notes.txt", "run.json"}
     assert StoredRun(folder.path).config["lr"] == 0.2
 
 

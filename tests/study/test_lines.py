@@ -105,7 +105,7 @@ def test_many_sites_answer_at_once_while_the_coordinator_is_busy(study, monkeypa
     sites = [f"site{number}" for number in range(24)]
     study.enrol(*sites)
     answer = message(2**22)
-    monkeypatch.setattr("fednas.study.link.Window", lambda: SendWindow(answer.nbytes))
+    monkeypatch.setattr("fednas.study.link.SendWindow", lambda: SendWindow(answer.nbytes))
     serve, request = Mailbox.serve, Upload.make_request
     chunk_sizes, sent_in_pause = [], []
 
