@@ -14,6 +14,7 @@ import fednas
 from fednas.console import printable
 from fednas.errors import FedNASError, choose_from
 from fednas.store.identity import checksum
+from fednas.store.stored import EXPORT
 
 if TYPE_CHECKING:
     from fednas.cli.model_home import Home
@@ -154,13 +155,13 @@ def _print_result(model: "Classifier", folder: Path, score: str) -> None:
 def _default_folder(run: Path, client_id: str | None) -> Path:
     """Return the folder below `run` for a client's export, or for the global model's."""
     if client_id is None:
-        return run / "export"
+        return run / EXPORT
     # An id may hold a slash. It may also differ from another only in case or in its Unicode form,
     # which some systems ignore.
     characters = unicodedata.normalize("NFC", client_id.lower())
     name = "".join(map(_replace_unsafe, characters))[:LONGEST_NAME]
     suffix = "" if name == client_id and name.isascii() else f"-{checksum(ascii(client_id))}"
-    return run / "export" / f"client-{name}{suffix}"
+    return run / EXPORT / f"client-{name}{suffix}"
 
 
 def _replace_unsafe(character: str) -> str:

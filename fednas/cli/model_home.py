@@ -20,11 +20,12 @@ from fednas.inference.card import is_personalized, is_private
 from fednas.inference.seen import SeenImages
 from fednas.inference.site_images import SiteImages
 from fednas.site.storage import COMMON, SITES, simulated_folder
-from fednas.store.stored import RESULTS, StoredRun
+from fednas.store.stored import EXPORT, RESULTS, StoredRun
 from fednas.study.records import STUDY, JoinedStudy
 
-# The folders, below a home, of its models and their default exports. Exports can be nested.
-MODEL_PLACES = re.compile(rf"((export(-int8)?(/client-[^/]*)?|{COMMON}|{SITES}/[^/]+)/)+")
+# Matches the folders below a home that hold its models or their default exports, such as
+# "export/client-north/" or "sites/0/common/". It repeats, since an export can be exported again.
+MODEL_PLACES = re.compile(rf"(({EXPORT}(-int8)?(/client-[^/]*)?|{COMMON}|{SITES}/[^/]+)/)+")
 NO_RECORD = "The folder has no record of its training images."
 
 

@@ -23,7 +23,7 @@ from fednas.site.origin import Origin
 from fednas.site.storage import CARD, SITES, WEIGHTS
 from fednas.store.files import UNREADABLE
 from fednas.store.folder import CHECKPOINTS, RunFolder
-from fednas.store.stored import CONFIG, GENOTYPE, RESULTS, StoredRun
+from fednas.store.stored import CONFIG, EXPORT, GENOTYPE, RESULTS, StoredRun
 
 LONGEST_CHAIN = 8  # of runs that each took their genotype from the one before
 ORIGINS = TypeAdapter(list[Origin])
@@ -128,7 +128,7 @@ def _origins_of_weights(path: Path, settings: Settings) -> Any:
             return json.loads(path.with_name(CARD).read_bytes())["origin"]
     for subfolder in path.absolute().parents[:2]:
         run = run_behind(str(subfolder.parent))
-        if run and subfolder.name in ("export", SITES, CHECKPOINTS):
+        if run and subfolder.name in (EXPORT, SITES, CHECKPOINTS):
             return _origins_of_run(run, settings)
     return []
 

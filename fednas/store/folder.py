@@ -27,7 +27,7 @@ from fednas.store import migrate, report_files, stored
 from fednas.store.checkpoint import Checkpoints
 from fednas.store.files import reading, write_json, write_text
 from fednas.store.identity import RECORDED, Identity
-from fednas.store.stored import StoredRun
+from fednas.store.stored import EXPORT, StoredRun
 
 RECORD = "run.json"
 LOCK = ".lock"
@@ -35,8 +35,7 @@ LEDGER = "private-rounds.json"  # counts the rounds that have spent privacy
 PROFILES = "profiles.json"  # of a real study's sites
 CHECKPOINTS = "checkpoint"
 EARLIER = "earlier"
-EXPORT = "export"
-RESULT_FILES = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, "report.html")
+RESULT_FILES = (stored.RESULTS, stored.METRICS, stored.TIMES, stored.GENOTYPE, report_files.PAGE)
 OUR_FILES = (*RESULT_FILES, stored.PARTITION, stored.CONFIG, LEDGER, PROFILES)
 RESULT_FOLDERS = (*report_files.FOLDERS, EXPORT)
 OUR_FOLDERS = (CHECKPOINTS, SITES, ANSWERERS, EARLIER, EXPORT)  # which overwriting deletes whole

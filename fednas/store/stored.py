@@ -19,6 +19,7 @@ from fednas.errors import FedNASError
 from fednas.store import migrate
 from fednas.store.files import read_csv, reading, require_shallow
 
+EXPORT = "export"  # the subfolder into which models are exported by default
 RESULTS = "results.json"
 METRICS = "metrics.csv"
 TIMES = "times.csv"
